@@ -1,0 +1,27 @@
+"""Normalisation and gated-activation kernels for NVIDIA GPUs, on any framework's arrays."""
+
+from normcupy import nn
+from normcupy._fp8 import FP8
+from normcupy.activations import geglu, reglu, swiglu
+from normcupy.autodiff import custom_vjp, grad, stop_gradient, value_and_grad, vjp
+from normcupy.norms import add_layer_norm, add_rms_norm, group_norm, layer_norm, rms_norm
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FP8",
+    "add_layer_norm",
+    "add_rms_norm",
+    "custom_vjp",
+    "geglu",
+    "grad",
+    "group_norm",
+    "layer_norm",
+    "nn",
+    "reglu",
+    "rms_norm",
+    "stop_gradient",
+    "swiglu",
+    "value_and_grad",
+    "vjp",
+]

@@ -1,0 +1,1 @@
+"""Device facts, compiling and launching. CuPy and the driver are imported on first use."""

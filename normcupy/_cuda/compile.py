@@ -1,0 +1,54 @@
+"""Compiles kernels on first use, through CuPy and its disk cache, and keeps them loaded."""
+
+import threading
+from typing import Any
+
+from normcupy._cuda import driver, source
+from normcupy._cuda.plan import Kernel
+
+_PORTABLE_CLUSTER = 8
+
+_lock = threading.Lock()
+# Never emptied: a captured graph may hold any of these functions.
+_loaded: dict[tuple[int, Kernel], Any] = {}
+
+
+def _compile(kernel: Kernel) -> Any:
+    cupy = driver.import_cupy()
+    try:
+        cupy.cuda.nvrtc.getVersion()
+    except Exception as error:  # CuPy's type for a missing library differs between releases
+        raise ImportError(f"NVRTC could not be loaded: {driver.INSTALL_ADVICE}") from error
+    try:
+        module = cupy.RawModule(code=source.join(kernel), options=source.COMPILE_OPTIONS)
+        return module.get_function(kernel.name).kernel
+    except OSError as error:
+        raise OSError(
+            f"a compiled kernel could not be saved ({error}); set CUPY_CACHE_DIR to a folder that "
+            "can be written, or CUPY_CACHE_IN_MEMORY=1"
+        ) from error
+
+
+def _lift_limits(function: int, ordinal: int) -> None:
+    api, device = driver.api(), driver.device_facts(ordinal)
+    attribute = api.CUfunction_attribute
+    static = driver.checked(
+        api.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+    )
+    dynamic = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    driver.checked(api.cuFuncSetAttribute(function, dynamic, device.shared_bytes - static))
+    if device.largest_cluster > _PORTABLE_CLUSTER:
+        large = attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+        driver.checked(api.cuFuncSetAttribute(function, large, 1))
+
+
+def load(kernel: Kernel, ordinal: int) -> int:
+    """The kernel's CUfunction on a device."""
+    key = (ordinal, kernel)
+    if key not in _loaded:
+        with _lock, driver.on_device(ordinal):
+            if key not in _loaded:
+                function = _compile(kernel)
+                _lift_limits(function.ptr, ordinal)
+                _loaded[key] = function
+    return int(_loaded[key].ptr)

@@ -1,0 +1,16 @@
+"""All that a planner may know of a card."""
+
+from typing import NamedTuple
+
+
+class Device(NamedTuple):
+    name: str
+    capability: int  # 90 for compute capability 9.0
+    multiprocessors: int
+    shared_bytes: int  # the most that one block may ask for
+    l2_bytes: int
+    largest_cluster: int  # 1 where there are no clusters
+
+
+# What `explain` plans for when the arrays are not on a GPU.
+H100 = Device("NVIDIA H100", 90, 132, 227 << 10, 50 << 20, 16)

@@ -1,0 +1,120 @@
+"""The CUDA driver: loading it, its errors, contexts, and what it says of a card."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from normcupy._cuda.device import Device
+
+INSTALL_ADVICE = (
+    'in a checkout of normcupy, run `pip install ".[cuda12]"`, or ".[cuda13]" beside a framework '
+    "built for CUDA 13. Install only one of the two"
+)
+_OLDEST_CAPABILITY = 75
+
+
+@functools.cache
+def import_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise ImportError(f"GPU arrays need CuPy 14 or later: {INSTALL_ADVICE}") from error
+    if int(cupy.__version__.split(".")[0]) < 14:
+        raise ImportError(f"CuPy is {cupy.__version__}; 14 or later is needed: {INSTALL_ADVICE}")
+    return cupy
+
+
+@functools.cache
+def api() -> Any:
+    import_cupy()
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise ImportError(f"GPU arrays need cuda-bindings: {INSTALL_ADVICE}") from error
+    checked(driver.cuInit(0))
+    return driver
+
+
+def checked(returned: Any) -> Any:
+    """The value that a cuda-bindings call returned beside its status."""
+    status, *values = returned
+    if status:
+        raise RuntimeError(f"the CUDA driver returned {status.name}")
+    return values[0] if values else None
+
+
+def raise_status(status: int) -> None:
+    checked((api().CUresult(status),))
+
+
+@functools.cache
+def raw_function(name: str, *argument_types: Any) -> Any:
+    """A driver function through ctypes, for the calls made on every launch."""
+    legacy_stream = 1
+    address = checked(api().cuGetProcAddress(name.encode(), 12000, legacy_stream))
+    return ctypes.CFUNCTYPE(ctypes.c_int, *argument_types)(int(address))
+
+
+@functools.cache
+def device_count() -> int:
+    return int(checked(api().cuDeviceGetCount()))
+
+
+@functools.cache
+def _primary_context(ordinal: int) -> Any:
+    return checked(api().cuDevicePrimaryCtxRetain(checked(api().cuDeviceGet(ordinal))))
+
+
+def is_current(ordinal: int) -> bool:
+    return int(checked(api().cuCtxGetCurrent())) == int(_primary_context(ordinal))
+
+
+@contextlib.contextmanager
+def on_device(ordinal: int) -> Iterator[None]:
+    """Makes a device current for a while, whichever one is and even if none is."""
+    checked(api().cuCtxPushCurrent(_primary_context(ordinal)))
+    try:
+        yield
+    finally:
+        checked(api().cuCtxPopCurrent())
+
+
+def capture_id(stream: int) -> int | None:
+    """The number of the graph capture that a stream is in, if it is in one."""
+    if stream == 0:
+        return None
+    status, capturing, identifier, *_ = api().cuStreamGetCaptureInfo(stream)
+    checked((status,))
+    return int(identifier) if int(capturing) else None
+
+
+@functools.cache
+def device_facts(ordinal: int) -> Device:
+    driver = api()
+    handle = checked(driver.cuDeviceGet(ordinal))
+
+    def attribute(name: str) -> int:
+        which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(checked(driver.cuDeviceGetAttribute(which, handle)))
+
+    name = checked(driver.cuDeviceGetName(128, handle)).split(b"\0")[0].decode()
+    capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+    if capability < _OLDEST_CAPABILITY:
+        raise RuntimeError(
+            f"{name} has compute capability {capability / 10}; normcupy needs 7.5 or later"
+        )
+    multiprocessors = attribute("MULTIPROCESSOR_COUNT")
+    largest_cluster = 1
+    if capability >= 90 and attribute("CLUSTER_LAUNCH"):
+        # Every card with clusters takes 8. Data-centre cards take 16, unless they are partitioned.
+        largest_cluster = 16 if capability < 110 and multiprocessors >= 100 else 8
+    return Device(
+        name,
+        capability,
+        multiprocessors,
+        attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        attribute("L2_CACHE_SIZE"),
+        largest_cluster,
+    )

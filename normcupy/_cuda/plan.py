@@ -1,0 +1,35 @@
+"""A plan: the launches that carry out one call, as plain data."""
+
+from typing import NamedTuple
+
+
+class Kernel(NamedTuple):
+    name: str  # of the function and of its .cu file
+    constants: str  # the C++ declarations that specialise it
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    blocks: int
+    threads: int
+    cluster: int
+    shared_bytes: int  # dynamic
+    arguments: bytes  # what follows the buffers' addresses in the kernel's parameter
+    summary: str  # for people
+
+
+class Fill(NamedTuple):
+    """Sets a dense result to one value, with no kernel."""
+
+    buffer: int
+    size: int
+    element: bytes
+
+
+class Plan(NamedTuple):
+    """Buffers are numbered as the op's slots; scratch is the one after them."""
+
+    launches: tuple[Launch, ...] = ()
+    fills: tuple[Fill, ...] = ()
+    scratch_bytes: int = 0
+    copied: tuple[str, ...] = ()  # operands whose layout forces a copy

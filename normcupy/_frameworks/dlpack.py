@@ -1,0 +1,139 @@
+"""Any producer of DLPack, as a NumPy or CuPy view of its memory."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from normcupy._cuda import driver
+from normcupy._dtypes import NUMPY_DTYPES
+from normcupy._frameworks.base import Adapter, Outs, not_writable
+from normcupy._frameworks.dispatch import call_mixed
+from normcupy._ops.base import Names, Op
+
+_HOST_DEVICES, _CUDA_DEVICES = (1, 3), (2, 13)  # CPU and pinned; CUDA and managed
+_UNSIGNED = 1
+_AS_INTEGERS = {4: "bfloat16", 10: "float8_e4m3fn", 12: "float8_e5m2"}  # NumPy refuses these
+_VERSIONED = b"dltensor_versioned"
+_READ_ONLY_OR_COPIED = 0b11
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.c_void_p),
+        ("strides", ctypes.c_void_p),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _VersionedTensor(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+class _ExchangeApi(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("older", ctypes.c_void_p),
+        ("owning_functions", ctypes.c_void_p * 3),
+        ("describe", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def address_reader(kind: type) -> Callable[[Any], int] | None:
+    """Gives an array's address through DLPack's C exchange API, which makes no capsule."""
+    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+    if capsule is None:
+        return None
+    api = _ExchangeApi.from_address(_capsule_pointer(capsule, b"dlpack_exchange_api"))
+    if api.version[0] != 1 or not api.describe:
+        return None
+    describe, words = api.describe, ctypes.c_uint64 * (ctypes.sizeof(_Tensor) // 8)
+
+    def address(array: Any) -> int:
+        tensor = words()
+        describe(array, tensor)
+        return tensor[0] + tensor[5]  # type: ignore[no-any-return]
+
+    return address
+
+
+class _Export:
+    """Stands between a producer and NumPy or CuPy, to see the capsule on its way."""
+
+    def __init__(self, producer: Any, on_host: bool) -> None:
+        self._producer, self._on_host = producer, on_host
+        self.dtype: str | None = None
+        self.writable = True
+
+    def __dlpack_device__(self) -> Any:
+        return self._producer.__dlpack_device__()
+
+    def __dlpack__(self, **request: Any) -> Any:
+        try:
+            capsule = self._producer.__dlpack__(**request)
+        except TypeError:  # a producer from before DLPack 1.0
+            stream = {} if request.get("stream") is None else {"stream": request["stream"]}
+            capsule = self._producer.__dlpack__(**stream)
+        name = _capsule_name(capsule)
+        if name == _VERSIONED:
+            managed = _VersionedTensor.from_address(_capsule_pointer(capsule, name))
+            tensor, self.writable = managed.tensor, not managed.flags & _READ_ONLY_OR_COPIED
+        else:
+            tensor = _Tensor.from_address(_capsule_pointer(capsule, name))
+        if tensor.code in _AS_INTEGERS and (self._on_host or tensor.bits == 8):
+            self.dtype, tensor.code = _AS_INTEGERS[tensor.code], _UNSIGNED
+        return capsule
+
+
+def view(name: str, producer: Any, writing: bool = False) -> Any:
+    """The producer's memory as a NumPy array, or as a CuPy array ready on CuPy's current stream."""
+    device_type, ordinal = producer.__dlpack_device__()
+    export = _Export(producer, on_host=device_type in _HOST_DEVICES)
+    if device_type in _HOST_DEVICES:
+        array = np.from_dlpack(export)
+        if export.dtype:
+            array = array.view(NUMPY_DTYPES[export.dtype])
+    elif device_type in _CUDA_DEVICES:
+        cupy = driver.import_cupy()
+        with cupy.cuda.Device(ordinal):
+            array = cupy.from_dlpack(export)
+    else:
+        raise ValueError(f"{name} is on DLPack device {device_type!r}; use the CPU or a CUDA GPU")
+    if writing and not export.writable:
+        raise not_writable(name, "read-only")
+    return array
+
+
+class DlpackAdapter(Adapter):
+    def call(
+        self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
+    ) -> Sequence[Any]:
+        x = view("x", arrays[0])
+        return call_mixed(op, (x, *arrays[1:]), options, wanted, outs)  # type: ignore[no-any-return]
+
+    def lend(self, name: str, array: Any, writing: bool) -> Any:
+        return view(name, array, writing)
+
+
+ADAPTER = DlpackAdapter()

@@ -1,0 +1,92 @@
+"""NumPy arrays, and through them every framework's host arrays."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from normcupy._dtypes import NUMPY_DTYPES, dtype_name
+from normcupy._frameworks.base import Adapter, Outs, mixed_devices, not_writable
+from normcupy._layout import Result, Spec, alignment_of
+from normcupy._ops.base import OUT_ARGUMENTS, Arrays, Names, Op, by_name
+from normcupy._ops.overlap import OverlapCheck
+
+
+def strided_spec(name: str, array: Any, address: int) -> Spec:
+    """For NumPy's and CuPy's arrays, whose strides count bytes."""
+    itemsize, dtype = array.dtype.itemsize, dtype_name(array.dtype)
+    walked = [stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1]
+    if dtype in NUMPY_DTYPES and array.size and any(n % itemsize for n in (address, *walked)):
+        raise ValueError(
+            f"{OUT_ARGUMENTS.get(name, name)} has elements at addresses that are not multiples of "
+            f"their size (strides {array.strides}); pass a copy"
+        )
+    strides = tuple(stride // max(itemsize, 1) for stride in array.strides)
+    return Spec(array.shape, strides, dtype, alignment_of(address))
+
+
+def strided_allocator(empty: Callable[..., Any], result: Result, dtype: Any) -> Callable[[], Any]:
+    order = result.order
+    if order is None or list(order) == sorted(order):
+        return lambda: empty(result.shape, dtype)
+    in_memory = tuple(result.shape[axis] for axis in order)
+    back = tuple(order.index(axis) for axis in range(len(order)))
+    return lambda: empty(in_memory, dtype).transpose(back)
+
+
+def _plain(name: str, array: Any) -> np.ndarray[Any, Any]:
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be ignored; fill it first")
+    if name in OUT_ARGUMENTS:
+        if not array.flags.writeable:
+            raise not_writable(OUT_ARGUMENTS[name], "read-only")
+        return np.asarray(array)
+    return np.require(array, requirements=["ALIGNED", "ENSUREARRAY"])
+
+
+def _allocate(result: Result) -> Any:
+    return strided_allocator(np.empty, result, NUMPY_DTYPES[result.dtype])()
+
+
+def run(
+    op: Op,
+    given: Arrays,
+    options: Any,
+    wanted: Names,
+    allocate: Callable[[Result], Any] = _allocate,
+    view: Callable[[str, Any], Any] = _plain,
+) -> list[Any]:
+    """Runs an op on the host. Another framework says how to `allocate` and `view` its arrays."""
+    views = {name: view(name, array) for name, array in given.items()}
+    specs = {name: strided_spec(name, array, array.ctypes.data) for name, array in views.items()}
+    fresh = op.fresh_results(specs, options, wanted)
+    OverlapCheck(op, specs)([views[name].ctypes.data if name in views else 0 for name in op.slots])
+
+    allocated = {name: allocate(result) for name, result in fresh.items()}
+    views |= {name: view(name, array) for name, array in allocated.items()}
+    if views["x"].size:
+        op.run_on_host(views, options)
+    else:
+        for name, result in fresh.items():
+            views[name][...] = result.fill
+    return [given.get(name, allocated.get(name)) for name in op.outputs]
+
+
+class NumpyAdapter(Adapter):
+    def call(
+        self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
+    ) -> list[Any]:
+        return run(op, by_name(op.slots, (*arrays, *(outs or ()))), options, wanted)
+
+    def lend(self, name: str, array: Any, writing: bool) -> Any:
+        if writing and not array.flags.writeable:
+            raise not_writable(name, "read-only")
+        return _plain(name, array)
+
+    def adopt(self, name: str, array: Any) -> Any:
+        if not isinstance(array, np.ndarray):
+            raise mixed_devices(name, f"cuda:{array.device.id}", "cpu")
+        return array
+
+
+ADAPTER = NumpyAdapter()

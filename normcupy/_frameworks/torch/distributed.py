@@ -1,0 +1,56 @@
+"""DTensors: each rank runs the op on its own shard, wherever x is cut along an independent axis."""
+
+import sys
+from typing import Any
+
+from normcupy._frameworks.base import Call, run_by
+from normcupy._frameworks.torch.storage import spec_of
+from normcupy._ops.base import Arrays, Names, Op
+
+
+def takes(tensors: Arrays) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    if module is None:
+        return False
+    local = [name for name, tensor in tensors.items() if not isinstance(tensor, module.DTensor)]
+    if 0 < len(local) < len(tensors):
+        raise TypeError(f"{local[0]} is a plain tensor among DTensors; distribute it as they are")
+    return not local
+
+
+def call(call_locally: Call, op: Op, inputs: Arrays, options: Any, wanted: Names) -> dict[str, Any]:
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    results = op.results({name: spec_of(name, t) for name, t in inputs.items()}, options, wanted)
+    shapes = {name: tuple(each.shape) for name, each in (*inputs.items(), *results.items())}
+    labels = op.shard_labels(shapes, options)
+    mesh = inputs["x"].device_mesh
+    # Any other cut of x is gathered, so statistics are never those of one shard.
+    cuts = [
+        labels["x"][placement.dim] if type(placement) is Shard else None
+        for placement in inputs["x"].placements
+    ]
+
+    def placements(name: str, lacking: Any) -> list[Any]:
+        return [
+            Replicate() if cut is None else Shard(labels[name].index(cut)) if cut in labels[name] else lacking
+            for cut in cuts
+        ]
+
+    shards = {
+        name: tensor.redistribute(mesh, placements(name, Replicate())).to_local(
+            grad_placements=placements(name, Partial())
+        )
+        for name, tensor in inputs.items()
+    }
+    return {
+        name: DTensor.from_local(
+            shard,
+            mesh,
+            placements(name, Partial() if name in op.sums else Replicate()),
+            shape=results[name].shape,  # type: ignore[arg-type]
+            stride=results[name].spec().strides,
+        )
+        for name, shard in run_by(call_locally)(op, shards, options, wanted).items()
+        if name in results
+    }

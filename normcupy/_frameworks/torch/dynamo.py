@@ -1,0 +1,31 @@
+"""How Dynamo sees a call. Imported only while it traces, since importing Dynamo takes seconds."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from normcupy._frameworks.base import Outs
+from normcupy._frameworks.torch import ADAPTER
+from normcupy._ops import OPS
+from normcupy._ops.base import Names
+
+
+def _concrete(argument: Any) -> Any:
+    """Options are compiled in, so a symbolic one is pinned to its value."""
+    if isinstance(argument, tuple | list):
+        return tuple(map(_concrete, argument))
+    if isinstance(argument, torch.SymInt):
+        return operator.index(argument)
+    return float(argument) if isinstance(argument, torch.SymFloat) else argument
+
+
+@torch.compiler.allow_in_graph
+def call_in_graph(
+    name: str, tensors: Sequence[Any], arguments: tuple[Any, ...], outs: Outs, wanted: Names
+) -> Any:
+    """Dynamo records a call of this whole; the next stage of torch.compile traces into it."""
+    op = OPS[name]
+    options = op.make_options(*_concrete(arguments))
+    return tuple(ADAPTER.call(op, tuple(tensors), options, tuple(wanted), outs and tuple(outs)))

@@ -1,0 +1,108 @@
+"""Each op as a registered operator: `normcupy::name(*inputs, options) -> the results present`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from normcupy._frameworks.torch import storage
+from normcupy._frameworks.torch.gradients import gradients, save
+from normcupy._layout import Result
+from normcupy._ops import OPS
+from normcupy._ops.base import OUT_ARGUMENTS, Arrays, Names, Op, Run, by_name
+
+_LIBRARY = torch.library.Library("normcupy", "DEF")  # type: ignore[no-untyped-call]
+_for_transforms: dict[Op, Any] = {}
+
+
+def _operator(op: Op) -> Any:
+    return getattr(torch.ops.normcupy, op.name).default
+
+
+def _results(op: Op, given: Arrays, options: Any, wanted: Names) -> dict[str, Result]:
+    storage.check_devices(dict(given))
+    specs = {name: storage.spec_of(name, tensor) for name, tensor in given.items()}
+    return op.fresh_results(specs, options, wanted)
+
+
+def _described(op: Op, arguments: Sequence[Any]) -> dict[str, Result]:
+    return _results(op, by_name(op.inputs, arguments[:-1]), *op.decode(arguments[-1]))
+
+
+def _compute(op: Op, *arguments: Any) -> list[torch.Tensor]:
+    results = storage.run(op, arguments[:-1], *op.decode(arguments[-1]), None)
+    return [result for result in results if result is not None]
+
+
+def _fake(op: Op, *arguments: Any) -> list[torch.Tensor]:
+    return [storage.empty(result, arguments[0].device) for result in _described(op, arguments).values()]
+
+
+def _batched(op: Op, info: Any, in_dims: Sequence[int | None], *arguments: Any) -> Any:
+    *tensors, text = arguments
+    options, wanted = op.decode(text)
+    stacked = [
+        tensor
+        if tensor is None
+        else tensor.expand(info.batch_size, *tensor.shape)
+        if dim is None
+        else tensor.movedim(dim, 0)
+        for tensor, dim in zip(tensors, in_dims, strict=False)
+    ]
+    results = _operator(op)(*stacked, op.encode(options._replace(batch=options.batch + 1), wanted))
+    return results, [0] * len(results)
+
+
+def _register(op: Op, run: Run) -> None:
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
+        ctx.result_names = tuple(_described(op, inputs))
+        save(ctx, op, op.decode(inputs[-1])[0], inputs[:-1], by_name(ctx.result_names, output))
+
+    def backward(ctx: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+        by_result = by_name(ctx.result_names, cotangents)
+        return *gradients(ctx, run, by_result, ctx.needs_input_grad), None
+
+    optional = "".join(f"Tensor? {name}, " for name in op.inputs[1:])
+    _LIBRARY.define(
+        f"{op.name}(Tensor x, {optional}str options) -> Tensor[]",
+        # A result's layout follows x's, so a compiler must not change that.
+        tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
+    )
+    _LIBRARY.impl(op.name, functools.partial(_compute, op), "CompositeExplicitAutograd")
+    name = f"normcupy::{op.name}"
+    torch.library.register_fake(name, functools.partial(_fake, op), lib=_LIBRARY)
+    torch.library.register_autograd(name, backward, setup_context=setup_context, lib=_LIBRARY)
+    torch.library.register_vmap(name, functools.partial(_batched, op), lib=_LIBRARY)
+    # torch.func takes derivatives only from a Function. With no jvp, forward mode raises.
+    _for_transforms[op] = type(
+        f"normcupy_{op.name}",
+        (torch.autograd.Function,),
+        {
+            "generate_vmap_rule": True,
+            "forward": staticmethod(lambda *arguments: tuple(_operator(op)(*arguments))),
+            "setup_context": staticmethod(setup_context),
+            "backward": staticmethod(lambda ctx, *cotangents: backward(ctx, cotangents)),
+        },
+    )
+
+
+def register_all(run: Run) -> None:
+    for op in OPS.values():
+        _register(op, run)
+
+
+def call(op: Op, tensors: Sequence[Any], options: Any, wanted: Names, transformed: bool) -> dict[str, Any]:
+    # Always with statistics: a program traced without gradients may be trained later.
+    arguments = (*tensors, op.encode(options, wanted or op.statistics))
+    names = tuple(_described(op, arguments))
+    return by_name(names, (_for_transforms[op].apply if transformed else _operator(op))(*arguments))
+
+
+def check_outs(op: Op, given: Arrays, options: Any, wanted: Names) -> None:
+    """Results are copied into place afterwards, so only overlaps that lose one need refusing."""
+    _results(op, given, options, wanted)
+    for name, argument in OUT_ARGUMENTS.items():
+        for other, tensor in given.items():
+            if tensor is given.get(name) and other != name and other not in op.overwritable:
+                raise ValueError(f"{argument} overlaps {OUT_ARGUMENTS.get(other, other)}; give it its own memory")

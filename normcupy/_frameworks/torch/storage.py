@@ -1,0 +1,106 @@
+"""Runs ops on torch tensors that have memory of their own, with no regard to autograd."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from normcupy._cuda import driver
+from normcupy._dtypes import NUMPY_DTYPES, dtype_name
+from normcupy._frameworks import dlpack, numpy
+from normcupy._frameworks.base import Outs, mixed_devices
+from normcupy._frameworks.gpu import GpuRunner
+from normcupy._layout import Result, Spec, alignment_of
+from normcupy._ops.base import OUT_ARGUMENTS, Names, Op, by_name
+
+_exchanged_address = dlpack.address_reader(torch.Tensor) or torch.Tensor.data_ptr
+
+
+def spec_of(name: str, tensor: torch.Tensor) -> Spec:
+    """Sizes are symbolic if the tensor's are."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} is a sparse or nested tensor; pass a dense one")
+    return Spec(tuple(tensor.shape), tuple(tensor.stride()), dtype_name(tensor.dtype))
+
+
+def check_devices(tensors: dict[str, torch.Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if tensor.device != tensors["x"].device:
+            raise mixed_devices(name, str(tensor.device), str(tensors["x"].device))
+
+
+def empty(result: Result, device: Any) -> torch.Tensor:
+    dtype = getattr(torch, result.dtype)
+    return torch.empty_strided(result.shape, result.spec().strides, dtype=dtype, device=device)
+
+
+def view(name: str, tensor: torch.Tensor) -> Any:
+    """The tensor's memory as a NumPy or CuPy array."""
+    spec_of(name, tensor)  # for its refusal of what DLPack cannot carry
+    return dlpack.view(name, tensor.detach())
+
+
+def _empty_on(ordinal: int) -> Callable[..., torch.Tensor]:
+    """empty(shape, strides, dtype). torch.compile's own allocator costs half of the public one."""
+    quick = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    if quick and driver.device_count() == 1:
+        return quick  # type: ignore[no-any-return]
+    device = torch.device("cuda", ordinal)
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+class _Runner(GpuRunner):
+    address = staticmethod(torch.Tensor.data_ptr)
+    stream = staticmethod(getattr(torch._C, "_cuda_getCurrentRawStream", None))  # type: ignore[arg-type]
+    _empty_on = staticmethod(functools.cache(_empty_on))
+
+    @staticmethod
+    def describe(array: Any) -> tuple[int, Any]:
+        address = _exchanged_address(array)
+        return address, (array.shape, array.stride(), array.dtype, array.get_device(), address & 15)
+
+    def spec(self, name: str, array: Any) -> Spec:
+        return spec_of(name, array)._replace(alignment=alignment_of(array.data_ptr()))
+
+    def device_name(self, array: Any) -> str:
+        return str(array.device)
+
+    def allocator(self, result: Result, ordinal: int) -> Callable[[], Any]:
+        dtype = getattr(torch, result.dtype)
+        return functools.partial(self._empty_on(ordinal), result.shape, result.spec().strides, dtype)
+
+    def scratch(self, size: int, ordinal: int, stream: int) -> Any:
+        return self._empty_on(ordinal)((size,), (1,), torch.uint8)
+
+
+run_on_gpu = _Runner().run
+
+
+def _run_on_host(op: Op, tensors: Sequence[Any], options: Any, wanted: Names, outs: Outs) -> list[Any]:
+    given = by_name(op.slots, (*tensors, *(outs or ())))
+    check_devices(given)
+    if given["x"].device.type != "cpu":
+        raise ValueError(f"x is on {given['x'].device}; use the CPU or a CUDA GPU")
+    return numpy.run(op, given, options, wanted, functools.partial(empty, device="cpu"), view)
+
+
+def run(op: Op, tensors: Sequence[Any], options: Any, wanted: Names, outs: Outs) -> list[Any]:
+    runner = run_on_gpu if tensors[0].is_cuda else _run_on_host
+    return runner(op, tensors, options, wanted, outs)
+
+
+def from_view(name: str, array: Any) -> torch.Tensor:
+    """A tensor over the memory of a NumPy or CuPy array."""
+    dtype = dtype_name(array.dtype)
+    if dtype not in NUMPY_DTYPES:
+        raise TypeError(f"{name} has dtype {dtype}; it must be a float array")
+    if any(stride < 0 for stride in array.strides):  # which torch cannot express
+        if name in OUT_ARGUMENTS.values():
+            raise ValueError(f"{name} has negative strides; with a torch x, pass a torch {name}")
+        array = array.copy()
+    if isinstance(array, np.ndarray):
+        array = np.require(array, requirements="W").view(f"i{array.itemsize}")
+        return torch.from_dlpack(array).view(getattr(torch, dtype))
+    return torch.from_dlpack(array)

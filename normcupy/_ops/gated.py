@@ -1,0 +1,97 @@
+"""GeGLU, SwiGLU and ReGLU: activation(gate) * up, from one packed array or from two."""
+
+from collections.abc import Collection
+from typing import Any
+
+from normcupy._host import gated as host
+from normcupy._layout import Result, Shape
+from normcupy._ops.base import (
+    Arrays,
+    Names,
+    Op,
+    Run,
+    Specs,
+    by_input,
+    gradient_names,
+    own_shape,
+    require_shape,
+)
+from normcupy._ops.quantize import quantized
+from normcupy._options import GatedOptions, gated_options
+from normcupy.kernels import _gated as kernels
+
+
+def _result_shape(inputs: Specs, options: GatedOptions) -> Shape:
+    x = inputs["x"]
+    if "up" in inputs:
+        require_shape(inputs, "up", x.shape, options, "as the gate x's is")
+        return x.shape
+    if x.ndim == options.batch or x.shape[-1] % 2:
+        raise ValueError(
+            f"x has shape {own_shape(x, options)}; without `up` its last axis holds both "
+            "gate and up, so its length must be even"
+        )
+    return (*x.shape[:-1], x.shape[-1] // 2)
+
+
+class _GatedOp(Op):
+    options_type = GatedOptions
+    make_options = staticmethod(gated_options)
+
+    def independent_axes(self, ndim: int, options: GatedOptions) -> Shape:
+        return tuple(range(max(ndim - 1, options.batch)))
+
+    def axis_order(self, ndim: int, options: GatedOptions) -> Shape:
+        return tuple(range(ndim))
+
+
+class _Forward(_GatedOp):
+    name = "gated"
+    inputs = ("x", "up", "scale")
+    outputs = ("y", "found_scale")
+    overwritable = ("x", "up")
+    host = staticmethod(host.forward)
+    planner = staticmethod(kernels.plan_forward)
+
+    def _results(self, inputs: Specs, options: GatedOptions, wanted: Names) -> dict[str, Result]:
+        y = Result(_result_shape(inputs, options), inputs["x"].dtype)
+        last_axis = tuple(range(options.batch, len(y.shape)))[-1:]
+        return quantized(y, last_axis, inputs, options)
+
+    def keep(
+        self, inputs: Arrays, results: Arrays, options: GatedOptions
+    ) -> tuple[dict[str, Any], GatedOptions]:
+        return dict(inputs), options
+
+    def pull_back(
+        self,
+        run: Run,
+        kept: Arrays,
+        options: GatedOptions,
+        cotangents: Arrays,
+        needed: Collection[str],
+    ) -> dict[str, Any]:
+        if cotangents.get("y") is None:
+            return {}
+        inputs = {**kept, "dy": cotangents["y"]}
+        return by_input(run(GATED_BACKWARD, inputs, options, gradient_names(needed, self.inputs)))
+
+
+class _Backward(_GatedOp):
+    name = "gated_backward"
+    inputs = ("x", "up", "dy")
+    outputs = ("dx", "dup")
+    host = staticmethod(host.backward)
+    planner = staticmethod(kernels.plan_backward)
+
+    def _results(self, inputs: Specs, options: GatedOptions, wanted: Names) -> dict[str, Result]:
+        require_shape(inputs, "dy", _result_shape(inputs, options), options, "as the result's is")
+        return {
+            f"d{name}": Result(spec.shape, spec.dtype)
+            for name, spec in inputs.items()
+            if f"d{name}" in wanted
+        }
+
+
+GATED = _Forward()
+GATED_BACKWARD = _Backward()

@@ -1,0 +1,140 @@
+"""GroupNorm, with the bias before it and the activation after it as options."""
+
+from collections.abc import Collection
+from typing import Any
+
+from normcupy._dtypes import arithmetic_dtype
+from normcupy._host import group_norm as host
+from normcupy._layout import Result, Shape, memory_order
+from normcupy._ops.base import (
+    Arrays,
+    Names,
+    Op,
+    Run,
+    Specs,
+    by_input,
+    gradient_names,
+    own_shape,
+    require_shape,
+)
+from normcupy._options import GroupNormOptions, group_norm_options
+from normcupy.kernels import _group_norm as kernels
+
+_PARAMETERS = ("weight", "bias", "pre_bias")
+
+
+def _channel_axis(ndim: int, options: GroupNormOptions) -> int:
+    return options.batch + 1 if options.channel_axis == 1 else ndim - 1
+
+
+def _check(inputs: Specs, options: GroupNormOptions) -> None:
+    shape = own_shape(inputs["x"], options)
+    if len(shape) < 2:
+        raise ValueError(f"x has shape {shape}; group_norm needs a sample and a channel axis")
+    samples, channels = shape[0], shape[options.channel_axis]
+    if channels % options.groups:
+        raise ValueError(
+            f"num_groups is {options.groups}; it must divide x's {channels} channels "
+            f"(axis {options.channel_axis} of {shape})"
+        )
+    for name in _PARAMETERS:
+        if name not in inputs:
+            continue
+        given = own_shape(inputs[name], options)
+        if given not in ((channels,), (samples, channels), (1, channels)):
+            raise ValueError(
+                f"{name} has shape {given}; it must be {(channels,)}, one for each channel, "
+                f"or {(samples, channels)}, one for each sample and channel"
+            )
+
+
+def _shaped_like_x(inputs: Specs, dtype: str) -> Result:
+    return Result(inputs["x"].shape, dtype, memory_order(inputs["x"]))
+
+
+def _statistic_shape(inputs: Specs, options: GroupNormOptions) -> Shape:
+    return (*inputs["x"].shape[: options.batch + 1], options.groups)
+
+
+class _GroupOp(Op):
+    options_type = GroupNormOptions
+    make_options = staticmethod(group_norm_options)
+
+    def independent_axes(self, ndim: int, options: GroupNormOptions) -> Shape:
+        return tuple(range(options.batch + 1))
+
+    def axis_order(self, ndim: int, options: GroupNormOptions) -> Shape:
+        front = (*range(options.batch + 1), _channel_axis(ndim, options))
+        return (*front, *(axis for axis in range(ndim) if axis not in front))
+
+    def placement(self, name: str, ndim: int, x_ndim: int, options: GroupNormOptions) -> Shape:
+        if name in ("x", "y", "dy", "dx"):
+            return tuple(range(x_ndim))
+        return (*range(ndim - 1), _channel_axis(x_ndim, options))
+
+
+class _Forward(_GroupOp):
+    name = "group_norm"
+    inputs = ("x", *_PARAMETERS)
+    outputs = ("y", "mean", "rstd")
+    statistics = ("mean", "rstd")
+    overwritable = ("x",)
+    host = staticmethod(host.forward)
+    planner = staticmethod(kernels.plan_forward)
+
+    def _results(
+        self, inputs: Specs, options: GroupNormOptions, wanted: Names
+    ) -> dict[str, Result]:
+        _check(inputs, options)
+        y = _shaped_like_x(inputs, options.dtype or inputs["x"].dtype)
+        if "rstd" not in wanted:
+            return {"y": y}
+        real = arithmetic_dtype(y.dtype, *(spec.dtype for spec in inputs.values()))
+        statistic = Result(_statistic_shape(inputs, options), real)
+        return {"y": y, "mean": statistic, "rstd": statistic}
+
+    def keep(
+        self, inputs: Arrays, results: Arrays, options: GroupNormOptions
+    ) -> tuple[dict[str, Any], GroupNormOptions]:
+        return {**inputs, "mean": results["mean"], "rstd": results["rstd"]}, options
+
+    def pull_back(
+        self,
+        run: Run,
+        kept: Arrays,
+        options: GroupNormOptions,
+        cotangents: Arrays,
+        needed: Collection[str],
+    ) -> dict[str, Any]:
+        if cotangents.get("y") is None:
+            return {}
+        inputs = {**kept, "dy": cotangents["y"]}
+        wanted = gradient_names(needed, self.inputs)
+        return by_input(run(GROUP_NORM_BACKWARD, inputs, options, wanted))
+
+
+class _Backward(_GroupOp):
+    name = "group_norm_backward"
+    inputs = ("x", *_PARAMETERS, "mean", "rstd", "dy")
+    outputs = ("dx", "dweight", "dbias", "dpre_bias")
+    sums = ("dweight", "dbias", "dpre_bias")
+    host = staticmethod(host.backward)
+    planner = staticmethod(kernels.plan_backward)
+
+    def _results(
+        self, inputs: Specs, options: GroupNormOptions, wanted: Names
+    ) -> dict[str, Result]:
+        _check(inputs, options)
+        require_shape(inputs, "dy", inputs["x"].shape, options, "as x's is")
+        for name in ("mean", "rstd"):
+            shape = _statistic_shape(inputs, options)
+            require_shape(inputs, name, shape, options, "one for each sample and group")
+        results = {"dx": _shaped_like_x(inputs, inputs["x"].dtype)}
+        for name in _PARAMETERS:
+            if name in inputs:
+                results[f"d{name}"] = Result(inputs[name].shape, inputs[name].dtype)
+        return {name: result for name, result in results.items() if name in wanted}
+
+
+GROUP_NORM = _Forward()
+GROUP_NORM_BACKWARD = _Backward()

@@ -1,0 +1,97 @@
+"""Whether an output shares memory with something that it must not."""
+
+import functools
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from normcupy._layout import Spec
+from normcupy._ops.base import OUT_ARGUMENTS, Op, Specs
+
+# Far enough from zero for any negative stride. Nothing is ever read there.
+_ORIGIN = 1 << 50
+
+
+def _phantom(spec: Spec, offset: int = 0) -> np.ndarray[Any, Any]:
+    """An array with this layout and no memory, for NumPy's exact overlap solver."""
+    interface = {
+        "version": 3,
+        "shape": tuple(spec.shape),
+        "strides": tuple(stride * spec.itemsize for stride in spec.strides),
+        "typestr": f"|V{spec.itemsize}",
+        "data": (_ORIGIN + offset, True),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def _byte_range(spec: Spec) -> tuple[int, int]:
+    reaches = [(size - 1) * stride for size, stride in zip(spec.shape, spec.strides, strict=True)]
+    low, high = sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches)
+    return low * spec.itemsize, (high + 1) * spec.itemsize
+
+
+def _overlaps_itself(spec: Spec) -> bool:
+    # Two elements that collide can be shifted until one has index 0 up to where they first differ.
+    rest = _phantom(spec)
+    while rest.ndim:
+        if np.shares_memory(rest[:1], rest[1:]):
+            return True
+        rest = rest[0, ...]
+    return False
+
+
+@functools.lru_cache(1024)
+def _collide(out: Spec, other: Spec, distance: int) -> bool:
+    return bool(np.shares_memory(_phantom(out), _phantom(other, distance)))
+
+
+def _same_layout(a: Spec, b: Spec) -> bool:
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and all(
+        size == 1 or left == right
+        for size, left, right in zip(a.shape, a.strides, b.strides, strict=True)
+    )
+
+
+class OverlapCheck:
+    """Works out from the layouts which addresses would clash, so that each call only compares."""
+
+    def __init__(self, op: Op, specs: Specs) -> None:
+        """`specs` holds the inputs and the outputs that the caller supplied."""
+        self._op = op
+        self._specs = specs
+        self._pairs: list[tuple[int, int, int, int, bool]] = []
+        earlier = []
+        for name, spec in specs.items():
+            if spec.size == 0:
+                continue
+            if name in op.outputs:
+                if _overlaps_itself(spec):
+                    raise ValueError(
+                        f"{OUT_ARGUMENTS[name]} overlaps itself (shape {spec.shape}, strides "
+                        f"{spec.strides}); give each element its own memory"
+                    )
+                self._pairs += [self._pair(name, other) for other in earlier]
+            earlier.append(name)
+
+    def _pair(self, name: str, other_name: str) -> tuple[int, int, int, int, bool]:
+        out, other = self._specs[name], self._specs[other_name]
+        (out_low, out_high), (other_low, other_high) = _byte_range(out), _byte_range(other)
+        may_be_it = other_name in self._op.overwritable and _same_layout(out, other)
+        slot = self._op.slots.index
+        return slot(name), slot(other_name), out_low - other_high, out_high - other_low, may_be_it
+
+    def __call__(self, addresses: Sequence[int]) -> None:
+        for out, other, low, high, may_be_it in self._pairs:
+            distance = addresses[other] - addresses[out]
+            if low < distance < high and (distance or not may_be_it):
+                self._refuse_if_shared(self._op.slots[out], self._op.slots[other], distance)
+
+    def _refuse_if_shared(self, name: str, other: str, distance: int) -> None:
+        if _collide(self._specs[name], self._specs[other], distance):
+            raise ValueError(
+                f"{OUT_ARGUMENTS[name]} overlaps {OUT_ARGUMENTS.get(other, other)}; an output must "
+                f"be exactly {' or '.join(self._op.overwritable)}, or share no memory with the "
+                "other arguments"
+            )

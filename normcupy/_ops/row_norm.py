@@ -1,0 +1,168 @@
+"""RMSNorm and LayerNorm, with the residual add, the gate and FP8 as options."""
+
+from collections.abc import Collection
+from typing import Any
+
+from normcupy._dtypes import arithmetic_dtype, dtype_name
+from normcupy._host import row_norm as host
+from normcupy._layout import Result, Shape, Spec, memory_order
+from normcupy._ops.base import (
+    Arrays,
+    Names,
+    Op,
+    Run,
+    Specs,
+    broadcasts,
+    by_input,
+    gradient_names,
+    own_shape,
+    require_shape,
+)
+from normcupy._ops.quantize import quantized
+from normcupy._options import RowNormOptions, row_norm_options
+from normcupy.kernels import _row_norm as kernels
+
+
+def _normalised_axes(ndim: int, options: RowNormOptions) -> Shape:
+    rank = ndim - options.batch
+    for axis in options.axis:
+        if not -rank <= axis < rank:
+            raise ValueError(f"axis {axis} is out of range for x, which has {rank} axes")
+    axes = sorted({axis % rank + options.batch for axis in options.axis})
+    if len(axes) != len(options.axis):
+        raise ValueError(f"axis {options.axis} names an axis twice; name each once")
+    return tuple(axes)
+
+
+def _check_parameters(inputs: Specs, axes: Shape, options: RowNormOptions) -> None:
+    x = inputs["x"]
+    from_right = [axis - x.ndim for axis in axes]
+    for name in ("weight", "bias"):
+        if name not in inputs:
+            continue
+        shape = own_shape(inputs[name], options)
+        spans = len(shape) >= -from_right[0] and all(shape[a] == x.shape[a] for a in from_right)
+        if not (spans and broadcasts(shape, own_shape(x, options))):
+            fitting = tuple(x.shape[a] if a in from_right else 1 for a in range(from_right[0], 0))
+            raise ValueError(
+                f"{name} has shape {shape}; it must broadcast to x's {own_shape(x, options)} "
+                f"and span the normalised axes in full, as {fitting} does"
+            )
+
+
+def _shaped_like(x: Spec, axes: Shape, dtype: str) -> Result:
+    trailing = axes[0] == x.ndim - len(axes)
+    return Result(x.shape, dtype, None if trailing else memory_order(x))
+
+
+def _statistic_shape(x: Spec, axes: Shape) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+
+
+class _RowOp(Op):
+    options_type = RowNormOptions
+    make_options = staticmethod(row_norm_options)
+
+    def independent_axes(self, ndim: int, options: RowNormOptions) -> Shape:
+        normalised = _normalised_axes(ndim, options)
+        return tuple(axis for axis in range(ndim) if axis not in normalised)
+
+    def axis_order(self, ndim: int, options: RowNormOptions) -> Shape:
+        return self.independent_axes(ndim, options) + _normalised_axes(ndim, options)
+
+
+class _Forward(_RowOp):
+    name = "row_norm"
+    inputs = ("x", "residual", "weight", "bias", "gate", "scale")
+    outputs = ("y", "total", "found_scale", "mean", "rstd")
+    statistics = ("mean", "rstd")
+    overwritable = ("x", "residual", "gate")
+    host = staticmethod(host.forward)
+    planner = staticmethod(kernels.plan_forward)
+
+    def _results(self, inputs: Specs, options: RowNormOptions, wanted: Names) -> dict[str, Result]:
+        x = inputs["x"]
+        axes = _normalised_axes(x.ndim, options)
+        for name in ("residual", "gate"):
+            require_shape(inputs, name, x.shape, options, "as x's is")
+        _check_parameters(inputs, axes, options)
+
+        y = _shaped_like(x, axes, options.dtype or x.dtype)
+        results = quantized(y, axes, inputs, options)
+        if "residual" in inputs:
+            results["total"] = y._replace(dtype=inputs["residual"].dtype)
+        if "rstd" in wanted:
+            real = arithmetic_dtype(y.dtype, *(spec.dtype for spec in inputs.values()))
+            results["rstd"] = Result(_statistic_shape(x, axes), real)
+            if options.centered:
+                results["mean"] = results["rstd"]
+        return results
+
+    def keep(
+        self, inputs: Arrays, results: Arrays, options: RowNormOptions
+    ) -> tuple[dict[str, Any], RowNormOptions]:
+        kept = {name: inputs[name] for name in ("x", "weight", "bias", "gate") if name in inputs}
+        kept.update((name, results[name]) for name in self.statistics if name in results)
+        dx_dtype = None
+        if "total" in results:
+            kept["x"] = results["total"]
+            if inputs["x"].dtype != kept["x"].dtype:
+                dx_dtype = dtype_name(inputs["x"].dtype)
+        return kept, options if options.dtype == dx_dtype else options._replace(dtype=dx_dtype)
+
+    def pull_back(
+        self,
+        run: Run,
+        kept: Arrays,
+        options: RowNormOptions,
+        cotangents: Arrays,
+        needed: Collection[str],
+    ) -> dict[str, Any]:
+        dy, dtotal = cotangents.get("y"), cotangents.get("total")
+        addends = [name for name in ("x", "residual") if name in needed]
+        if dy is None:
+            return {} if dtotal is None else dict.fromkeys(addends, dtotal)
+        shared = len(addends) == 2 and options.dtype is None
+        wanted = gradient_names(set(needed) - {"residual"} if shared else needed, self.inputs)
+        inputs = {**kept, "dy": dy}
+        if dtotal is not None and addends:
+            inputs["dtotal"] = dtotal
+        gradients = by_input(run(ROW_NORM_BACKWARD, inputs, options, wanted))
+        if shared:
+            gradients["residual"] = gradients["x"]
+        return gradients
+
+
+class _Backward(_RowOp):
+    """Its x is what was normalised: the stored total, if there was a residual."""
+
+    name = "row_norm_backward"
+    inputs = ("x", "weight", "bias", "gate", "mean", "rstd", "dy", "dtotal")
+    outputs = ("dx", "dresidual", "dweight", "dbias", "dgate")
+    sums = ("dweight", "dbias")
+    host = staticmethod(host.backward)
+    planner = staticmethod(kernels.plan_backward)
+
+    def _results(self, inputs: Specs, options: RowNormOptions, wanted: Names) -> dict[str, Result]:
+        x = inputs["x"]
+        axes = _normalised_axes(x.ndim, options)
+        for name in ("gate", "dy", "dtotal"):
+            require_shape(inputs, name, x.shape, options, "as x's is")
+        for name in ("mean", "rstd"):
+            require_shape(inputs, name, _statistic_shape(x, axes), options, "one for each row")
+        _check_parameters(inputs, axes, options)
+
+        results = {
+            "dx": _shaped_like(x, axes, options.dtype or x.dtype),
+            "dresidual": _shaped_like(x, axes, x.dtype),
+        }
+        if "gate" in inputs:
+            results["dgate"] = _shaped_like(x, axes, inputs["gate"].dtype)
+        for name in ("weight", "bias"):
+            if name in inputs:
+                results[f"d{name}"] = Result(inputs[name].shape, inputs[name].dtype)
+        return {name: result for name, result in results.items() if name in wanted}
+
+
+ROW_NORM = _Forward()
+ROW_NORM_BACKWARD = _Backward()

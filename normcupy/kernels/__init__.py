@@ -1,0 +1,1 @@
+"""The CUDA kernels and their launch planners. Nothing here is public."""

@@ -1,0 +1,142 @@
+"""Collects a plan: scratch memory, copies, and launches with their arguments packed."""
+
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from normcupy._cuda.device import Device
+from normcupy._cuda.plan import Kernel, Launch, Plan
+from normcupy._dtypes import ITEMSIZE
+from normcupy._layout import VECTOR_BYTES, Shape, dense_strides
+from normcupy.kernels._view import View, ceil_div, merge_axes, slowest_first
+
+_LARGEST_GRID = 2**31 - 1
+_SCRATCH_ALIGNMENT = 256
+_COPY_THREADS, _COPY_ELEMENTS = 256, 4
+
+TUNE: dict = {}
+
+
+class Operand(NamedTuple):
+    """A view as a kernel takes it: strides along the leading axes, and a step along the row."""
+
+    view: View
+    strides: Shape
+    step: int = 0
+    alignment: int = 0  # of the row's packs, in bytes; 0 where it is read by `step`
+
+
+class Type(str):
+    """A constant that names a C++ type."""
+
+
+Constants = Mapping[str, int | bool | str]
+
+
+def _declare(name: str, value: int | bool | str) -> str:
+    if isinstance(value, Type):
+        return f"using {name} = {value};\n"
+    return f"constexpr auto {name} = {str(value).lower() if isinstance(value, bool) else value};\n"
+
+
+class Builder:
+    def __init__(self, device: Device, slots: int, real: str) -> None:
+        self.device = device
+        self.real = real
+        self._scratch_buffer = slots
+        self._scratch_bytes = 0
+        self._launches: list[Launch] = []
+        self._copies_out: list[tuple[View, View]] = []
+        self._copied: list[str] = []
+
+    def scratch(self, name: str, shape: Shape, dtype: str, order: Shape | None = None) -> View:
+        offset = ceil_div(self._scratch_bytes, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        self._scratch_bytes = offset + math.prod(shape) * ITEMSIZE[dtype]
+        strides = dense_strides(shape, order)
+        return View(name, self._scratch_buffer, VECTOR_BYTES, dtype, shape, strides, offset)
+
+    def staged(self, view: View, *, is_result: bool, order: Shape | None = None) -> View:
+        """A dense stand-in for an operand: copied in now, or copied out when the plan ends."""
+        stand_in = self.scratch(view.name, view.shape, view.dtype, order)
+        self._copied.append(view.name)
+        if is_result:
+            self._copies_out.append((stand_in, view))
+        else:
+            self.copy(view, stand_in)
+        return stand_in
+
+    def copy(self, source: View | None, target: View) -> None:
+        """With no source, writes zeros."""
+        order = slowest_first(target, range(target.ndim))
+        views = {"TARGET": target} | ({"SOURCE": source} if source else {})
+        extents, strides = merge_axes(
+            target.transpose(order).shape, [v.transpose(order).strides for v in views.values()]
+        )
+        operands = {
+            name: Operand(view, each) for (name, view), each in zip(views.items(), strides, strict=True)
+        }
+        self.launch(
+            "copy",
+            {"ELEMENTS": _COPY_ELEMENTS},
+            {"SOURCE": None, **operands},
+            extents,
+            [target.size],
+            blocks=ceil_div(target.size, _COPY_THREADS * _COPY_ELEMENTS),
+            threads=_COPY_THREADS,
+            summary=f"{'copies' if source else 'clears'} {target.name}",
+        )
+
+    def launch(
+        self,
+        name: str,
+        constants: Constants,
+        operands: Mapping[str, Operand | None],
+        extents: Shape,
+        scalars: Sequence[int | float],
+        *,
+        blocks: int,
+        threads: int,
+        summary: str,
+        cluster: int = 1,
+        shared_bytes: int = 0,
+    ) -> None:
+        """Mirrors `Layout` in operand.cuh; `scalars` are the rest of the kernel's `Arguments`."""
+        if blocks > _LARGEST_GRID:
+            raise ValueError(f"x needs {blocks} blocks, more than a grid holds; call on it in parts")
+        declared: dict[str, int | bool | str] = {}
+        words: list[int] = []
+        views = 0
+        for key, operand in operands.items():
+            if operand is None:
+                declared[key] = Type("Absent")
+                continue
+            view = operand.view
+            declared[key] = Type(
+                f"Operand<{view.dtype}, {view.buffer}, {views}, {operand.alignment}>"
+            )
+            strides = operand.strides or (0,) * len(extents)
+            words += [view.offset, *(each * view.itemsize for each in (operand.step, *strides))]
+            views += 1
+        declared |= {
+            "Real": Type(self.real),
+            "BUFFERS": self._scratch_buffer + 1,
+            "VIEWS": views,
+            "RANK": len(extents),
+            "BLOCK": threads,
+            **constants,
+        }
+        real_format = "d" if self.real == "float64" else "f4x"
+        values = [*words, *extents, *scalars]
+        layout = "".join(real_format if isinstance(value, float) else "q" for value in values)
+        kernel = Kernel(name, "".join(_declare(*item) for item in declared.items()))
+        arguments = struct.pack(f"={layout}", *values)
+        self._launches.append(
+            Launch(kernel, blocks, threads, cluster, shared_bytes, arguments, summary)
+        )
+
+    def finish(self) -> Plan:
+        for stand_in, result in self._copies_out:
+            self.copy(stand_in, replace(result, dtype=stand_in.dtype))
+        return Plan(tuple(self._launches), (), self._scratch_bytes, tuple(self._copied))

@@ -1,0 +1,169 @@
+"""What the row norms' and gated ops' planners share: tilings, row addressing and FP8 output."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from normcupy._cuda.device import Device
+from normcupy._dtypes import FP8_DTYPES, ITEMSIZE
+from normcupy._layout import VECTOR_BYTES, Shape
+from normcupy.kernels._builder import TUNE, Builder, Constants, Operand
+from normcupy.kernels._view import View, ceil_div, ceil_power_of_two, merge_axes, slowest_first
+
+WARP = 32
+_RECORD_NUMBERS = 3  # the largest thing that a row reduces: count, mean and squares
+_REDUCTIONS = 2  # statistics, and the FP8 peak
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How threads share a row; row.cuh gives each field's meaning."""
+
+    width: int
+    vec: int
+    vectors: int
+    threads: int
+    parts: int = 1
+    split: bool = False
+    rows: int = 1
+    rows_first: bool = False
+
+    @property
+    def block(self) -> int:
+        return self.threads * self.rows
+
+    @property
+    def cluster(self) -> int:
+        return 1 if self.split else self.parts
+
+    def filling(self, block: int) -> "Tiling":
+        """With as many rows to a block as fit in that many threads."""
+        return replace(self, rows=max(block // self.threads, 1) if self.parts == 1 else 1)
+
+    def constants(self) -> Constants:
+        return {name.upper(): value for name, value in vars(self).items()}
+
+    def __str__(self) -> str:
+        text = f"{self.threads} threads a row, {self.vectors} x {self.vec} elements each"
+        if self.parts > 1:
+            text += f", in each of {self.parts} blocks ({'split' if self.split else 'a cluster'})"
+        if self.rows > 1:
+            text += f", {self.rows} rows a block{' (rows first)' if self.rows_first else ''}"
+        return text
+
+
+def pack_length(width: int, itemsize: int) -> int:
+    return math.gcd(width, VECTOR_BYTES // itemsize)
+
+
+def tile_row(
+    width: int, vec: int, device: Device, *, preferred: int, most: int, block: int
+) -> Tiling:
+    """A thread holds `preferred` elements, or up to `most` if that saves a level of reduction.
+
+    The row count plays no part, which is what makes results independent of the batch.
+    """
+    packs = width // vec
+    preferred, most = max(preferred // vec, 1), max(most // vec, 1)
+    parts = ceil_div(packs, block * most)
+    split = parts > device.largest_cluster
+    if not split:
+        parts = ceil_power_of_two(parts)
+    share = ceil_div(packs, parts)
+    if share <= WARP * most:
+        threads = min(ceil_power_of_two(share // preferred), WARP)
+    else:
+        threads = min(ceil_div(share, WARP * preferred) * WARP, block)
+    vectors = ceil_div(share, threads)
+    if threads > WARP:
+        threads = ceil_div(share, WARP * vectors) * WARP
+    return Tiling(width, vec, vectors, threads, parts, split)
+
+
+def flatten_rows(
+    builder: Builder, views: Mapping[str, View], leading: int, results: Collection[str]
+) -> dict[str, View]:
+    """Each view with its row as one axis, through a copy where the strides do not allow that."""
+    flat = {}
+    for name, view in views.items():
+        merged = view.flattened_from(leading)
+        if merged is None:
+            merged = builder.staged(view, is_result=name in results).flattened_from(leading)
+        assert merged is not None
+        flat[name] = merged
+    return flat
+
+
+def row_operands(
+    views: Mapping[str, View], names: Sequence[str], vec: int, first_axes: Collection[int] = ()
+) -> tuple[Shape, dict[str, Operand | None]]:
+    """The leading extents and the operands, with rows in x's memory order after `first_axes`."""
+    x = views["x"]
+    others = (axis for axis in range(x.ndim - 1) if axis not in first_axes)
+    order = [*first_axes, *slowest_first(x, others)]
+    present = [name for name in names if name in views]
+    extents, strides = merge_axes(
+        [x.shape[axis] for axis in order],
+        [[views[name].strides[axis] for axis in order] for name in present],
+    )
+    operands: dict[str, Operand | None] = dict.fromkeys(name.upper() for name in names)
+    for name, leading in zip(present, strides, strict=True):
+        view = views[name]
+        dense = view.strides[-1] == 1 and "scale" not in name
+        alignment = view.alignment((*leading, vec)) if dense else 0
+        operands[name.upper()] = Operand(view, leading, view.strides[-1], alignment)
+    return extents, operands
+
+
+def fp8_output(views: dict[str, View], options: Any) -> Constants:
+    """Gives y its FP8 dtype, since CuPy holds it as uint8, and says where its scale comes from."""
+    scaling = "none"
+    if options.fp8:
+        views["y"] = replace(views["y"], dtype=FP8_DTYPES[options.fp8])
+        if "scale" in views:
+            scaling = "array"
+        elif options.fp8_scale is not None:
+            scaling = "number"
+        else:
+            scaling = "block" if options.fp8_block else "row"
+    columns = options.fp8_block or views["y"].shape[-1]
+    return {"SCALING": f"Scaling::{scaling}", "SCALE_COLUMNS": columns}
+
+
+def launch_rows(
+    builder: Builder,
+    name: str,
+    tiling: Tiling,
+    constants: Constants,
+    operands: Mapping[str, Operand | None],
+    extents: Shape,
+    scalars: Sequence[int | float],
+    *,
+    blocks: int,
+    reductions: int,
+    threads: int | None = None,
+) -> None:
+    """One launch, or where the row is split, one for each reduction and one more."""
+    stages = reductions + 1 if tiling.split else 1
+    exchange = None
+    if stages > 1:
+        shape = (math.prod(extents) * tiling.parts * _REDUCTIONS, _RECORD_NUMBERS)
+        exchange = Operand(builder.scratch("exchange", shape, builder.real), (), _RECORD_NUMBERS)
+    for stage in range(stages):
+        builder.launch(
+            name,
+            {**tiling.constants(), "STAGE": stage, "LAST_STAGE": stage == stages - 1,
+             "TRIGGER": TUNE.get("trigger", 1), "PREFETCH_BYTES": TUNE.get("prefetch_bytes", 0), **constants},
+            {**operands, "EXCHANGE": exchange},
+            extents,
+            scalars,
+            blocks=blocks,
+            threads=threads or tiling.block,
+            cluster=tiling.cluster,
+            summary=f"{tiling}{f'; stage {stage + 1} of {stages}' if stages > 1 else ''}",
+        )
+
+
+def registers_per_element(builder: Builder) -> int:
+    return ITEMSIZE[builder.real] // 4

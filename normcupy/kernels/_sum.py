@@ -1,0 +1,59 @@
+"""Plans sum.cu, which adds partial sums into parameter gradients."""
+
+import math
+from collections.abc import Sequence
+
+from normcupy._layout import Shape
+from normcupy.kernels._builder import TUNE, Builder, Operand
+from normcupy.kernels._view import View, ceil_div, ceil_power_of_two, merge_axes
+
+_THREADS = 512
+_TERMS_PER_THREAD = 8  # one batch of loads, so a thread waits for memory once
+_FEWEST_COLUMNS = 8  # a whole 32-byte sector of float32
+_JOBS = 3
+
+
+def _padded(values: Shape, rank: int, filler: int) -> Shape:
+    return (filler,) * (rank - len(values)) + values
+
+
+def plan_sums(builder: Builder, jobs: Sequence[tuple[View, View]]) -> None:
+    """Each job is (partials, gradient), summed over the axes where the gradient has length 1."""
+    if not jobs:
+        return
+    threads = TUNE.get("sum_threads", _THREADS)
+    operands: dict[str, Operand | None] = {
+        f"{role}{job}": None for job in range(_JOBS) for role in ("SOURCE", "TARGET")
+    }
+    walks = []
+    for job, (source, target) in enumerate(jobs):
+        operands[f"SOURCE{job}"], operands[f"TARGET{job}"] = Operand(source, ()), Operand(target, ())
+        summed = [n if kept == 1 else 1 for n, kept in zip(source.shape, target.shape, strict=True)]
+        source_bytes, target_bytes = ([s * v.itemsize for s in v.strides] for v in (source, target))
+        results = merge_axes(target.shape, [source_bytes, target_bytes])
+        walks.append((results, merge_axes(summed, [source_bytes])))
+    ranks = [max(len(walk[side][0]) for walk in walks) for side in (0, 1)]
+
+    scalars: list[int] = []
+    blocks = 0
+    for walk in walks:
+        result_count, term_count = (math.prod(extents) for extents, _ in walk)
+        lanes = ceil_power_of_two(ceil_div(term_count, _TERMS_PER_THREAD))
+        columns = max(threads // lanes, _FEWEST_COLUMNS)
+        job_blocks = ceil_div(result_count, columns)
+        blocks += job_blocks
+        scalars += [job_blocks, result_count, term_count, columns.bit_length() - 1]
+        for (extents, strides), rank in zip(walk, ranks, strict=True):
+            scalars += _padded(extents, rank, 1)
+            for each in strides:
+                scalars += _padded(each, rank, 0)
+    builder.launch(
+        "sum",
+        {"JOBS": len(jobs), "RESULT_RANK": ranks[0], "TERM_RANK": ranks[1]},
+        operands,
+        (1,),
+        scalars,
+        blocks=blocks,
+        threads=threads,
+        summary=f"adds the partial sums of {' and '.join(target.name for _, target in jobs)}",
+    )

@@ -1,0 +1,106 @@
+"""Views into a plan's buffers, and the merging of their axes."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from normcupy._dtypes import ITEMSIZE
+from normcupy._layout import Shape, Spec, alignment_of
+
+
+@dataclass(frozen=True)
+class View:
+    """Like a NumPy view, with strides in elements. An axis of length 1 has stride 0."""
+
+    name: str
+    buffer: int
+    buffer_alignment: int
+    dtype: str
+    shape: Shape
+    strides: Shape
+    offset: int = 0  # bytes
+
+    def __post_init__(self) -> None:
+        strides = tuple(0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True))
+        object.__setattr__(self, "strides", strides)
+
+    @classmethod
+    def of(cls, name: str, buffer: int, spec: Spec) -> "View":
+        return cls(name, buffer, spec.alignment, spec.dtype, tuple(spec.shape), tuple(spec.strides))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZE[self.dtype]
+
+    def alignment(self, strides: Iterable[int] = ()) -> int:
+        """Of every address that is reached from the first by these strides."""
+        distances = (stride * self.itemsize for stride in strides)
+        return alignment_of(self.buffer_alignment, self.offset, *distances)
+
+    def restrided(self, shape: Iterable[int], strides: Iterable[int]) -> "View":
+        return replace(self, shape=tuple(shape), strides=tuple(strides))
+
+    def transpose(self, order: Sequence[int]) -> "View":
+        return self.restrided((self.shape[a] for a in order), (self.strides[a] for a in order))
+
+    def __getitem__(self, index: tuple[Any, ...]) -> "View":
+        """`view[..., None, None]` and `view[..., start:stop:step]`."""
+        _, *last = index
+        if None in last or not last:
+            return self.restrided(self.shape + (1,) * len(last), self.strides + (0,) * len(last))
+        kept = range(self.shape[-1])[last[0]]
+        moved = replace(self, offset=self.offset + kept.start * self.strides[-1] * self.itemsize)
+        return moved.restrided(
+            (*self.shape[:-1], len(kept)), (*self.strides[:-1], self.strides[-1] * kept.step)
+        )
+
+    def flattened_from(self, axis: int) -> "View | None":
+        """With the axes from `axis` on as one, if the strides allow it."""
+        extents, (strides,) = merge_axes(self.shape[axis:], [self.strides[axis:]])
+        if len(extents) > 1:
+            return None
+        return self.restrided(self.shape[:axis] + extents, self.strides[:axis] + strides)
+
+
+def merge_axes(extents: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[Shape, list[Shape]]:
+    """The fewest axes, at least one, that walk every operand in the same order."""
+    merged: list[int] = []
+    columns: list[Shape] = []
+    for axis, extent in enumerate(extents):
+        if extent == 1:
+            continue
+        column = tuple(each[axis] for each in strides)
+        if merged and columns[-1] == tuple(stride * extent for stride in column):
+            merged[-1] *= extent
+            columns[-1] = column
+        else:
+            merged.append(extent)
+            columns.append(column)
+    if not merged:
+        return (1,), [(0,)] * len(strides)
+    return tuple(merged), list(zip(*columns, strict=True))
+
+
+def slowest_first(view: View, axes: Iterable[int]) -> list[int]:
+    return sorted(axes, key=lambda axis: -abs(view.strides[axis]) or -math.inf)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def ceil_power_of_two(n: int) -> int:
+    return 1 << (max(n, 1) - 1).bit_length()
+
+
+def floor_power_of_two(n: int) -> int:
+    return 1 << (max(n, 1).bit_length() - 1)

@@ -1,0 +1,42 @@
+// What both passes of activation(gate) * up share. X is the gate and UP the other factor, unless
+// they are INTERLEAVED: then X holds both.
+#include "activation.cuh"
+#include "row.cuh"
+
+struct Arguments : Layout {
+  i64 rows;
+  Number limit, alpha, up_offset, scale;
+};
+
+constexpr int X_VEC = INTERLEAVED ? 2 * VEC : VEC;
+
+struct Factors {
+  Activated gate;
+  real up;
+  bool gate_clamped, up_clamped;
+};
+
+struct Halves {
+  Share<X, X_VEC> x;
+  Share<UP> other;
+
+  INLINE Halves(const Layout& layout, const Seat& seat, const Index<RANK>& row)
+      : x(seat, X(layout, row)), other(seat, UP(layout, row)) {}
+
+  static INLINE void prefetch(const Layout& layout, const Seat& seat, const Index<RANK>& row) {
+    seat.prefetch(X(layout, row)), seat.prefetch(UP(layout, row));
+  }
+
+  // With neither UP nor INTERLEAVED the other factor is 1, which leaves only the FP8 store.
+  INLINE Factors factors(const Arguments& args, int i) const {
+    real gate = x[INTERLEAVED ? 2 * i : i];
+    real up = INTERLEAVED ? x[INTERLEAVED ? 2 * i + 1 : i] : UP::PRESENT ? other[i] : 1;
+    const real limit = args.limit.value;
+    const bool gate_clamped = CLAMPED && gate > limit;
+    const bool up_clamped = CLAMPED && (up > limit || up < -limit);
+    if (gate_clamped) gate = limit;
+    if (up_clamped) up = up < 0 ? -limit : limit;
+    if constexpr (OFFSET) up += args.up_offset.value;
+    return {activate<ACTIVATION>(gate, SCALED ? args.alpha.value : 1), up, gate_clamped, up_clamped};
+  }
+};

@@ -1,0 +1,103 @@
+// GroupNorm's gradients. Each tile writes its channels' share of the parameters' gradients, which
+// sum.cu adds up in a fixed order.
+#include "activation.cuh"
+#include "group_reduce.cuh"
+
+constexpr bool APPLIES = DX::PRESENT || DPRE_BIAS::PRESENT;
+
+struct TileChannels {
+  Sums<2> sums[TILE_CHANNELS];
+  real weight[TILE_CHANNELS];
+};
+
+template <class Partials>
+INLINE void store_partial(const Tile& tile, int channel, real value) {
+  if (tile.has(channel)) tile.at_channel<Partials>(channel).set(tile.position_part, value);
+}
+
+extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
+    group_norm_backward(const __grid_constant__ Arguments args) {
+  const Tile tile(args);
+  const SlabReduction<Sums<2>> reduction(args, tile);
+  tile.prefetch();
+  wait_for_earlier_kernels();
+  if (TRIGGER == 1) let_later_kernels_start();
+  tile.start_round(0);
+  real weight[THREAD_CHANNELS], bias[THREAD_CHANNELS], center[THREAD_CHANNELS], rstd[RUNS];
+  tile.load_parameter<WEIGHT>(weight, 1);
+  tile.load_parameter<BIAS>(bias, 0);
+  tile.load_parameter<PRE_BIAS>(center, 0);
+#pragma unroll
+  for (int run = 0; run < RUNS; ++run) {
+    const real mean = tile.at_group<MEAN>(tile.group_of_run(run)).get();
+    rstd[run] = tile.at_group<RSTD>(tile.group_of_run(run)).get();
+#pragma unroll
+    for (int c = run * RUN; c < (run + 1) * RUN; ++c) center[c] = PRE_BIAS::PRESENT ? mean - center[c] : mean;
+  }
+  reduction.wait_for_mailboxes();
+
+  const auto normalized = [&](real x, int c) { return (x - center[c]) * rstd[c / RUN]; };
+  const auto daffine = [&](real dy, real n, int c) {
+    return dy * activate<ACTIVATION>(mul_add(n, weight[c], bias[c])).slope;
+  };
+
+  // ---- Sum: each channel's dweight and dbias. Weighted, they are the sums that dx needs.
+  if (tile.sums) {
+    Sums<2> channels[THREAD_CHANNELS] = {};
+    tile.sweep([&](auto x, auto dy, i64) {
+#pragma unroll
+      for (int i = 0; i < decltype(x)::SIZE; ++i) {
+        const int c = channel_of(i);
+        const real n = normalized(x[i], c), d = daffine(dy[i], n, c);
+        channels[c].of[0] = mul_add(d, n, channels[c].of[0]);
+        channels[c].of[1] += d;
+      }
+    });
+    TileChannels& shared = block_shared<TileChannels>();
+    if (tile.lane == 0 && tile.column < COLUMNS) {
+#pragma unroll
+      for (int c = 0; c < THREAD_CHANNELS; ++c) shared.weight[tile.column * THREAD_CHANNELS + c] = weight[c];
+    }
+    reduce_tile<1>(channels, [&](int channel, const Sums<2>& sums) {
+      shared.sums[channel] = {shared.weight[channel] * sums.of[0], shared.weight[channel] * sums.of[1]};
+      store_partial<DWEIGHT>(tile, channel, sums.of[0]);
+      store_partial<DBIAS>(tile, channel, sums.of[1]);
+    });
+    if constexpr (!APPLIES) return;
+    sync_block();
+    reduce_lists<SLAB_GROUPS, TILE_GROUP_CHANNELS>(
+        [&](int group, int channel) { return shared.sums[group * TILE_GROUP_CHANNELS + channel]; },
+        [&](int group, const Sums<2>& part) { reduction.contribute(group, part); });
+    reduction.publish();
+  }
+  if (TRIGGER == 2) let_later_kernels_start();
+  if (!tile.applies) return;
+
+  // ---- Apply.
+  reduction.collect();
+  real mean_gn[RUNS], mean_g[RUNS];
+#pragma unroll
+  for (int run = 0; run < RUNS; ++run) {
+    const Sums<2> total = reduction.total(tile.group_of_run(run));
+    mean_gn[run] = total.of[0] * args.inverse_count.value;
+    mean_g[run] = total.of[1] * args.inverse_count.value;
+  }
+  const DX dx = tile.mine<DX>();
+  Sums<1> dpre_bias[THREAD_CHANNELS] = {};
+  tile.sweep([&](auto x, auto dy, i64 position) {
+    constexpr int N = decltype(x)::SIZE;
+    real values[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const int c = channel_of(i), run = c / RUN;
+      const real n = normalized(x[i], c), g = daffine(dy[i], n, c) * weight[c];
+      values[i] = normalize_backward(g, n, rstd[run], mean_g[run], mean_gn[run]);
+      dpre_bias[c].of[0] += values[i];
+    }
+    Tile::store<N>(dx, position, values);
+  });
+  if constexpr (DPRE_BIAS::PRESENT)
+    reduce_tile<1>(dpre_bias, [&](int channel, const Sums<1>& sum) {
+      store_partial<DPRE_BIAS>(tile, channel, sum.of[0]);
+    });
+}

@@ -1,0 +1,72 @@
+// y = activation(normalised(x + pre_bias) * weight + bias), over each sample's groups.
+// Nothing is stored until the whole slab has been summed, so y may be x.
+#include "activation.cuh"
+#include "group_reduce.cuh"
+
+extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
+    group_norm_forward(const __grid_constant__ Arguments args) {
+  const Tile tile(args);
+  const SlabReduction<Moments> reduction(args, tile);
+  tile.prefetch();
+  wait_for_earlier_kernels();
+  if (TRIGGER == 1) let_later_kernels_start();
+  tile.start_round(0);
+  real weight[THREAD_CHANNELS], bias[THREAD_CHANNELS], pre_bias[THREAD_CHANNELS];
+  tile.load_parameter<WEIGHT>(weight, 1);
+  tile.load_parameter<BIAS>(bias, 0);
+  tile.load_parameter<PRE_BIAS>(pre_bias, 0);
+  reduction.wait_for_mailboxes();
+
+  // ---- Sum.
+  if (tile.sums) {
+    Moments runs[RUNS] = {};
+    tile.sweep([&](auto x, auto, i64) {
+      constexpr int N = decltype(x)::SIZE;
+      real values[N];
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] = PRE_BIAS::PRESENT ? x[i] + pre_bias[channel_of(i)] : x[i];
+      const real count = runs[0].count;  // the same for all, which saves their reciprocals
+#pragma unroll
+      for (int run = 0; run < RUNS; ++run) {
+        runs[run].count = count;
+        runs[run].merge(Moments::of<N / RUNS>(values + run * RUN));
+      }
+    });
+    reduce_tile<TILE_GROUP_CHANNELS / RUN>(
+        runs, [&](int group, const Moments& part) { reduction.contribute(group, part); });
+    reduction.publish();
+  }
+  if (TRIGGER == 2) let_later_kernels_start();
+  if (!tile.applies) return;
+
+  // ---- Apply.
+  reduction.collect();
+  real center[THREAD_CHANNELS];
+#pragma unroll
+  for (int run = 0; run < RUNS; ++run) {
+    const int group = tile.group_of_run(run);
+    const Moments moments = reduction.total(group);
+    const real rstd = inverse_deviation(moments.squares * args.inverse_count.value, args.eps.value);
+#pragma unroll
+    for (int i = run * RUN; i < (run + 1) * RUN; ++i) {
+      center[i] = PRE_BIAS::PRESENT ? moments.mean - pre_bias[i] : moments.mean;
+      weight[i] *= rstd;
+    }
+    const bool opens_group = (tile.column * THREAD_CHANNELS + run * RUN) % GROUP_CHANNELS == 0;
+    if (tile.active && tile.part == 0 && tile.lane == 0 && opens_group) {
+      tile.at_group<MEAN>(group).set(0, moments.mean);
+      tile.at_group<RSTD>(group).set(0, rstd);
+    }
+  }
+  const Y y = tile.mine<Y>();
+  tile.sweep([&](auto x, auto, i64 position) {
+    constexpr int N = decltype(x)::SIZE;
+    real values[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const int c = channel_of(i);
+      values[i] = activate<ACTIVATION>(mul_add(x[i] - center[c], weight[c], bias[c])).value;
+    }
+    Tile::store<N>(y, position, values);
+  });
+}

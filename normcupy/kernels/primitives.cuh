@@ -1,0 +1,242 @@
+// All that depends on the architecture, and every access to global memory.
+// The tests swap this one header to run the kernels on a CPU.
+#include "soft_float.cuh"
+
+// ---- Dependent launch. No global read or write may come before the wait; a prefetch is neither.
+
+INLINE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+INLINE void let_later_kernels_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// ---- Global memory, 1 to 16 bytes at an address aligned to that size.
+
+INLINE void prefetch_to_l2(const char* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
+INLINE void prefetch_bulk(const char* address, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(address)), "r"(bytes));
+#endif
+}
+
+template <int BYTES>
+INLINE void load_global(u32* words, const char* address) {
+  __builtin_assume(__isGlobal(address));
+  if constexpr (BYTES == 16) {
+    const uint4 v = *reinterpret_cast<const uint4*>(address);
+    words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
+  } else if constexpr (BYTES == 8) {
+    const uint2 v = *reinterpret_cast<const uint2*>(address);
+    words[0] = v.x, words[1] = v.y;
+  } else if constexpr (BYTES == 4) {
+    words[0] = *reinterpret_cast<const u32*>(address);
+  } else if constexpr (BYTES == 2) {
+    words[0] = *reinterpret_cast<const u16*>(address);
+  } else {
+    words[0] = *reinterpret_cast<const u8*>(address);
+  }
+}
+
+// A STREAMING store is the first to leave L2, which keeps room for what will be read again.
+template <int BYTES, bool STREAMING = false>
+INLINE void store_global(char* address, const u32* words) {
+  __builtin_assume(__isGlobal(address));
+  const auto put = [&](auto value) {
+    auto* target = reinterpret_cast<decltype(value)*>(address);
+    if constexpr (STREAMING) __stcs(target, value);
+    else *target = value;
+  };
+  if constexpr (BYTES == 16) put(make_uint4(words[0], words[1], words[2], words[3]));
+  else if constexpr (BYTES == 8) put(make_uint2(words[0], words[1]));
+  else if constexpr (BYTES == 4) put(words[0]);
+  else if constexpr (BYTES == 2) put(u16(words[0]));
+  else put(u8(words[0]));
+}
+
+// Publishes what the block wrote before its last barrier, and returns the count before this one.
+INLINE u32 count_arrival(char* counter) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
+  return before;
+}
+
+INLINE void wait_for_count(const char* counter, u32 count) {
+  for (u32 seen;; __nanosleep(100)) {
+    asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+    if (seen >= count) return;
+  }
+}
+
+// ---- Shared memory.
+
+// One T for each block and each distinct type.
+template <class T>
+INLINE T& block_shared() {
+  __shared__ T value;
+  return value;
+}
+
+INLINE char* dynamic_shared() {
+  extern __shared__ uint4 dynamic_shared_memory[];
+  return reinterpret_cast<char*>(dynamic_shared_memory);
+}
+
+INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// The thread that starts a copy may read it after finish_copies().
+template <int BYTES>
+INLINE void start_copy(char* shared, const char* global, bool last_use) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (BYTES == 16) {
+    u64 policy;
+    if (last_use) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
+                 ::"r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)), "l"(policy)
+                 : "memory");
+  } else if constexpr (BYTES >= 4) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
+                 ::"r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)), "n"(BYTES)
+                 : "memory");
+  } else
+#endif
+  {
+    struct alignas(BYTES) Piece { u16 halves[BYTES / 2]; };
+    *reinterpret_cast<Piece*>(shared) = *reinterpret_cast<const Piece*>(global);
+  }
+}
+
+INLINE void finish_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+// ---- Warps and blocks.
+
+INLINE void sync_block() { __syncthreads(); }
+// Keeps the compiler from putting earlier loads off until their values are needed.
+INLINE void issue_loads() { __syncwarp(); }
+INLINE u32 shuffle_xor(u32 word, int mask) { return __shfl_xor_sync(0xffffffffu, word, mask); }
+
+// ---- Clusters. A mailbox counts the bytes that other blocks send into this block's shared memory.
+// Unlike a cluster barrier, it does not wait for the sender's global stores.
+
+#if __CUDA_ARCH__ >= 900
+INLINE void mailbox_open(u64& mailbox) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n"
+               "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&mailbox)) : "memory");
+}
+
+INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// `slot` and `mailbox` are this block's; their counterparts in block `rank` receive the word.
+INLINE void mailbox_send(u64& mailbox, u32 rank, u32* slot, u32 word) {
+  asm volatile("{ .reg .b32 slot, box;\n"
+               "mapa.shared::cluster.u32 slot, %0, %2;\n"
+               "mapa.shared::cluster.u32 box, %1, %2;\n"
+               "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [slot], %3, [box]; }"
+               ::"r"(shared_address(slot)), "r"(shared_address(&mailbox)), "r"(rank), "r"(word)
+               : "memory");
+}
+
+// One thread calls this once for each delivery.
+INLINE void mailbox_expect(u64& mailbox, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               ::"r"(shared_address(&mailbox)), "r"(bytes) : "memory");
+}
+
+INLINE void mailbox_wait(u64& mailbox, u32 delivery) {
+  for (u32 done = 0; !done;)
+    asm volatile("{ .reg .pred p;\n"
+                 "mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;\n"
+                 "selp.u32 %0, 1, 0, p; }"
+                 : "=r"(done) : "r"(shared_address(&mailbox)), "r"(delivery & 1) : "memory");
+}
+#else  // Declared only: a plan that used them here would not link.
+__device__ void mailbox_open(u64&);
+__device__ void cluster_arrive();
+__device__ void cluster_wait();
+__device__ void mailbox_send(u64&, u32, u32*, u32);
+__device__ void mailbox_expect(u64&, u32);
+__device__ void mailbox_wait(u64&, u32);
+#endif
+
+// ---- Arithmetic, good to 2 units in the last place.
+
+INLINE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float fast_rsqrt(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// The compiler forgets what it derived from this word, and so need not keep that in registers.
+INLINE void forget(u32& word) { asm volatile("" : "+r"(word)); }
+
+// ---- Conversions. A pair has its first value in the low bits.
+
+INLINE float float16_to_float(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+INLINE u32 float16_pair(float low, float high) {
+  u32 pair;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#else
+  asm("{ .reg .b16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b}; }"
+      : "=r"(pair) : "f"(low), "f"(high));
+#endif
+  return pair;
+}
+
+INLINE u32 bfloat16_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+#else
+  return soft_bfloat16_pair(low, high);
+#endif
+}
+
+INLINE u32 e4m3_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+  return pair;
+#else
+  return soft_e4m3_pair(low, high);
+#endif
+}
+
+INLINE u32 e5m2_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  u16 pair;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+  return pair;
+#else
+  return soft_e5m2_pair(low, high);
+#endif
+}

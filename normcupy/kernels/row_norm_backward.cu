@@ -1,0 +1,169 @@
+// The row norms' gradients. Teams are persistent: each walks down the rows of one segment (a run
+// of rows that share their weight and bias) and keeps the parameters' gradients in registers.
+// Each block writes one partial sum of those, which sum.cu adds up in a fixed order.
+#include "activation.cuh"
+#include "row.cuh"
+
+struct Arguments : Layout {
+  i64 segments, segment_rows, splits;  // `splits` blocks share a segment
+  Number weight_offset;
+};
+
+constexpr bool GATE_BEFORE = GATE::PRESENT && GATE_FIRST, GATE_AFTER = GATE::PRESENT && !GATE_FIRST;
+constexpr bool NEEDS_MEANS = DX::PRESENT || DRESIDUAL::PRESENT || (GATE_BEFORE && DGATE::PRESENT);
+
+struct Inputs {
+  Share<X> x;
+  Share<DY> dy;
+  Share<GATE> gate;
+  Share<DTOTAL> dtotal;
+  real mean, rstd;
+
+  INLINE Inputs(const Layout& layout, const Seat& seat, const Index<RANK>& row)
+      : x(seat, X(layout, row)),
+        dy(seat, DY(layout, row)),
+        gate(seat, GATE(layout, row)),
+        dtotal(seat, DTOTAL(layout, row)),
+        mean(MEAN(layout, row).get()),
+        rstd(RSTD(layout, row).get()) {}
+
+  static INLINE void prefetch(const Layout& layout, const Seat& seat, const Index<RANK>& row) {
+    seat.prefetch(X(layout, row)), seat.prefetch(DY(layout, row));
+    seat.prefetch(GATE(layout, row)), seat.prefetch(DTOTAL(layout, row));
+    if (seat.lane == 0) {
+      if constexpr (CENTERED) prefetch_to_l2(MEAN(layout, row).start);
+      prefetch_to_l2(RSTD(layout, row).start);
+    }
+  }
+};
+
+// What both passes over a row derive from one element.
+struct Terms {
+  Activated opening;
+  real n, scaling, daffine, g;
+
+  INLINE Terms(const Inputs& in, const Share<WEIGHT>& weight, real weight_offset, int i) {
+    opening = activate<Activation::silu>(in.gate[i]);
+    const real source = GATE_BEFORE ? in.x[i] * opening.value : in.x[i];
+    n = (CENTERED ? source - in.mean : source) * in.rstd;
+    scaling = WEIGHT::PRESENT ? weight[i] + weight_offset : 1;
+    daffine = GATE_AFTER ? in.dy[i] * opening.value : in.dy[i];
+    g = daffine * scaling;
+  }
+};
+
+struct TeamSums {
+  real of[ROWS][THREADS * VEC + 1];
+};
+
+// Adds the block's teams together and writes the result as partial sum number `split`.
+template <class Target>
+INLINE void store_partial(const Seat& seat, Target target, i64 split, const real* sums) {
+  if constexpr (Target::PRESENT) {
+    target.start += split * WIDTH * Target::Element::BYTES;
+    if constexpr (ROWS == 1) {
+      store_share(seat, target, sums);
+    } else {
+      auto& teams = block_shared<TeamSums>().of;
+#pragma unroll
+      for (int vector = 0; vector < VECTORS; ++vector) {
+        sync_block();
+#pragma unroll
+        for (int i = 0; i < VEC; ++i)
+          teams[seat.team % ROWS][seat.lane * VEC + i] = sums[vector * VEC + i];
+        sync_block();
+        const int first = vector * THREADS * VEC;
+#pragma unroll 1
+        for (int i = threadIdx.x; i < THREADS * VEC && first + i < WIDTH; i += BLOCK) {
+          real sum = 0;
+#pragma unroll 8
+          for (int team = 0; team < ROWS; ++team) sum += teams[team][i];
+          target.set(first + i, sum);
+        }
+      }
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
+    row_norm_backward(const __grid_constant__ Arguments args) {
+  const Seat seat;
+  const u32 block = blockIdx.x / PARTS, split = block / u32(args.segments);
+  const i64 segment_start = block % u32(args.segments) * args.segment_rows;
+  const i64 last = args.segment_rows - 1, stride = args.splits * ROWS, place = seat.team % ROWS;
+  const auto index_of = [&](i64 row) { return Index<RANK>(segment_start + row, args.extents); };
+  const auto prefetch = [&](i64 row) {
+    if (PREFETCH_ROWS > 0 && row <= last) Inputs::prefetch(args, seat, index_of(row));
+  };
+  RowReduction<Sums<CENTERED ? 2 : 1>, 0> reduce;
+  announce_mailboxes();
+
+  i64 first = i64(split) * ROWS;
+#pragma unroll
+  for (int ahead = 0; ahead < PREFETCH_ROWS; ++ahead) prefetch(first + place + ahead * stride);
+  wait_for_earlier_kernels();
+  if (TRIGGER == 1) let_later_kernels_start();
+  Share<WEIGHT> weight(seat, WEIGHT(args, index_of(0)));
+  Share<BIAS> bias(seat, BIAS(args, index_of(0)));
+  Inputs next(args, seat, index_of(lesser(first + place, last)));
+  wait_for_mailboxes();
+
+  real dweight[HELD] = {}, dbias[HELD] = {};
+  for (; first <= last; first += stride) {
+    const bool active = ROWS == 1 || first + place <= last;
+    const i64 row = active ? first + place : last;
+    const Index<RANK> index = index_of(row);
+    Inputs in = LOOKAHEAD ? next : Inputs(args, seat, index);
+    if (LOOKAHEAD && first + stride <= last) next = Inputs(args, seat, index_of(lesser(row + stride, last)));
+    prefetch(row + PREFETCH_ROWS * stride);
+    weight.forget_values(), bias.forget_values();
+
+    // ---- First pass: the row's two means, and the parameters' gradients.
+    Sums<CENTERED ? 2 : 1> sums{};
+    if (active) {
+#pragma unroll
+    for (int vector = 0; vector < VECTORS; ++vector) {
+      if (!seat.holds(vector)) continue;
+#pragma unroll
+      for (int i = vector * VEC; i < (vector + 1) * VEC; ++i) {
+        const Terms t(in, weight, args.weight_offset.value, i);
+        sums.of[0] = mul_add(t.g, t.n, sums.of[0]);
+        if constexpr (CENTERED) sums.of[CENTERED] += t.g;
+        dweight[i] = mul_add(t.daffine, t.n, dweight[i]);
+        dbias[i] += t.daffine;
+      }
+    }
+    }
+    if constexpr (NEEDS_MEANS) sums = reduce(sums, args, segment_start + row);
+    if (!LAST_STAGE || !active) continue;
+    const real mean_gn = sums.of[0] * (real(1) / WIDTH);
+    const real mean_g = CENTERED ? sums.of[CENTERED] * (real(1) / WIDTH) : 0;
+    if constexpr (RECOMPUTE) in.x.forget_values(), in.dy.forget_values(), in.gate.forget_values(), weight.forget_values();
+
+    // ---- Second pass: the gradients of the row's own elements.
+#pragma unroll
+    for (int vector = 0; vector < VECTORS; ++vector) {
+      if (!seat.holds(vector)) continue;
+      real dx[VEC], dgate[VEC];
+#pragma unroll
+      for (int k = 0; k < VEC; ++k) {
+        const int i = vector * VEC + k;
+        const Terms t(in, weight, args.weight_offset.value, i);
+        dx[k] = normalize_backward(t.g, t.n, in.rstd, mean_g, mean_gn);
+        const real dopening = GATE_BEFORE ? dx[k] * in.x[i] : in.dy[i] * mul_add(t.n, t.scaling, bias[i]);
+        dgate[k] = dopening * t.opening.slope;
+        if constexpr (GATE_BEFORE) dx[k] *= t.opening.value;
+        if constexpr (DTOTAL::PRESENT) dx[k] += in.dtotal[i];
+      }
+      DX(args, index).store<VEC>(seat.column(vector), dx);
+      DRESIDUAL(args, index).store<VEC>(seat.column(vector), dx);
+      DGATE(args, index).store<VEC>(seat.column(vector), dgate);
+    }
+  }
+
+  if (TRIGGER == 2) let_later_kernels_start();
+  if constexpr (LAST_STAGE) {
+    store_partial(seat, DWEIGHT(args, index_of(0)), split, dweight);
+    store_partial(seat, DBIAS(args, index_of(0)), split, dbias);
+  }
+}

@@ -1,0 +1,56 @@
+import os
+
+# Before JAX starts: several CPU devices to shard over, and no claim on the whole GPU.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Test processes run side by side, so threads within each only get in the way.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+from backends import backend_named, has_gpu
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+NO_GPU = pytest.mark.no_gpu
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+NUMPY, HOPPER, TURING = (pytest.param(name, marks=NO_GPU) for name in ("numpy", "hopper", "turing"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, with no GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not has_gpu():
+        pytest.exit("--require-gpu was given, but CuPy finds no GPU", returncode=1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not has_gpu():
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(params=[NUMPY, HOPPER, GPU], scope="session")
+def backend(request):
+    return backend_named(request.param)
+
+
+@pytest.fixture(params=[NUMPY, HOPPER, TURING, GPU], scope="session")
+def any_card(request):
+    """As `backend`, with a card that has no clusters too."""
+    return backend_named(request.param)
+
+
+@pytest.fixture(params=[NUMPY, GPU], scope="session")
+def real_backend(request):
+    return backend_named(request.param)
+
+
+@pytest.fixture(params=[pytest.param("cpu", marks=NO_GPU), pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

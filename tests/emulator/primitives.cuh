@@ -1,0 +1,82 @@
+// Takes the place of normcupy/kernels/primitives.cuh, and of the few names that CUDA builds in.
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define memcpy __builtin_memcpy
+#define fabsf __builtin_fabsf
+#define fmaxf __builtin_fmaxf
+#define fmaf __builtin_fmaf
+#define fma __builtin_fma
+#define exp2 __builtin_exp2
+#define erfc __builtin_erfc
+#define sqrt __builtin_sqrt
+#include <machine.h>
+#include "soft_float.cuh"
+
+using machine::cluster_arrive, machine::cluster_wait, machine::dynamic_shared;
+using machine::finish_copies, machine::shuffle_xor, machine::sync_block;
+
+inline void wait_for_earlier_kernels() { machine::pass_dependency_wait(); }
+inline void let_later_kernels_start() {}
+inline void prefetch_to_l2(const char*) {}
+inline void prefetch_bulk(const char*, u32) {}
+inline void issue_loads() {}
+inline void forget(u32&) {}
+
+template <int BYTES>
+void load_global(u32* words, const char* address) {
+  machine::check_access(address, BYTES, false);
+  words[0] = 0;
+  memcpy(words, address, BYTES);
+}
+
+template <int BYTES, bool STREAMING = false>
+void store_global(char* address, const u32* words) {
+  machine::check_access(address, BYTES, true);
+  memcpy(address, words, BYTES);
+}
+
+inline u32 count_arrival(char* counter) {
+  machine::check_access(counter, 4, true);
+  return (*reinterpret_cast<u32*>(counter))++;
+}
+
+// Blocks run one after another, so a count that is short now would be waited for forever.
+inline void wait_for_count(const char* counter, u32 count) {
+  machine::check_access(counter, 4, false);
+  if (*reinterpret_cast<const u32*>(counter) != count) machine::fail("a block waits for a later one");
+}
+
+template <class T>
+T& block_shared() {
+  static char key;
+  return *reinterpret_cast<T*>(machine::static_shared(&key, sizeof(T)));
+}
+
+template <int BYTES>
+void start_copy(char* shared, const char* global, bool) { machine::start_copy(shared, global, BYTES); }
+
+inline void mailbox_open(u64& mailbox) { machine::mailbox_open(&mailbox); }
+inline void mailbox_send(u64& mailbox, u32 rank, u32* slot, u32 word) {
+  machine::mailbox_send(&mailbox, rank, slot, word);
+}
+inline void mailbox_expect(u64& mailbox, u32 bytes) { machine::mailbox_expect(&mailbox, bytes); }
+inline void mailbox_wait(u64& mailbox, u32 delivery) { machine::mailbox_wait(&mailbox, delivery); }
+
+inline float fast_exp2(float x) { return __builtin_exp2f(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
+inline float fast_rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
+
+inline float float16_to_float(u16 bits) {
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const float magnitude = exponent == 31  ? (fraction ? __builtin_nanf("") : __builtin_inff())
+                          : exponent == 0 ? __builtin_ldexpf(fraction, -24)
+                                          : __builtin_ldexpf(1024 + fraction, exponent - 25);
+  return bits >> 15 ? -magnitude : magnitude;
+}
+inline u32 float16_pair(float low, float high) { return round_pair<5, 10, 0x7c00>(low, high); }
+inline u32 bfloat16_pair(float low, float high) { return soft_bfloat16_pair(low, high); }
+inline u32 e4m3_pair(float low, float high) { return soft_e4m3_pair(low, high); }
+inline u32 e5m2_pair(float low, float high) { return soft_e5m2_pair(low, high); }

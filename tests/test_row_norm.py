@@ -1,0 +1,191 @@
+import numpy as np
+import pytest
+from checks import BF16, DTYPES, F16, F32, F64, check, inputs, normal, padded, same_bits, shifted
+
+import normcupy as nc
+
+NORMS = ("rms_norm", "layer_norm", "add_rms_norm", "add_layer_norm")
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", NORMS)
+def test_every_norm_and_dtype_at_every_scale(backend, name, dtype):
+    for scale in (1e-3, 0.02, 1, 10, 1e3):
+        check(backend, name, inputs(name, (5, 320), dtype, scale=scale))
+
+
+# For 16-bit rows. Each pair lies on the two sides of a change of tiling.
+WIDTHS = {
+    "one thread": (1, 8),
+    "part of a warp, or a whole one": (128, 512),
+    "one warp, or several, backward": (520,),
+    "one warp, or several, forward": (1024, 1032),
+    "narrower packs": (111, 500, 4095),
+    "one block, or a cluster, backward": (8192, 8200),
+    "one block, or a cluster, forward": (16384, 16392),
+}
+
+
+@pytest.mark.parametrize("width", [width for widths in WIDTHS.values() for width in widths])
+@pytest.mark.parametrize("name", ["rms_norm", "add_layer_norm"])
+def test_every_tiling(backend, name, width):
+    check(backend, name, inputs(name, (7, width), BF16))
+
+
+@pytest.mark.parametrize("width", [40_000, 65_536, 70_001, 270_000])
+@pytest.mark.parametrize("name", ["rms_norm", "add_layer_norm"])
+def test_rows_wider_than_a_block(any_card, name, width):
+    check(any_card, name, inputs(name, (3, width), F16, mean=0.5))
+
+
+def test_a_million_columns(any_card):
+    check(any_card, "layer_norm", inputs("layer_norm", (1, 1_000_003)))
+
+
+@pytest.mark.parametrize("shape", [(1, 64), (700, 64), (3, 333, 64), (37, 2048)])
+def test_many_rows_to_each_persistent_team(backend, shape):
+    check(backend, "layer_norm", inputs("layer_norm", shape))
+
+
+@pytest.mark.parametrize("shape", [(8,), (2, 3, 8), (2, 1, 3, 1, 8)])
+def test_any_rank(backend, shape):
+    check(backend, "layer_norm", inputs("layer_norm", shape))
+
+
+@pytest.mark.parametrize("absent", [("weight",), ("bias",), ("weight", "bias")])
+def test_absent_parameters(backend, absent):
+    arrays = inputs("rms_norm", (4, 96)) | dict.fromkeys(absent)
+    check(backend, "rms_norm", arrays, weight_offset=1.0)
+
+
+@pytest.mark.parametrize("wrt", [["x"], ["weight"], ["bias"], ["residual"], []], ids=str)
+def test_only_the_gradients_asked_for(backend, wrt):
+    check(backend, "add_layer_norm", inputs("add_layer_norm", (9, 96)), wrt=wrt)
+
+
+@pytest.mark.parametrize(
+    ("x", "residual", "parameters", "y"),
+    [(BF16, F32, F32, BF16), (F16, F16, BF16, F32), (F32, BF16, F16, F32), (BF16, F64, F32, F16)],
+    ids=str,
+)
+def test_each_operand_has_its_own_dtype(backend, x, residual, parameters, y):
+    arrays = inputs("add_rms_norm", (6, 256), x, parameter_dtype=parameters)
+    arrays["residual"] = arrays["residual"].astype(residual)
+    check(backend, "add_rms_norm", arrays, dtype=y)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize("name", ["rms_norm", "layer_norm"])
+def test_add_and_norm_is_the_norm_of_the_stored_sum(backend, name, dtype):
+    x, residual, weight, bias = inputs(f"add_{name}", (5, 320), dtype).values()
+    y, total = getattr(nc, f"add_{name}")(*map(backend.put, (x, residual, weight, bias)))
+    assert same_bits(backend.get(total), x + residual)
+    unfused = getattr(nc, name)(total, backend.put(weight), backend.put(bias))
+    assert same_bits(backend.get(y), backend.get(unfused))
+
+
+@pytest.mark.parametrize("absent", [0, 1])
+def test_either_cotangent_may_be_absent(backend, absent):
+    x, residual, weight, _ = map(backend.put, inputs("add_rms_norm", (4, 96)).values())
+    _, pullback = nc.vjp(nc.add_rms_norm, x, residual, weight)
+    cotangents = [backend.put(normal((4, 96), seed=9))] * 2
+    cotangents[absent] = backend.put(np.zeros((4, 96), F32))
+    with_zeros = pullback(tuple(cotangents))
+    cotangents[absent] = None
+    for a, b in zip(pullback(tuple(cotangents)), with_zeros, strict=True):
+        np.testing.assert_array_equal(backend.get(a), backend.get(b))
+
+
+@pytest.mark.parametrize(("x_dtype", "y_dtype"), [(BF16, BF16), (BF16, F32), (F32, F16)], ids=str)
+def test_stepwise_rounds_where_eager_code_does(backend, x_dtype, y_dtype):
+    x, weight, bias = inputs("rms_norm", (16, 256), x_dtype, parameter_dtype=y_dtype).values()
+    wide = x.astype(F64)
+    n = wide / np.sqrt((wide**2).mean(-1, keepdims=True) + 1e-6)
+    n = n.astype(min(x_dtype, y_dtype, key=lambda dtype: dtype.itemsize))
+    expected = (n.astype(F64) * weight.astype(F64)).astype(y_dtype) + bias
+    arguments = [backend.put(array) for array in (x, weight, bias)]
+    stepwise = backend.get(nc.rms_norm(*arguments, rounding="stepwise", dtype=y_dtype))
+    once = backend.get(nc.rms_norm(*arguments, dtype=y_dtype))
+    # The few that differ had an n within float32's error of a tie.
+    assert (stepwise == expected).mean() > 0.998
+    assert (once == expected).mean() < 0.9
+
+
+VIEWS = {
+    "padded by a pack": lambda a: padded(a, 8),
+    "padded by one": lambda a: padded(a, 1),
+    "shifted": shifted,
+    "transposed": lambda a: np.ascontiguousarray(a.T).T,
+    "reversed": lambda a: np.flip(np.flip(a).copy()),
+    "every second": lambda a: np.repeat(a, 2, -1)[..., ::2],
+    "broadcast": lambda a: np.broadcast_to(a[:1], a.shape),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_views_give_the_bits_of_dense_arrays(backend, view):
+    views = {key: VIEWS[view](array) for key, array in inputs("add_layer_norm", (3, 5, 320), BF16).items()}
+    dy = VIEWS[view](normal((3, 5, 320), BF16, seed=1))
+    y, gradients = check(backend, "add_layer_norm", views, dy=dy)
+    dense = {key: np.ascontiguousarray(array) for key, array in views.items()}
+    dense_y, dense_gradients = check(backend, "add_layer_norm", dense, dy=np.ascontiguousarray(dy))
+    assert same_bits(y, dense_y)
+    assert same_bits(gradients["x"], dense_gradients["x"])
+
+
+def test_the_cotangent_of_a_plain_sum(backend):
+    dy = np.broadcast_to(np.ones((), F32), (6, 96))
+    check(backend, "rms_norm", inputs("rms_norm", (6, 96)), dy=dy)
+
+
+@pytest.mark.parametrize("view", ["shifted", "padded by one", "transposed"])
+def test_several_axes(backend, view):
+    arrays = {"x": VIEWS[view](normal((3, 4, 6, 10))), "weight": VIEWS[view](normal((6, 10), seed=1))}
+    check(backend, "layer_norm", arrays, axis=(-2, -1))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "weight"),
+    [
+        ((2, 96, 7, 9), 1, (96, 1, 1)),
+        ((2, 5, 40), 1, (5, 1)),
+        ((1100, 37), 0, (1100, 1)),
+        ((9000, 3), 0, (9000, 1)),
+        ((4, 3, 6, 5), (0, 2), (4, 1, 6, 1)),
+        ((2, 12, 3, 4, 5), 1, (2, 12, 1, 1, 1)),
+    ],
+)
+def test_axes_that_are_not_trailing(backend, shape, axis, weight):
+    arrays = {"x": normal(shape, BF16), "weight": normal(weight, seed=1), "bias": normal(weight, seed=2)}
+    check(backend, "layer_norm", arrays, axis=axis)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
+def test_a_channel_norm_keeps_the_layout(backend, order):
+    x = normal((2, 6, 6, 6)).transpose(np.argsort(order))
+    y, pullback = nc.vjp(lambda x: nc.rms_norm(x, axis=1), backend.put(x))
+    assert y.strides == pullback(y)[0].strides == x.strides
+
+
+@pytest.mark.parametrize(
+    ("weight", "bias"),
+    [
+        ((3, 64), (64,)),  # for each head
+        ((2, 1, 1, 64), (2, 1, 1, 64)),  # for each sample
+        ((2, 1, 1, 64), (3, 64)),
+        ((2, 70, 3, 64), (1, 64)),  # for each row
+    ],
+    ids=str,
+)
+def test_parameters_that_broadcast(backend, weight, bias):
+    queries = normal((2, 70, 9, 64), BF16)[:, :, :3]
+    arrays = {"x": queries, "weight": normal(weight, BF16, seed=1), "bias": normal(bias, seed=2)}
+    check(backend, "layer_norm", arrays, weight_offset=1.0)
+
+
+@pytest.mark.parametrize("wrt", [None, ["gate"]])
+@pytest.mark.parametrize("position", ["before", "after"])
+@pytest.mark.parametrize("name", ["rms_norm", "add_layer_norm"])
+def test_gates(backend, name, position, wrt):
+    arrays = inputs(name, (6, 200)) | {"gate": normal((6, 200), BF16, 2, seed=7)}
+    check(backend, name, arrays, gate_position=position, wrt=wrt)
