@@ -50,11 +50,11 @@ def raise_status(status: int) -> None:
 
 
 @functools.cache
-def raw_function(name: str, *argument_types: Any) -> Any:
-    """A driver function through ctypes, for the calls made on every launch."""
+def raw_function(name: str) -> Any:
+    """A driver function through ctypes, which costs less than cuda-bindings for a launch."""
     legacy_stream = 1
     address = checked(api().cuGetProcAddress(name.encode(), 12000, legacy_stream))
-    return ctypes.CFUNCTYPE(ctypes.c_int, *argument_types)(int(address))
+    return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
 
 
 @functools.cache

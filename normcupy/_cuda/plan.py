@@ -13,6 +13,7 @@ class Launch(NamedTuple):
     blocks: int
     threads: int
     cluster: int
+    cooperative: bool  # all blocks must run at once
     shared_bytes: int  # dynamic
     arguments: bytes  # what follows the buffers' addresses in the kernel's parameter
     summary: str  # for people
@@ -27,7 +28,7 @@ class Fill(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """Buffers are numbered as the op's slots; scratch is the one after them."""
+    """Buffers are the call's arrays, in the order given to the planner, then scratch."""
 
     launches: tuple[Launch, ...] = ()
     fills: tuple[Fill, ...] = ()

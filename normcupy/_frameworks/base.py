@@ -19,6 +19,12 @@ class Adapter(ABC):
     ) -> Sequence[Any]:
         """The op's outputs, None where absent, recorded for the framework's differentiation."""
 
+    def call_directly(
+        self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
+    ) -> Sequence[Any] | None:
+        """A short cut that is tried first, on any arrays. None sends the call the long way."""
+        return None
+
     def lend(self, name: str, array: Any, writing: bool) -> Any:
         """A NumPy or CuPy view of an array, for a call that belongs to another framework."""
         return array

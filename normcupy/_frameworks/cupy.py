@@ -1,5 +1,6 @@
 """CuPy arrays."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,34 +8,39 @@ import numpy as np
 
 from normcupy._cuda import driver
 from normcupy._dtypes import NUMPY_DTYPES
-from normcupy._frameworks.base import Adapter, Outs
+from normcupy._frameworks.base import Adapter
 from normcupy._frameworks.gpu import GpuRunner
 from normcupy._frameworks.numpy import strided_allocator, strided_spec
 from normcupy._layout import Result, Spec
-from normcupy._ops.base import Names, Op
 
 cupy = driver.import_cupy()
+_ndarray = cupy.ndarray
 _current_stream = cupy.cuda.get_current_stream
 
 
-class _Runner(GpuRunner):
+class CupyAdapter(GpuRunner, Adapter):
     def __init__(self) -> None:
         super().__init__()
         self._captured_scratch: dict[tuple[int, int, int], Any] = {}
 
-    @staticmethod
-    def describe(array: Any) -> tuple[int, Any]:
-        data = array.data
-        address = data.ptr
-        return address, (array.shape, array.strides, array.dtype, data.device_id, address & 15)
+    address = staticmethod(operator.attrgetter("data.ptr"))
 
     @staticmethod
-    def address(result: Any) -> int:
-        return result.data.ptr  # type: ignore[no-any-return]
+    def describe(arrays: Sequence[Any], key: list[Any], addresses: list[int]) -> bool:
+        for array in arrays:
+            if array is None:
+                key.append(None)
+            elif isinstance(array, _ndarray):
+                data = array.data
+                addresses.append(address := data.ptr)
+                key += (array.shape, array.strides, array.dtype, data.device_id, address & 15)
+            else:
+                return False
+        return True
 
     @staticmethod
     def stream(ordinal: int) -> int:
-        return _current_stream(ordinal).ptr  # type: ignore[no-any-return]
+        return _current_stream(ordinal).ptr
 
     def spec(self, name: str, array: Any) -> Spec:
         return strided_spec(name, array, array.data.ptr)
@@ -54,25 +60,23 @@ class _Runner(GpuRunner):
 
         return allocate_on_device
 
-    def scratch(self, size: int, ordinal: int, stream: int) -> Any:
-        capture = driver.capture_id(stream)
-        if capture is None:
-            return self.allocator(Result((size,), "uint8"), ordinal)()
-        # CuPy's pool would hand the memory out again while the graph still writes to it.
-        key = (capture, stream, size)
-        if key not in self._captured_scratch:
-            self._captured_scratch[key] = self.allocator(Result((size,), "uint8"), ordinal)()
-        return self._captured_scratch[key]
+    def scratch_allocator(self, size: int, ordinal: int) -> Callable[[], Any]:
+        allocate = super().scratch_allocator(size, ordinal)
 
+        def allocate_for_stream() -> Any:
+            stream = self.stream(ordinal)
+            capture = driver.capture_id(stream)
+            if capture is None:
+                return allocate()
+            # CuPy's pool would hand the memory out again while the graph still writes to it.
+            key = (capture, stream, size)
+            if key not in self._captured_scratch:
+                self._captured_scratch[key] = allocate()
+            return self._captured_scratch[key]
 
-class CupyAdapter(Adapter):
-    def __init__(self) -> None:
-        self.runner = _Runner()
+        return allocate_for_stream
 
-    def call(
-        self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
-    ) -> list[Any]:
-        return self.runner.run(op, arrays, options, wanted, outs)
+    call = call_directly = GpuRunner.run  # type: ignore[assignment]
 
     def adopt(self, name: str, array: Any) -> Any:
         if isinstance(array, np.ndarray):

@@ -72,12 +72,10 @@ def call(
     if options is None:
         options = op.make_options(*arguments)
 
-    kind = type(x)
-    adapter = _by_type.get(kind) or adapter_for("x", x)
-    for array in (*arrays, *outs) if outs else arrays:
-        if array is not None and type(array) is not kind and _by_type.get(type(array)) is not adapter:
-            return call_mixed(op, arrays, options, wanted, outs)
-    return adapter.call(op, arrays, options, wanted, outs)
+    adapter = _by_type.get(type(x)) or adapter_for("x", x)
+    return adapter.call_directly(op, arrays, options, wanted, outs) or call_mixed(
+        op, arrays, options, wanted, outs
+    )
 
 
 def call_mixed(op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs = None) -> Any:

@@ -1,7 +1,7 @@
 """Any producer of DLPack, as a NumPy or CuPy view of its memory."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -43,39 +43,12 @@ class _VersionedTensor(ctypes.Structure):
     )
 
 
-class _ExchangeApi(ctypes.Structure):
-    _fields_ = (
-        ("version", ctypes.c_uint32 * 2),
-        ("older", ctypes.c_void_p),
-        ("owning_functions", ctypes.c_void_p * 3),
-        ("describe", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)),
-    )
-
-
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-
-
-def address_reader(kind: type) -> Callable[[Any], int] | None:
-    """Gives an array's address through DLPack's C exchange API, which makes no capsule."""
-    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
-    if capsule is None:
-        return None
-    api = _ExchangeApi.from_address(_capsule_pointer(capsule, b"dlpack_exchange_api"))
-    if api.version[0] != 1 or not api.describe:
-        return None
-    describe, words = api.describe, ctypes.c_uint64 * (ctypes.sizeof(_Tensor) // 8)
-
-    def address(array: Any) -> int:
-        tensor = words()
-        describe(array, tensor)
-        return tensor[0] + tensor[5]  # type: ignore[no-any-return]
-
-    return address
 
 
 class _Export:

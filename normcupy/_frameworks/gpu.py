@@ -1,13 +1,15 @@
-"""Runs ops on a framework's GPU arrays. A repeat call is one key, one look-up, allocate, launch."""
+"""Runs ops on a framework's GPU arrays. A repeat call is one key, one look-up, allocate, launch.
+
+This is the path whose cost on the host is measured in microseconds, so it is written for speed.
+"""
 
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from normcupy._cuda import driver
+from normcupy._cuda import driver, launch
 from normcupy._cuda.device import Device
-from normcupy._cuda.launch import Program
 from normcupy._cuda.plan import Plan
 from normcupy._frameworks.base import Outs, mixed_devices
 from normcupy._layout import Result, Spec
@@ -16,13 +18,8 @@ from normcupy._ops.overlap import OverlapCheck
 
 _PLANS_KEPT = 2048
 
-
-class _Prepared(NamedTuple):
-    ordinal: int
-    check_overlap: OverlapCheck | None
-    allocations: list[tuple[int, Callable[[], Any]]]  # by position among the outputs
-    scratch_bytes: int
-    program: Callable[[Sequence[int], int], None]
+# Takes the addresses of the inputs and of `outs`, allocates the other results, and launches.
+Prepared = Callable[[list[int], Outs], list[Any]]
 
 
 class BoundedCache(dict[Any, Any]):
@@ -37,14 +34,22 @@ class BoundedCache(dict[Any, Any]):
             self[key] = value
 
 
+def _in_place(arrays: Sequence[Any], outs: tuple[Any, ...]) -> bool:
+    """Whether the outputs are the very first inputs, x and perhaps the residual."""
+    return outs[0] is arrays[0] and outs[-1] is arrays[len(outs) - 1] is not None
+
+
 class GpuRunner(ABC):
     def __init__(self) -> None:
         self._prepared = BoundedCache()
 
     @staticmethod
     @abstractmethod
-    def describe(array: Any) -> tuple[int, Any]:
-        """The address, and a hashable value that determines `spec` and `device_name`."""
+    def describe(arrays: Sequence[Any], key: list[Any], addresses: list[int]) -> bool:
+        """Adds each array's address, and to the key all that `spec` and `device_name` read of it.
+
+        Gives up, and returns False, at an array that is not this framework's plain kind.
+        """
 
     @staticmethod
     @abstractmethod
@@ -66,49 +71,39 @@ class GpuRunner(ABC):
     @abstractmethod
     def allocator(self, result: Result, ordinal: int) -> Callable[[], Any]: ...
 
-    @abstractmethod
-    def scratch(self, size: int, ordinal: int, stream: int) -> Any:
-        """Bytes that may be released once the work that uses them is on the stream."""
+    def scratch_allocator(self, size: int, ordinal: int) -> Callable[[], Any]:
+        """Gives bytes that may be released once the work that uses them is on the stream."""
+        return self.allocator(Result((size,), "uint8"), ordinal)
 
     def device(self, ordinal: int) -> Device:
         return driver.device_facts(ordinal)
 
-    def load(self, plan: Plan, buffers: int, ordinal: int, dependent: bool) -> Any:
-        return Program(plan, buffers, ordinal, dependent)
+    def load(self, plan: Plan, buffers: int, ordinal: int, dependent: bool) -> launch.Program:
+        return launch.load(plan, buffers, ordinal, dependent)
 
     def run(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
-    ) -> list[Any]:
-        describe = self.describe
-        key = [op, options, wanted]
-        addresses = [0] * (len(op.slots) + 1)
-        results = [None] * len(op.outputs)
-        for slot, array in enumerate((*arrays, *outs) if outs else arrays):
-            if array is not None:
-                addresses[slot], layout = describe(array)
-                key += (slot, layout)
-        prepared = self._prepared.get(frozen := tuple(key))
+    ) -> list[Any] | None:
+        """The op's outputs, or None, with nothing done, if `describe` gives up."""
+        key: list[Any] = [op, options, wanted]
+        addresses: list[int] = []
+        if not self.describe(arrays, key, addresses):
+            return None
+        if outs:
+            if _in_place(arrays, outs):
+                key.append(len(outs))
+                addresses += addresses[: len(outs)]
+            elif not self.describe(outs, key, addresses):
+                return None
+        prepared: Prepared | None = self._prepared.get(frozen := tuple(key))
         if prepared is None:
             prepared = self._prepare(op, arrays, options, wanted, outs)
             self._prepared.add(frozen, prepared)
-
-        ordinal, check_overlap, allocations, scratch_bytes, program = prepared
-        if outs:
-            check_overlap(addresses)
-            results[: len(outs)] = outs
-        for position, allocate in allocations:
-            results[position] = result = allocate()
-            addresses[len(arrays) + position] = self.address(result)
-        stream = self.stream(ordinal)
-        if scratch_bytes:
-            scratch = self.scratch(scratch_bytes, ordinal, stream)
-            addresses[-1] = self.address(scratch)
-        program(addresses, stream)
-        return results
+        return prepared(addresses, outs)
 
     def _prepare(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
-    ) -> _Prepared:
+    ) -> Prepared:
         given = by_name(op.slots, (*arrays, *(outs or ())))
         x_device = self.device_name(given["x"])
         for name, array in given.items():
@@ -116,15 +111,27 @@ class GpuRunner(ABC):
                 raise mixed_devices(name, self.device_name(array), x_device)
         specs = {name: self.spec(name, array) for name, array in given.items()}
         fresh = op.fresh_results(specs, options, wanted)
-        check_overlap = OverlapCheck(op, specs) if outs else None
+        replaced = op.inputs[: len(outs)] if outs and _in_place(arrays, outs) else ()
+        check_overlap = OverlapCheck(op, specs, replaced).check
 
         ordinal = int(x_device.partition(":")[2])
         specs = specs | {name: result.spec() for name, result in fresh.items()}
         plan = op.plan(specs, options, self.device(ordinal))
-        return _Prepared(
-            ordinal,
-            check_overlap,
-            [(op.outputs.index(name), self.allocator(r, ordinal)) for name, r in fresh.items()],
-            plan.scratch_bytes,
-            self.load(plan, len(op.slots) + 1, ordinal, options.dependent_launch),
-        )
+        program = self.load(plan, len(specs) + 1, ordinal, options.dependent_launch)
+        allocations = [(op.outputs.index(n), self.allocator(r, ordinal)) for n, r in fresh.items()]
+        allocate_scratch = plan.scratch_bytes and self.scratch_allocator(plan.scratch_bytes, ordinal)
+        absent = (None,) * (len(op.outputs) - len(outs or ()))
+        address, stream = self.address, self.stream
+
+        def prepared(addresses: list[int], outs: Outs) -> list[Any]:
+            if outs:
+                check_overlap(addresses)
+            results = list(outs + absent if outs else absent)
+            for position, allocate in allocations:
+                results[position] = result = allocate()
+                addresses.append(address(result))
+            addresses.append(address(_scratch := allocate_scratch()) if allocate_scratch else 0)
+            program(addresses, stream(ordinal))
+            return results
+
+        return prepared

@@ -1,5 +1,6 @@
 """NumPy arrays, and through them every framework's host arrays."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ def strided_spec(name: str, array: Any, address: int) -> Spec:
 def strided_allocator(empty: Callable[..., Any], result: Result, dtype: Any) -> Callable[[], Any]:
     order = result.order
     if order is None or list(order) == sorted(order):
-        return lambda: empty(result.shape, dtype)
+        return functools.partial(empty, result.shape, dtype)
     in_memory = tuple(result.shape[axis] for axis in order)
     back = tuple(order.index(axis) for axis in range(len(order)))
     return lambda: empty(in_memory, dtype).transpose(back)
@@ -60,7 +61,7 @@ def run(
     views = {name: view(name, array) for name, array in given.items()}
     specs = {name: strided_spec(name, array, array.ctypes.data) for name, array in views.items()}
     fresh = op.fresh_results(specs, options, wanted)
-    OverlapCheck(op, specs)([views[name].ctypes.data if name in views else 0 for name in op.slots])
+    OverlapCheck(op, specs).check([array.ctypes.data for array in views.values()])
 
     allocated = {name: allocate(result) for name, result in fresh.items()}
     views |= {name: view(name, array) for name, array in allocated.items()}

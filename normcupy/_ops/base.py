@@ -133,12 +133,12 @@ class Op(ABC):
             self.host(self._arranged(arrays, options), options)
 
     def plan(self, specs: Specs, options: Any, device: Device) -> Plan:
-        """The launches that fill the results among `specs`. Buffers are numbered as `slots`."""
+        """The launches that fill the results among `specs`. Buffers are in their order."""
         if specs["x"].size == 0:
             return self._plan_empty(specs, options)
-        views = {name: View.of(name, self.slots.index(name), spec) for name, spec in specs.items()}
+        views = {name: View.of(name, i, spec) for i, (name, spec) in enumerate(specs.items())}
         real = arithmetic_dtype(*(spec.dtype for spec in specs.values()))
-        builder = Builder(device, len(self.slots), real)
+        builder = Builder(device, len(specs), real)
         self.planner(builder, self._arranged(views, options), options)
         return builder.finish()
 
@@ -146,7 +146,7 @@ class Op(ABC):
         inputs = {name: spec for name, spec in specs.items() if name in self.inputs}
         fills = [
             Fill(
-                self.slots.index(name),
+                list(specs).index(name),
                 specs[name].size,
                 np.array(result.fill, NUMPY_DTYPES[result.dtype]).tobytes(),
             )

@@ -1,7 +1,7 @@
 """Whether an output shares memory with something that it must not."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -57,14 +57,16 @@ def _same_layout(a: Spec, b: Spec) -> bool:
 class OverlapCheck:
     """Works out from the layouts which addresses would clash, so that each call only compares."""
 
-    def __init__(self, op: Op, specs: Specs) -> None:
-        """`specs` holds the inputs and the outputs that the caller supplied."""
-        self._op = op
-        self._specs = specs
+    def __init__(self, op: Op, specs: Specs, replaced: Collection[str] = ()) -> None:
+        """`specs` holds the inputs, then the caller's outputs, in the order of the addresses.
+
+        The inputs in `replaced` are known to be the very arrays that are passed as outputs.
+        """
+        self._op, self._specs, self._names = op, specs, list(specs)
         self._pairs: list[tuple[int, int, int, int, bool]] = []
-        earlier = []
+        earlier: list[str] = []
         for name, spec in specs.items():
-            if spec.size == 0:
+            if spec.size == 0 or name in replaced:
                 continue
             if name in op.outputs:
                 if _overlaps_itself(spec):
@@ -79,14 +81,14 @@ class OverlapCheck:
         out, other = self._specs[name], self._specs[other_name]
         (out_low, out_high), (other_low, other_high) = _byte_range(out), _byte_range(other)
         may_be_it = other_name in self._op.overwritable and _same_layout(out, other)
-        slot = self._op.slots.index
+        slot = self._names.index
         return slot(name), slot(other_name), out_low - other_high, out_high - other_low, may_be_it
 
-    def __call__(self, addresses: Sequence[int]) -> None:
+    def check(self, addresses: Sequence[int]) -> None:
         for out, other, low, high, may_be_it in self._pairs:
             distance = addresses[other] - addresses[out]
             if low < distance < high and (distance or not may_be_it):
-                self._refuse_if_shared(self._op.slots[out], self._op.slots[other], distance)
+                self._refuse_if_shared(self._names[out], self._names[other], distance)
 
     def _refuse_if_shared(self, name: str, other: str, distance: int) -> None:
         if _collide(self._specs[name], self._specs[other], distance):

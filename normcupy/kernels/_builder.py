@@ -42,10 +42,10 @@ def _declare(name: str, value: int | bool | str) -> str:
 
 
 class Builder:
-    def __init__(self, device: Device, slots: int, real: str) -> None:
+    def __init__(self, device: Device, arrays: int, real: str) -> None:
         self.device = device
         self.real = real
-        self._scratch_buffer = slots
+        self._scratch_buffer = arrays
         self._scratch_bytes = 0
         self._launches: list[Launch] = []
         self._copies_out: list[tuple[View, View]] = []
@@ -100,6 +100,7 @@ class Builder:
         threads: int,
         summary: str,
         cluster: int = 1,
+        cooperative: bool = False,
         shared_bytes: int = 0,
     ) -> None:
         """Mirrors `Layout` in operand.cuh; `scalars` are the rest of the kernel's `Arguments`."""
@@ -125,6 +126,7 @@ class Builder:
             "VIEWS": views,
             "RANK": len(extents),
             "BLOCK": threads,
+            **({"HACK": TUNE["hack"]} if TUNE.get("hack") and name not in ("sum", "copy") else {}),
             **constants,
         }
         real_format = "d" if self.real == "float64" else "f4x"
@@ -133,7 +135,7 @@ class Builder:
         kernel = Kernel(name, "".join(_declare(*item) for item in declared.items()))
         arguments = struct.pack(f"={layout}", *values)
         self._launches.append(
-            Launch(kernel, blocks, threads, cluster, shared_bytes, arguments, summary)
+            Launch(kernel, blocks, threads, cluster, cooperative, shared_bytes, arguments, summary)
         )
 
     def finish(self) -> Plan:

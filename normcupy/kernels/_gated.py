@@ -90,7 +90,7 @@ def _launch(
         builder,
         name,
         tiling,
-        {**constants, **output},
+        {**constants, **output, 'MIN_BLOCKS': max(1, TUNE.get('resident', 1) // threads), 'FIRST_WAVE': builder.device.multiprocessors * 2048 // threads, 'AHEAD': (TUNE.get('ahead', 0) << 20) // (tiling.width * 4)},
         operands,
         extents,
         [rows, *numbers],

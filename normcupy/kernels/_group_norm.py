@@ -101,7 +101,7 @@ def _tile_channels_first(x: View, groups: int, vec: int, ragged: bool) -> _Tilin
     """A channel's lanes read 128 adjacent bytes where it is that long; small groups share a slab."""
     *_, channels, positions = x.shape
     group_channels, packs = channels // groups, positions // vec
-    threads = TUNE.get("threads", _THREADS)
+    threads = TUNE.get("threads", 128)
     most_lanes = ceil_power_of_two(ceil_div(packs, 4))
     fewest_lanes = min(TUNE.get('fewest_lanes', 8), ceil_power_of_two(packs))
     channel_parts = ceil_div(group_channels * fewest_lanes, max(threads * 3 // 2, TUNE.get('cp', 384)))
@@ -126,7 +126,7 @@ def _plan(builder: Builder, name: str, views: dict[str, View], options: GroupNor
 
     def tile(row_bytes: int) -> tuple[_Tiling, int, int]:
         if channels_last:
-            tiling = _tile_channels_last(x, options.groups, vec, row_bytes)
+            tiling = _tile_channels_last(x, options.groups, TUNE.get("vec", vec), row_bytes)
         else:
             tiling = _tile_channels_first(x, options.groups, vec, ragged)
         step_bytes = tiling.threads * tiling.vec * element_bytes
@@ -135,19 +135,32 @@ def _plan(builder: Builder, name: str, views: dict[str, View], options: GroupNor
     tiling, step_bytes, all_steps = tile(TUNE.get("row_bytes", 64))
     most_parts = min(device.largest_cluster, TUNE.get("cluster", 8)) // tiling.channel_parts
     position_parts = min(ceil_power_of_two(ceil_div(all_steps * step_bytes, TUNE.get("tile", 32) << 10)), floor_power_of_two(most_parts), floor_power_of_two(all_steps))
-    rounds, steps = 1, ceil_div(all_steps, position_parts)
-    largest_tile = min(TUNE.get("largest_tile", 96) << 10, device.shared_bytes // 3 if device.largest_cluster == 1 else device.shared_bytes)
-    split = not applies or most_parts == 0 or steps * step_bytes > largest_tile
-    if split:
+    steps = ceil_div(all_steps, position_parts)
+    largest_tile = min(TUNE.get("largest_tile", 64) << 10, device.shared_bytes // 3)
+    grid_wide = not applies or most_parts == 0 or steps * step_bytes > largest_tile or steps > 32
+    depth = ceil_power_of_two(steps)
+    resident = TUNE.get("resident", 2)
+    if grid_wide:
         tiling, step_bytes, all_steps = tile(TUNE.get("split_row_bytes", 256))
-        steps = max(min(TUNE.get("split_tile", 32) << 10, device.shared_bytes // 4) // step_bytes, 1)
-        rounds = min(ceil_div(all_steps, steps * device.multiprocessors * TUNE.get("split_blocks", 4)), 64)
-        position_parts = ceil_div(all_steps, steps * rounds)
-        steps = ceil_div(all_steps, position_parts * rounds)
-    parts = position_parts * tiling.channel_parts
     slabs = math.prod(samples) * ceil_div(options.groups, tiling.slab_groups)
+    slots = device.multiprocessors * resident
+    if grid_wide:
+        channels_each = tiling.vec if channels_last else 1
+        real = ITEMSIZE[builder.real]
+        if "dy" in views:
+            static = (tiling.threads + 1) * channels_each * (3 if "dpre_bias" in views else 2) + 3 * tiling.columns * channels_each
+        else:
+            static = 3 * (tiling.threads + 1) * channels_each // math.gcd(channels_each, channels // options.groups)
+        static = (static + 6 * tiling.slab_groups + 32) * real
+        room = (device.shared_bytes + 1024) // resident - 1024 - static
+        depth = min(max(room // step_bytes, 1), TUNE.get("depth", 32))
+        available = max(slots // tiling.channel_parts, 1)
+        together = max(available // ceil_div(all_steps, int(depth * TUNE.get("overflow", 2))), 1)
+        together = ceil_div(slabs, ceil_div(slabs, together))
+        steps = ceil_div(all_steps, available // together)
+        position_parts = ceil_div(all_steps, steps)
+    parts = position_parts * tiling.channel_parts
     tiles = slabs * parts
-    lag = min(parts + TUNE.get("lag", 3) * device.multiprocessors, tiles) if applies else tiles
 
     sums = []
     for gradient in _GRADIENTS:
@@ -161,7 +174,7 @@ def _plan(builder: Builder, name: str, views: dict[str, View], options: GroupNor
     present = [n for n in _OPERANDS if n in views]
     extents, strides = merge_axes(samples, [views[n].strides[:sample_axes] for n in present])
     operands: dict[str, Operand | None] = dict.fromkeys(
-        n.upper() for n in (*_OPERANDS, "exchange", "counters")
+        n.upper() for n in (*_OPERANDS, "exchange")
     )
     for n, by_sample in zip(present, strides, strict=True):
         view = views[n]
@@ -171,47 +184,56 @@ def _plan(builder: Builder, name: str, views: dict[str, View], options: GroupNor
             operands[n.upper()] = Operand(view, (*by_sample, 0), by_channel, alignment if channels_last else 0)
         else:
             operands[n.upper()] = Operand(view, (*by_sample, by_channel), step)
-    if split and applies:
-        records = builder.scratch("exchange", (slabs, parts + 1, tiling.slab_groups, 3), builder.real)
-        counters = builder.scratch("counters", (slabs,), "float32")
-        builder.copy(None, counters)
-        operands["EXCHANGE"], operands["COUNTERS"] = Operand(records, ()), Operand(counters, (), 1)
+    if grid_wide and applies:
+        records = builder.scratch("exchange", (slabs, tiling.slab_groups, parts + 1, 3), builder.real)
+        builder.copy(None, records)
+        operands["EXCHANGE"] = Operand(records, ())
 
-    cluster = 1 if split else parts
-    builder.launch(
-        name,
-        {
-            "CHANNELS_LAST": channels_last,
-            "CHANNELS": channels,
-            "GROUP_CHANNELS": channels // options.groups,
-            "SLAB_GROUPS": tiling.slab_groups,
-            "VEC": tiling.vec,
-            "RAGGED": tiling.ragged,
-            "COLUMNS": tiling.columns,
-            "LANES": tiling.lanes,
-            "CLUSTER": cluster,
-            "SPLIT": split,
-            "ACTIVATION": f"Activation::{options.activation or 'none'}",
-            "MIN_BLOCKS": TUNE.get("min_blocks", 2),
-            "UNROLL": TUNE.get("unroll", 2),
-            "HINTS": TUNE.get("hints", True),
-            "PREFETCH": TUNE.get("prefetch", 0),
-            "TRIGGER": TUNE.get("trigger", 1),
-        },
-        operands,
-        (*extents, 1),
-        [positions, tiles, parts, lag, rounds, steps, options.groups / (channels * positions), options.eps],
-        blocks=2 * tiles if split and applies else tiles,
-        threads=tiling.threads,
-        cluster=cluster,
-        shared_bytes=steps * step_bytes,
-        summary=(
-            f"channels {'last' if channels_last else 'first'}, {tiling.slab_groups} groups to "
-            f"{parts} blocks ({'read twice' if split and applies else 'read once'}), "
-            f"{tiling.columns} x {tiling.lanes} threads, {rounds * steps} x {tiling.vec} elements each"
-        ),
-    )
-    plan_sums(builder, sums)
+    cluster = 1 if grid_wide else parts
+    phases = [(True, False), (False, True)] if applies and grid_wide and parts > slots else [(True, applies)]
+    for sums_now, applies_now in phases:
+        cooperative = grid_wide and applies_now
+        blocks = min(tiles, slots // parts * parts or slots) if cooperative else tiles
+        builder.launch(
+            name,
+            {
+                "CHANNELS_LAST": channels_last,
+                "CHANNELS": channels,
+                "GROUP_CHANNELS": channels // options.groups,
+                "SLAB_GROUPS": tiling.slab_groups,
+                "VEC": tiling.vec,
+                "RAGGED": tiling.ragged,
+                "COLUMNS": tiling.columns,
+                "LANES": tiling.lanes,
+                "CLUSTER": cluster,
+                "GRID_WIDE": grid_wide,
+                "DEPTH": depth,
+                "SUMS": sums_now,
+                "APPLIES": applies_now,
+                "ACTIVATION": f"Activation::{options.activation or 'none'}",
+                "MIN_BLOCKS": resident if grid_wide else TUNE.get("min_blocks", 2),
+                "UNROLL": TUNE.get("unroll", 1),
+                "HINTS": TUNE.get("hints", True) and grid_wide,
+                "PREFETCH": TUNE.get("prefetch", 4),
+                "PREFETCH_NEXT": TUNE.get("prefetch_next", 4) if grid_wide else 0,
+                "FIRST_WAVE": 8 * device.multiprocessors,
+                "TRIGGER": TUNE.get("trigger", 1),
+            },
+            operands,
+            (*extents, 1),
+            [positions, tiles, parts, blocks, steps, options.groups / (channels * positions), options.eps],
+            blocks=blocks,
+            threads=tiling.threads,
+            cluster=cluster,
+            cooperative=cooperative and TUNE.get("coop", True),
+            shared_bytes=min(steps, depth) * step_bytes,
+            summary=(
+                f"channels {'last' if channels_last else 'first'}, {tiling.slab_groups} groups to "
+                f"{parts} blocks, depth {depth}, "
+                f"{tiling.columns} x {tiling.lanes} threads, {steps} x {tiling.vec} elements each"
+            ),
+        )
+    plan_sums(builder, sums, channels)
 
 
 def plan_forward(builder: Builder, views: dict[str, View], options: GroupNormOptions) -> None:

@@ -90,6 +90,7 @@ def _launch_forward(
     output = fp8_output(views, options)
     extents, operands = row_operands(views, _FORWARD_INPUTS + _FORWARD_RESULTS, tiling.vec)
     rows = math.prod(extents)
+    width_bytes = tiling.width * views['x'].itemsize
     constants = {
         "CENTERED": options.centered,
         "GATE_FIRST": options.gate_first,
@@ -97,6 +98,8 @@ def _launch_forward(
         "NormalizedStep": Type(narrower(views.get("residual", views["x"]).dtype, y_dtype)),
         "ResultStep": Type(y_dtype),
         "EARLY_PARAMETERS": TUNE.get("early", tiling.vectors <= 2),
+        "AHEAD": TUNE.get("ahead", 0) > 0,
+        "RECOMPUTE": TUNE.get("recompute", False),
         "MIN_BLOCKS": max(1, TUNE.get("resident", 1) // tiling.block),
         **output,
     }
@@ -107,7 +110,7 @@ def _launch_forward(
         constants,
         operands,
         extents,
-        [rows, options.eps, options.weight_offset, options.fp8_scale or 1.0],
+        [rows, max(1, (TUNE.get('ahead', 0) or 8) * (1 << 20) // (width_bytes)), options.eps, options.weight_offset, options.fp8_scale or 1.0],
         blocks=ceil_div(rows, tiling.rows) * tiling.parts,
         reductions=2 if output["SCALING"] == "Scaling::row" else 1,
     )
@@ -127,7 +130,7 @@ def plan_backward(builder: Builder, views: dict[str, View], options: RowNormOpti
         most=TUNE.get("most", 16) // cost,
         block=TUNE.get("largest", 512),
     )
-    tiling = _with_rows(tiling, x, TUNE.get("block", 512), 512)
+    tiling = _with_rows(tiling, x, TUNE.get("block", 256), TUNE.get("across_block", 512))
 
     parameters = [views[name] for name in ("weight", "bias") if name in views]
     segment_axes = [a for a in range(len(leading)) if any(p.shape[a] > 1 for p in parameters)]
@@ -168,9 +171,9 @@ def plan_backward(builder: Builder, views: dict[str, View], options: RowNormOpti
         "CENTERED": options.centered,
         "GATE_FIRST": options.gate_first,
         "MIN_BLOCKS": resident,
-        "LOOKAHEAD": TUNE.get("lookahead", False),
+        "LOOKAHEAD": TUNE.get("lookahead", True),
         "RECOMPUTE": TUNE.get("recompute", False),
-        "PREFETCH_ROWS": TUNE.get("prefetch_rows", 1),
+        "PREFETCH_ROWS": TUNE.get("prefetch_rows", 2),
         "PREFETCH_BYTES": TUNE.get("prefetch_bytes", 32),
     }
     launch_rows(
@@ -184,4 +187,4 @@ def plan_backward(builder: Builder, views: dict[str, View], options: RowNormOpti
         blocks=segments * splits * tiling.parts,
         reductions=int(needs_means),
     )
-    plan_sums(builder, sums)
+    plan_sums(builder, sums, width)

@@ -154,7 +154,7 @@ def launch_rows(
         builder.launch(
             name,
             {**tiling.constants(), "STAGE": stage, "LAST_STAGE": stage == stages - 1,
-             "TRIGGER": TUNE.get("trigger", 1), "PREFETCH_BYTES": TUNE.get("prefetch_bytes", 0), **constants},
+             "TRIGGER": TUNE.get("trigger", 1), "PREFETCH_BYTES": TUNE.get("prefetch_bytes", 32), **constants},
             {**operands, "EXCHANGE": exchange},
             extents,
             scalars,

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from normcupy._layout import Shape
+from normcupy._dtypes import ITEMSIZE
+from normcupy._layout import VECTOR_BYTES, Shape
 from normcupy.kernels._builder import TUNE, Builder, Operand
 from normcupy.kernels._view import View, ceil_div, ceil_power_of_two, merge_axes
 
@@ -17,8 +18,11 @@ def _padded(values: Shape, rank: int, filler: int) -> Shape:
     return (filler,) * (rank - len(values)) + values
 
 
-def plan_sums(builder: Builder, jobs: Sequence[tuple[View, View]]) -> None:
-    """Each job is (partials, gradient), summed over the axes where the gradient has length 1."""
+def plan_sums(builder: Builder, jobs: Sequence[tuple[View, View]], length: int) -> None:
+    """Each job is (partials, gradient), summed over the axes where the gradient has length 1.
+
+    Both are dense, and their fastest axis has `length` elements.
+    """
     if not jobs:
         return
     threads = TUNE.get("sum_threads", _THREADS)
@@ -26,12 +30,15 @@ def plan_sums(builder: Builder, jobs: Sequence[tuple[View, View]]) -> None:
         f"{role}{job}": None for job in range(_JOBS) for role in ("SOURCE", "TARGET")
     }
     walks = []
-    for job, (source, target) in enumerate(jobs):
-        operands[f"SOURCE{job}"], operands[f"TARGET{job}"] = Operand(source, ()), Operand(target, ())
+    for source, target in jobs:
         summed = [n if kept == 1 else 1 for n, kept in zip(source.shape, target.shape, strict=True)]
         source_bytes, target_bytes = ([s * v.itemsize for s in v.strides] for v in (source, target))
         results = merge_axes(target.shape, [source_bytes, target_bytes])
         walks.append((results, merge_axes(summed, [source_bytes])))
+    vec = math.gcd(VECTOR_BYTES // ITEMSIZE[builder.real], length)
+    for job, (source, target) in enumerate(jobs):
+        operands[f"SOURCE{job}"] = Operand(source, (), 1, vec * source.itemsize)
+        operands[f"TARGET{job}"] = Operand(target, (), 1, target.alignment([vec]))
     ranks = [max(len(walk[side][0]) for walk in walks) for side in (0, 1)]
 
     scalars: list[int] = []
@@ -39,8 +46,11 @@ def plan_sums(builder: Builder, jobs: Sequence[tuple[View, View]]) -> None:
     for walk in walks:
         result_count, term_count = (math.prod(extents) for extents, _ in walk)
         lanes = ceil_power_of_two(ceil_div(term_count, _TERMS_PER_THREAD))
-        columns = max(threads // lanes, _FEWEST_COLUMNS)
-        job_blocks = ceil_div(result_count, columns)
+        spread = ceil_power_of_two(ceil_div(result_count, vec * builder.device.multiprocessors * TUNE.get('sum_blocks', 1)))
+        columns = max(min(threads // lanes, spread), min(spread, 8), _FEWEST_COLUMNS // vec)
+        if result_count > vec * threads * builder.device.multiprocessors // lanes:
+            columns = max(columns, threads // lanes)
+        job_blocks = ceil_div(result_count, columns * vec)
         blocks += job_blocks
         scalars += [job_blocks, result_count, term_count, columns.bit_length() - 1]
         for (extents, strides), rank in zip(walk, ranks, strict=True):
@@ -49,7 +59,7 @@ def plan_sums(builder: Builder, jobs: Sequence[tuple[View, View]]) -> None:
                 scalars += _padded(each, rank, 0)
     builder.launch(
         "sum",
-        {"JOBS": len(jobs), "RESULT_RANK": ranks[0], "TERM_RANK": ranks[1]},
+        {"JOBS": len(jobs), "VEC": vec, "TRIGGER": TUNE.get("sum_trigger", 1), "RESULT_RANK": ranks[0], "TERM_RANK": ranks[1]},
         operands,
         (1,),
         scalars,

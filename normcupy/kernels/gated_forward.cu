@@ -11,11 +11,12 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
   Output<0> output;
   announce_mailboxes();
 
-  Halves::prefetch(args, seat, index);
+  if (blockIdx.x < FIRST_WAVE) Halves::prefetch(args, seat, index);
   if (TRIGGER == 0) let_later_kernels_start();
   wait_for_earlier_kernels();
   if (TRIGGER == 1) let_later_kernels_start();
   const Halves halves(args, seat, index);
+  if (AHEAD > 0 && row + AHEAD < args.rows) Halves::prefetch(args, seat, {row + AHEAD, args.extents});
   wait_for_mailboxes();
 
   real y[HELD];

@@ -3,8 +3,6 @@
 #include "activation.cuh"
 #include "group_reduce.cuh"
 
-constexpr bool APPLIES = DX::PRESENT || DPRE_BIAS::PRESENT;
-
 struct TileChannels {
   Sums<2> sums[TILE_CHANNELS];
   real weight[TILE_CHANNELS];
@@ -15,14 +13,8 @@ INLINE void store_partial(const Tile& tile, int channel, real value) {
   if (tile.has(channel)) tile.at_channel<Partials>(channel).set(tile.position_part, value);
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
-    group_norm_backward(const __grid_constant__ Arguments args) {
-  const Tile tile(args);
+INLINE void run(const Arguments& args, const Tile& tile) {
   const SlabReduction<Sums<2>> reduction(args, tile);
-  tile.prefetch();
-  wait_for_earlier_kernels();
-  if (TRIGGER == 1) let_later_kernels_start();
-  tile.start_round(0);
   real weight[THREAD_CHANNELS], bias[THREAD_CHANNELS], center[THREAD_CHANNELS], rstd[RUNS];
   tile.load_parameter<WEIGHT>(weight, 1);
   tile.load_parameter<BIAS>(bias, 0);
@@ -34,7 +26,6 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
 #pragma unroll
     for (int c = run * RUN; c < (run + 1) * RUN; ++c) center[c] = PRE_BIAS::PRESENT ? mean - center[c] : mean;
   }
-  reduction.wait_for_mailboxes();
 
   const auto normalized = [&](real x, int c) { return (x - center[c]) * rstd[c / RUN]; };
   const auto daffine = [&](real dy, real n, int c) {
@@ -42,9 +33,9 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
   };
 
   // ---- Sum: each channel's dweight and dbias. Weighted, they are the sums that dx needs.
-  if (tile.sums) {
+  if constexpr (SUMS) {
     Sums<2> channels[THREAD_CHANNELS] = {};
-    tile.sweep([&](auto x, auto dy, i64) {
+    tile.sweep<false>([&](auto x, auto dy, i64) {
 #pragma unroll
       for (int i = 0; i < decltype(x)::SIZE; ++i) {
         const int c = channel_of(i);
@@ -63,28 +54,28 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
       store_partial<DWEIGHT>(tile, channel, sums.of[0]);
       store_partial<DBIAS>(tile, channel, sums.of[1]);
     });
-    if constexpr (!APPLIES) return;
+    if constexpr (!EXCHANGE::PRESENT && !APPLIES) return;
+    reduction.wait_for_mailboxes();
     sync_block();
     reduce_lists<SLAB_GROUPS, TILE_GROUP_CHANNELS>(
         [&](int group, int channel) { return shared.sums[group * TILE_GROUP_CHANNELS + channel]; },
         [&](int group, const Sums<2>& part) { reduction.contribute(group, part); });
-    reduction.publish();
   }
-  if (TRIGGER == 2) let_later_kernels_start();
-  if (!tile.applies) return;
+  if constexpr (!APPLIES) return;
 
   // ---- Apply.
-  reduction.collect();
+  prefetch_next(args, tile);
+  const Sums<2>* totals = reduction.totals();
   real mean_gn[RUNS], mean_g[RUNS];
 #pragma unroll
   for (int run = 0; run < RUNS; ++run) {
-    const Sums<2> total = reduction.total(tile.group_of_run(run));
+    const Sums<2> total = totals[tile.group_of_run(run)];
     mean_gn[run] = total.of[0] * args.inverse_count.value;
     mean_g[run] = total.of[1] * args.inverse_count.value;
   }
   const DX dx = tile.mine<DX>();
   Sums<1> dpre_bias[THREAD_CHANNELS] = {};
-  tile.sweep([&](auto x, auto dy, i64 position) {
+  tile.sweep<true>([&](auto x, auto dy, i64 position) {
     constexpr int N = decltype(x)::SIZE;
     real values[N];
 #pragma unroll
@@ -100,4 +91,9 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
     reduce_tile<1>(dpre_bias, [&](int channel, const Sums<1>& sum) {
       store_partial<DPRE_BIAS>(tile, channel, sum.of[0]);
     });
+}
+
+extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
+    group_norm_backward(const __grid_constant__ Arguments args) {
+  each_tile(args, [&](const Tile& tile) { run(args, tile); });
 }

@@ -1,26 +1,19 @@
 // y = activation(normalised(x + pre_bias) * weight + bias), over each sample's groups.
-// Nothing is stored until the whole slab has been summed, so y may be x.
+// A thread stores only elements that it has loaded for the last time, so y may be x.
 #include "activation.cuh"
 #include "group_reduce.cuh"
 
-extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
-    group_norm_forward(const __grid_constant__ Arguments args) {
-  const Tile tile(args);
+INLINE void run(const Arguments& args, const Tile& tile) {
   const SlabReduction<Moments> reduction(args, tile);
-  tile.prefetch();
-  wait_for_earlier_kernels();
-  if (TRIGGER == 1) let_later_kernels_start();
-  tile.start_round(0);
   real weight[THREAD_CHANNELS], bias[THREAD_CHANNELS], pre_bias[THREAD_CHANNELS];
   tile.load_parameter<WEIGHT>(weight, 1);
   tile.load_parameter<BIAS>(bias, 0);
   tile.load_parameter<PRE_BIAS>(pre_bias, 0);
-  reduction.wait_for_mailboxes();
 
   // ---- Sum.
-  if (tile.sums) {
+  if constexpr (SUMS) {
     Moments runs[RUNS] = {};
-    tile.sweep([&](auto x, auto, i64) {
+    tile.sweep<false>([&](auto x, auto, i64) {
       constexpr int N = decltype(x)::SIZE;
       real values[N];
 #pragma unroll
@@ -32,20 +25,20 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
         runs[run].merge(Moments::of<N / RUNS>(values + run * RUN));
       }
     });
+    reduction.wait_for_mailboxes();
     reduce_tile<TILE_GROUP_CHANNELS / RUN>(
         runs, [&](int group, const Moments& part) { reduction.contribute(group, part); });
-    reduction.publish();
   }
-  if (TRIGGER == 2) let_later_kernels_start();
-  if (!tile.applies) return;
+  if constexpr (!APPLIES) return;
 
   // ---- Apply.
-  reduction.collect();
+  prefetch_next(args, tile);
+  const Moments* totals = reduction.totals();
   real center[THREAD_CHANNELS];
 #pragma unroll
   for (int run = 0; run < RUNS; ++run) {
     const int group = tile.group_of_run(run);
-    const Moments moments = reduction.total(group);
+    const Moments moments = totals[group];
     const real rstd = inverse_deviation(moments.squares * args.inverse_count.value, args.eps.value);
 #pragma unroll
     for (int i = run * RUN; i < (run + 1) * RUN; ++i) {
@@ -59,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
     }
   }
   const Y y = tile.mine<Y>();
-  tile.sweep([&](auto x, auto, i64 position) {
+  tile.sweep<true>([&](auto x, auto, i64 position) {
     constexpr int N = decltype(x)::SIZE;
     real values[N];
 #pragma unroll
@@ -69,4 +62,9 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
     }
     Tile::store<N>(y, position, values);
   });
+}
+
+extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
+    group_norm_forward(const __grid_constant__ Arguments args) {
+  each_tile(args, [&](const Tile& tile) { run(args, tile); });
 }

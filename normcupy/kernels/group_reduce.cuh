@@ -1,19 +1,19 @@
 // GroupNorm's reductions: over a tile's threads, and over a slab's tiles.
 #include "group_tile.cuh"
 
-// Reduces COUNT lists of `length` entries at once, a few lanes to each, and calls put(list, total).
+// Reduces COUNT lists of LENGTH entries at once, a few lanes to each, and calls put(list, total).
 template <int COUNT, int LENGTH, class Get, class Put>
-INLINE void reduce_lists(Get get, Put put, int length = LENGTH) {
+INLINE void reduce_lists(Get get, Put put) {
   constexpr int TEAM = lesser(floor_power_of_two(lesser(LENGTH, 32)), floor_power_of_two(BLOCK / COUNT));
   const int member = threadIdx.x % TEAM, place = threadIdx.x % 32 / TEAM;
   for (int first = threadIdx.x / 32 * (32 / TEAM); first < COUNT; first += BLOCK / TEAM) {
     const int list = first + place;
     decltype(get(0, 0)) total{};
     if (list < COUNT) {
+      total = get(list, member);
 #pragma unroll 8
-      for (int entry = 0; entry < length; entry += TEAM)
-        if (entry == 0 && length == LENGTH) total = get(list, member);
-        else total.merge(entry + member < length ? get(list, entry + member) : decltype(total){});
+      for (int entry = TEAM; entry < LENGTH; entry += TEAM)
+        total.merge(entry + member < LENGTH ? get(list, entry + member) : decltype(total){});
     }
     total = reduce_lanes<TEAM>(total);
     if (list < COUNT && member == 0) put(list, total);
@@ -40,26 +40,77 @@ INLINE void reduce_tile(const T (&values)[N], Put put) {
   reduce_lists<COLUMNS * N / SPAN, SPAN * LANES>(get, put);
 }
 
-// Carries each group's total from the blocks that sum a slab to those that apply it.
+// A record in global memory that other blocks poll. It starts as zeros and holds each number's bits
+// inverted, so every number shows by itself whether it has come, and no fence is needed.
+template <class T>
+struct Posted {
+  static constexpr int COUNT = sizeof(T) / sizeof(real);
+  using Bits = decltype(bits_of(real()));
+  Bits bits[COUNT];
+
+  static INLINE void post(char* address, const T& value) {
+    real numbers[COUNT];
+    memcpy(numbers, &value, sizeof(T));
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i)  // The one NaN that would invert to zero becomes another.
+      store_for_grid(address + i * sizeof(real), greater(Bits(~bits_of(numbers[i])), Bits(1)));
+  }
+
+  INLINE bool poll(const char* address) {
+    bool complete = true;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      load_from_grid(bits[i], address + i * sizeof(real));
+      complete &= bits[i] != 0;
+    }
+    return complete;
+  }
+
+  INLINE T value() const {
+    Bits upright[COUNT];
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) upright[i] = ~bits[i];
+    return bit_cast<T>(upright);
+  }
+};
+
+// Gives every block of a slab the total of each of its groups.
 //
-// When SPLIT, summing blocks write their parts to scratch and count themselves. The last to arrive
-// merges the parts, in order, and counts once more. An applying block waits for that count. It
-// waits only on blocks earlier in the grid, which the hardware has started before it.
+// In a cluster, each block sends its parts to all. When GRID_WIDE, the launch is cooperative, so
+// all blocks run at once and may wait for each other: each posts its parts, one warp of the slab
+// merges a group's parts in order and posts the total, and all read that.
 template <class T>
 class SlabReduction {
   struct Shared {
     u64 mailbox;
     T parts[CLUSTER][SLAB_GROUPS], totals[SLAB_GROUPS];
-    bool is_last;
   };
   const Arguments& args;
   const Tile& tile;
 
-  // The record after a slab's last part holds its total.
-  INLINE char* record(u32 part, int group) const {
-    return EXCHANGE(args).start + ((tile.slab * (args.parts + 1) + part) * SLAB_GROUPS + group) * sizeof(T);
+  // The record after a group's last part holds its total.
+  INLINE char* record(int group, u32 part) const {
+    return EXCHANGE(args).start + ((i64(tile.slab) * SLAB_GROUPS + group) * (args.parts + 1) + part) * sizeof(T);
   }
-  INLINE char* counter() const { return COUNTERS(args).address(tile.slab); }
+
+  INLINE T merge_posted(int group) const {
+    constexpr int BATCH = 4;
+    const u32 parts = u32(args.parts);
+    T total{};
+    for (u32 first = threadIdx.x % 32; first < parts; first += 32 * BATCH) {
+      Posted<T> posted[BATCH];
+      for (bool complete = false; !complete;) {
+        complete = true;
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) complete &= posted[i].poll(record(group, lesser(first + 32 * i, parts - 1)));
+        if (!complete) pause();
+      }
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i)
+        if (first + 32 * i < parts) total.merge(posted[i].value());
+    }
+    return reduce_lanes<32>(total);
+  }
 
  public:
   INLINE SlabReduction(const Arguments& args, const Tile& tile) : args(args), tile(tile) {
@@ -76,8 +127,8 @@ class SlabReduction {
 
   INLINE void contribute(int group, const T& part) const {
     Shared& shared = block_shared<Shared>();
-    if constexpr (SPLIT) {
-      store_record(record(tile.part, group), part);
+    if constexpr (GRID_WIDE) {
+      Posted<T>::post(record(group, tile.part), part);
     } else if constexpr (CLUSTER > 1) {
 #pragma unroll
       for (int rank = 0; rank < CLUSTER; ++rank)
@@ -87,29 +138,21 @@ class SlabReduction {
     }
   }
 
-  // A summing block calls this after its contributions.
-  INLINE void publish() const {
-    if constexpr (SPLIT) {
-      bool& is_last = block_shared<Shared>().is_last;
-      sync_block();
-      if (threadIdx.x == 0) is_last = count_arrival(counter()) == args.parts - 1;
-      sync_block();
-      if (!is_last) return;
-      reduce_lists<SLAB_GROUPS, 32>(
-          [&](int group, int part) { return load_record<T>(record(part, group)); },
-          [&](int group, const T& total) { store_record(record(u32(args.parts), group), total); },
-          int(args.parts));
-      sync_block();
-      if (threadIdx.x == 0) count_arrival(counter());
-    }
-  }
-
-  // An applying block calls this before total().
-  INLINE void collect() const {
-    if constexpr (SPLIT) {
-      if (threadIdx.x == 0) wait_for_count(counter(), u32(args.parts) + 1);
+  // Every thread calls this. The totals are in shared memory.
+  INLINE const T* totals() const {
+    Shared& shared = block_shared<Shared>();
+    if constexpr (GRID_WIDE) {
+      const u32 parts = u32(args.parts);
+      for (u32 group = tile.part + threadIdx.x / 32 * parts; group < SLAB_GROUPS; group += BLOCK / 32 * parts) {
+        const T total = merge_posted(group);
+        if (threadIdx.x % 32 == 0) Posted<T>::post(record(group, parts), total);
+      }
+      if (threadIdx.x < SLAB_GROUPS) {
+        Posted<T> total;
+        while (!total.poll(record(threadIdx.x, parts))) pause();
+        shared.totals[threadIdx.x] = total.value();
+      }
     } else if constexpr (CLUSTER > 1) {
-      Shared& shared = block_shared<Shared>();
       if (threadIdx.x == 0) mailbox_expect(shared.mailbox, sizeof(shared.parts));
       mailbox_wait(shared.mailbox, 0);
       reduce_lists<SLAB_GROUPS, CLUSTER>(
@@ -117,11 +160,7 @@ class SlabReduction {
           [&](int group, const T& total) { shared.totals[group] = total; });
     }
     sync_block();
-  }
-
-  INLINE T total(int group) const {
-    if constexpr (SPLIT) return load_record<T>(record(u32(args.parts), group));
-    else return block_shared<Shared>().totals[group];
+    return shared.totals;
   }
 };
 

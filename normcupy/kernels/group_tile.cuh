@@ -4,14 +4,14 @@
 // A block's threads form COLUMNS along the channels by LANES along the positions. A thread keeps
 // its channels: VEC of them if CHANNELS_LAST, else one, with VEC positions to a pack.
 //
-// A kernel sums over the slab, then applies the result. Where a cluster holds the slab, each block
-// does both, and reads its tile once into shared memory. Otherwise (SPLIT) one block sums a tile
-// and another applies to it, `lag` tiles later in the grid, so that the second read finds it in L2.
+// A kernel sums over its tile, learns the slab's total, and applies it to the tile. The packs pass
+// through a ring in shared memory, DEPTH to a thread. Applying walks backwards, so a tile that fits
+// in the ring is read once, and a longer one is read again from the end that L2 still holds.
 #include "reduce.cuh"
 
 struct Arguments : Layout {
-  i64 positions, tiles, parts, lag;
-  i64 rounds, steps;  // a tile passes through shared memory in rounds of `steps` packs a thread
+  i64 positions, tiles, parts, blocks;
+  i64 steps;  // packs that each thread takes from a tile
   Number inverse_count, eps;
 };
 
@@ -25,98 +25,84 @@ constexpr int RUN = lesser(THREAD_CHANNELS, GROUP_CHANNELS & -GROUP_CHANNELS);
 constexpr int RUNS = THREAD_CHANNELS / RUN;
 
 // Which of the thread's channels element i of a pack belongs to.
-__device__ constexpr int channel_of(int i) { return CHANNELS_LAST ? i : 0; }
+INLINE constexpr int channel_of(int i) { return CHANNELS_LAST ? i : 0; }
 
-__device__ constexpr int thread_at(int column, int lane) {
+INLINE constexpr int thread_at(int column, int lane) {
   return CHANNELS_LAST ? lane * COLUMNS + column : column * LANES + lane;
 }
 
 class Tile {
+  static constexpr int PACK_POSITIONS = CHANNELS_LAST ? 1 : VEC;
+  static constexpr int X_BYTES = VEC * X::Element::BYTES;
+  static constexpr int DY_BYTES = DY::PRESENT ? VEC * DY::Element::BYTES : 0;
+
   const Arguments& args;
   i64 head = 0;  // positions before the channel's first aligned pack
   i64 packs;     // in a channel
   i64 first_position;
-  int my_packs;
-
-  static constexpr int PACK_POSITIONS = CHANNELS_LAST ? 1 : VEC;
-  static constexpr int X_BYTES = VEC * X::Element::BYTES;
+  int steps;
 
   template <class Array>
   static INLINE char* address(const Array& array, i64 position) {
     return array.start + position * (CHANNELS_LAST ? array.step : Array::Element::BYTES);
   }
 
-  // Where a thread keeps pack `step` of an array, `skipped` bytes of earlier arrays to a pack.
-  template <class Array>
-  INLINE char* stashed(int skipped, int step) const {
-    return dynamic_shared() + skipped * BLOCK * int(args.steps) +
-           (step * BLOCK + threadIdx.x) * VEC * Array::Element::BYTES;
+  INLINE i64 position_at(int step) const { return first_position + i64(step) * (LANES * PACK_POSITIONS); }
+
+  // A thread's place in the ring for x, or with SKIPPED = X_BYTES, for dy.
+  template <int SKIPPED, int BYTES>
+  static INLINE char* slot(u32 step) {
+    const u32 place = GRID_WIDE ? step % DEPTH : step;
+    return dynamic_shared() + (place * (X_BYTES + DY_BYTES) + SKIPPED) * BLOCK + threadIdx.x * BYTES;
   }
 
-  // Calls visit(step, position) for the thread's packs. Applying goes backwards through the
-  // rounds, to start with what summing left in L2.
-  template <class Visit>
-  INLINE void each_pack(int round, Visit visit) const {
-    if constexpr (SPLIT) round = sums ? round : int(args.rounds) - 1 - round;
-    const int skipped = round * int(args.steps);
-    const int steps = SPLIT ? lesser(int(args.steps), my_packs - skipped) : my_packs;
-    i64 position = first_position + i64(skipped) * LANES * PACK_POSITIONS;
-#pragma unroll UNROLL
-    for (int step = 0; step < steps; ++step, position += LANES * PACK_POSITIONS) visit(step, position);
-  }
-
-  template <class Array>
-  INLINE void stash(const Array& array, int skipped, int step, i64 position) const {
-    constexpr int BYTES = Array::PRESENT ? VEC * Array::Element::BYTES : 0, PIECE = lesser(BYTES, 16);
+  template <int SKIPPED, int BYTES, class Array>
+  INLINE void request(const Array& array, int step) const {
     if constexpr (Array::PRESENT) {
+      constexpr int PIECE = lesser(BYTES, 16);
 #pragma unroll
       for (int byte = 0; byte < BYTES; byte += PIECE)
-        start_copy<PIECE>(stashed<Array>(skipped, step) + byte, address(array, position) + byte, HINTS && SPLIT && applies);
+        start_copy<PIECE>(slot<SKIPPED, BYTES>(step) + byte, address(array, position_at(step)) + byte);
     }
   }
 
-  template <class Array>
-  INLINE auto unstash(int skipped, int step) const {
+  // Every request is one group of copies, even an empty one, so that waiting can count them.
+  INLINE void request(const X& x, const DY& dy, int step, bool exists) const {
+    if (exists) request<0, X_BYTES>(x, step), request<X_BYTES, DY_BYTES>(dy, step);
+    end_copy_group();
+  }
+
+  template <int SKIPPED, class Array>
+  static INLINE auto take(int step) {
     Pack<typename Array::Element, VEC> pack{};
-    if constexpr (Array::PRESENT && pack.BYTES < 4)
-      pack.words[0] = *reinterpret_cast<const u16*>(stashed<Array>(skipped, step));
-    else if constexpr (Array::PRESENT)
-      pack = *reinterpret_cast<const decltype(pack)*>(stashed<Array>(skipped, step));
+    const char* place = slot<SKIPPED, pack.BYTES>(step);
+    if constexpr (Array::PRESENT && pack.BYTES < 4) pack.words[0] = *reinterpret_cast<const u16*>(place);
+    else if constexpr (Array::PRESENT) pack = *reinterpret_cast<const decltype(pack)*>(place);
     return pack;
   }
 
-  INLINE u32 claim() {
-    if constexpr (!SPLIT) return blockIdx.x;
-    // `lag` summing blocks, then applying and summing in turn, then the last applying ones.
-    const u32 lag = u32(args.lag), mixed = u32(args.tiles) - lag, later = blockIdx.x - lag;
-    sums = blockIdx.x < lag || (later < 2 * mixed && later % 2);
-    applies = !sums;
-    if (blockIdx.x < lag) return blockIdx.x;
-    return later >= 2 * mixed ? later - mixed : later / 2 + (sums ? lag : 0);
-  }
-
  public:
-  bool sums = true, applies = true;
   u32 slab, part, position_part;
   u32 column, lane;
   u32 first_in_slab, first_channel;  // of the tile
   bool active;
 
-  INLINE Tile(const Arguments& args) : args(args) {
-    const u32 tile = claim(), parts = SPLIT ? u32(args.parts) : CLUSTER;
-    slab = tile / parts, part = tile % parts, position_part = part / CHANNEL_PARTS;
+  INLINE Tile(const Arguments& args, u32 number) : args(args) {
+    const u32 parts = GRID_WIDE ? u32(args.parts) : CLUSTER;
+    slab = number / parts, part = number % parts, position_part = part / CHANNEL_PARTS;
     column = CHANNELS_LAST ? threadIdx.x % COLUMNS : threadIdx.x / LANES;
     lane = CHANNELS_LAST ? threadIdx.x / COLUMNS : threadIdx.x % LANES;
     first_in_slab = part % CHANNEL_PARTS * TILE_CHANNELS;
     first_channel = slab % SLABS_PER_SAMPLE * SLAB_CHANNELS + first_in_slab;
     active = threadIdx.x < COLUMNS * LANES && has(column * THREAD_CHANNELS);
+
     if constexpr (RAGGED)
       head = lesser(args.positions, i64(-(u64(mine<X>().start) / X::Element::BYTES) % VEC));
     packs = u64(args.positions - head) / PACK_POSITIONS;
-    const u32 tile_packs = u32(SPLIT ? args.rounds : 1) * u32(args.steps) * LANES;
+    const u32 tile_packs = u32(args.steps) * LANES;
     const i64 first_pack = u64(position_part) * tile_packs;
     const u32 held = u32(greater(i64(0), lesser(i64(tile_packs), packs - first_pack)));
-    my_packs = active ? (held + LANES - 1 - lane) / LANES : 0;
+    steps = active ? (held + LANES - 1 - lane) / LANES : 0;
     first_position = head + (first_pack + lane) * PACK_POSITIONS;
   }
 
@@ -151,46 +137,49 @@ class Tile {
   template <class Array>
   INLINE void load_parameter(real* values, real absent) const {
     Pack<typename Array::Element, THREAD_CHANNELS> pack{};
-    if (active) pack = in_sample<Array>(0).template load<THREAD_CHANNELS>(first_channel + column * THREAD_CHANNELS);
+    if (active)
+      pack = in_sample<Array>(0).template load<THREAD_CHANNELS>(first_channel + column * THREAD_CHANNELS);
 #pragma unroll
     for (int i = 0; i < THREAD_CHANNELS; ++i) values[i] = Array::PRESENT ? pack[i] : absent;
   }
 
-  INLINE void prefetch() const {
+  INLINE void prefetch(int most) const {
     const X x = mine<X>();
     const DY dy = mine<DY>();
-    if (PREFETCH && sums && threadIdx.x % PREFETCH == 0)
-      each_pack(0, [&](int, i64 position) {
-        prefetch_to_l2(address(x, position));
-        if constexpr (DY::PRESENT) prefetch_to_l2(address(dy, position));
-      });
+#pragma unroll 1
+    for (int step = 0; step < lesser(steps, most); ++step) {
+      prefetch_to_l2(address(x, position_at(step)));
+      if constexpr (DY::PRESENT) prefetch_to_l2(address(dy, position_at(step)));
+    }
   }
 
-  INLINE void start_round(int round) const {
+  // Fills the ring for the kernel's first sweep.
+  INLINE void start() const {
     const X x = mine<X>();
     const DY dy = mine<DY>();
-    each_pack(round, [&](int step, i64 position) {
-      stash(x, 0, step, position);
-      stash(dy, X_BYTES, step, position);
-    });
+#pragma unroll
+    for (int i = 0; i < DEPTH; ++i) request(x, dy, SUMS ? i : steps - 1 - i, i < steps);
   }
 
-  // Calls visit(x, dy, position) with packs of all the thread's elements. Round 0 is under way.
-  template <class Visit>
+  // Calls visit(x, dy, position) with packs of all the thread's elements.
+  template <bool BACKWARDS, class Visit>
   INLINE void sweep(Visit visit) const {
-    for (int round = 0; round < (SPLIT ? int(args.rounds) : 1); ++round) {
-      if (round > 0) start_round(round);
-      finish_copies();
-      each_pack(round, [&](int step, i64 position) {
-        visit(unstash<X>(0, step), unstash<DY>(X_BYTES, step), position);
-      });
+    const X x = mine<X>();
+    const DY dy = mine<DY>();
+    constexpr bool WAITS = GRID_WIDE || !BACKWARDS;
+#pragma unroll UNROLL
+    for (int i = 0; i < steps; ++i) {
+      const int step = BACKWARDS && GRID_WIDE ? steps - 1 - i : i;
+      if constexpr (WAITS) wait_for_copies<DEPTH - 1>();
+      visit(take<0, X>(step), take<X_BYTES, DY>(step), position_at(step));
+      if constexpr (WAITS) request(x, dy, BACKWARDS ? step - DEPTH : step + DEPTH, GRID_WIDE && i + DEPTH < steps);
     }
     if constexpr (RAGGED) {
       // The elements before the first aligned pack and after the last go one at a time.
       const int loose = active && position_part == 0 ? int(args.positions - packs * VEC) : 0;
       for (int i = lane; i < loose; i += LANES) {
         const i64 position = i < head ? i : i + packs * VEC;
-        visit(mine<X>().load<1>(position), mine<DY>().load<1>(position), position);
+        visit(x.load<1>(position), dy.load<1>(position), position);
       }
     }
   }
@@ -199,6 +188,30 @@ class Tile {
   static INLINE void store(const Array& array, i64 position, const real* values) {
     using Values = Pack<typename Array::Element, N>;
     if constexpr (Array::PRESENT)
-      Values::rounded(values).template store<lesser(Values::BYTES, 16), SPLIT && HINTS>(address(array, position));
+      Values::rounded(values).template store<lesser(Values::BYTES, 16), GRID_WIDE && HINTS>(address(array, position));
   }
 };
+
+// Calls run(tile) for each of the block's tiles, once their first packs are on their way.
+template <class Run>
+INLINE void each_tile(const Arguments& args, Run run) {
+  if constexpr (PREFETCH > 0) {
+    if (blockIdx.x < FIRST_WAVE) Tile(args, blockIdx.x).prefetch(PREFETCH);
+  }
+  wait_for_earlier_kernels();
+  if (TRIGGER == 1) let_later_kernels_start();
+  for (u32 number = blockIdx.x;; sync_block()) {
+    const Tile tile(args, number);
+    tile.start();
+    run(tile);
+    number += u32(args.blocks);
+    if (!GRID_WIDE || number >= args.tiles) return;
+  }
+}
+
+// While a block waits for its slab's total, L2 can fetch the start of its next tile.
+INLINE void prefetch_next(const Arguments& args, const Tile& tile) {
+  if (TRIGGER == 2) let_later_kernels_start();
+  const i64 next = tile.slab * args.parts + tile.part + args.blocks;
+  if (GRID_WIDE && PREFETCH_NEXT > 0 && next < args.tiles) Tile(args, u32(next)).prefetch(PREFETCH_NEXT);
+}

@@ -62,19 +62,20 @@ INLINE void store_global(char* address, const u32* words) {
   else put(u8(words[0]));
 }
 
-// Publishes what the block wrote before its last barrier, and returns the count before this one.
-INLINE u32 count_arrival(char* counter) {
-  u32 before;
-  asm volatile("atom.acq_rel.gpu.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
-  return before;
+// For words that blocks of one grid pass to each other while it runs.
+INLINE void store_for_grid(char* address, u32 word) {
+  asm volatile("st.relaxed.gpu.u32 [%0], %1;" ::"l"(address), "r"(word) : "memory");
 }
-
-INLINE void wait_for_count(const char* counter, u32 count) {
-  for (u32 seen;; __nanosleep(100)) {
-    asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
-    if (seen >= count) return;
-  }
+INLINE void store_for_grid(char* address, u64 word) {
+  asm volatile("st.relaxed.gpu.u64 [%0], %1;" ::"l"(address), "l"(word) : "memory");
 }
+INLINE void load_from_grid(u32& word, const char* address) {
+  asm volatile("ld.relaxed.gpu.u32 %0, [%1];" : "=r"(word) : "l"(address) : "memory");
+}
+INLINE void load_from_grid(u64& word, const char* address) {
+  asm volatile("ld.relaxed.gpu.u64 %0, [%1];" : "=l"(word) : "l"(address) : "memory");
+}
+INLINE void pause() { __nanosleep(50); }
 
 // ---- Shared memory.
 
@@ -92,17 +93,14 @@ INLINE char* dynamic_shared() {
 
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// The thread that starts a copy may read it after finish_copies().
+// The thread that starts a copy may read it after wait_for_copies().
 template <int BYTES>
-INLINE void start_copy(char* shared, const char* global, bool last_use) {
+INLINE void start_copy(char* shared, const char* global) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (BYTES == 16) {
-    u64 policy;
-    if (last_use) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
-                 ::"r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)), "l"(policy)
-                 : "memory");
+    // With an L2 cache hint, ptxas 12.9 and 13.0 can turn this into an illegal instruction.
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+                 ::"r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)) : "memory");
   } else if constexpr (BYTES >= 4) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
                  ::"r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)), "n"(BYTES)
@@ -115,17 +113,23 @@ INLINE void start_copy(char* shared, const char* global, bool last_use) {
   }
 }
 
-INLINE void finish_copies() {
+INLINE void end_copy_group() {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Until all of the thread's groups but the latest PENDING have arrived.
+template <int PENDING>
+INLINE void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 #endif
 }
 
 // ---- Warps and blocks.
 
 INLINE void sync_block() { __syncthreads(); }
-// Keeps the compiler from putting earlier loads off until their values are needed.
-INLINE void issue_loads() { __syncwarp(); }
 INLINE u32 shuffle_xor(u32 word, int mask) { return __shfl_xor_sync(0xffffffffu, word, mask); }
 
 // ---- Clusters. A mailbox counts the bytes that other blocks send into this block's shared memory.

@@ -27,6 +27,10 @@ struct Moments {
   template <int N, int SURE = N>
   static INLINE Moments of(const real* values, int count = N) {
     if constexpr (N == 1) return {real(count), values[0], values[0] * 0};
+    if constexpr (N == 2 && SURE == 2) {
+      const real half_gap = real(0.5) * (values[1] - values[0]);
+      return {2, values[0] + half_gap, half_gap * (values[1] - values[0])};
+    }
     real shifted[N], sum = 0, squares = 0;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
@@ -42,7 +46,7 @@ struct Moments {
 
   INLINE void merge(const Moments& other) {
     const real total = count + other.count, gap = other.mean - mean;
-    const real move = count == 0 ? gap : gap * (other.count * reciprocal(total));
+    const real move = gap * (count == 0 ? 1 : other.count * reciprocal(total));
     squares = mul_add(move, gap * count, squares + other.squares);
     mean += move;
     count = total;

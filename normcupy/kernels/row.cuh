@@ -42,6 +42,13 @@ struct Seat {
     constexpr int STEP = PREFETCH_BYTES / Row::Element::BYTES;
     if constexpr (Row::PRESENT && Row::DENSE && PREFETCH_BYTES == 1) {
       if (lane == 0) prefetch_bulk((const char*)(u64(row.start) & ~15ull), WIDTH * Row::Element::BYTES / 16 * 16);
+    } else if constexpr (Row::PRESENT && !Row::DENSE && ROWS_FIRST && PREFETCH_BYTES > 1) {
+      // Adjacent rows share sectors, so each of them asks for a few of the columns.
+#pragma unroll
+      for (int first = 0; first < HELD; first += lesser(STEP, ROWS)) {
+        const int i = first + threadIdx.x % lesser(STEP, ROWS);
+        if (i < HELD && column(i / VEC) < WIDTH) prefetch_to_l2(row.address(column(i / VEC) + i % VEC));
+      }
     } else if constexpr (Row::PRESENT && Row::DENSE && PREFETCH_BYTES > 0) {
 #pragma unroll
       for (i64 first = 0; first < WIDTH; first += TEAM * STEP)

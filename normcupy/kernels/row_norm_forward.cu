@@ -4,7 +4,7 @@
 #include "output.cuh"
 
 struct Arguments : Layout {
-  i64 rows;
+  i64 rows, ahead;
   Number eps, weight_offset, scale;
 };
 
@@ -50,16 +50,21 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
   const X x_row(args, index);
   const RESIDUAL residual_row(args, index);
   const GATE gate_row(args, index);
-  seat.prefetch(x_row), seat.prefetch(residual_row), seat.prefetch(gate_row);
+  const WEIGHT weight_row(args, index);
+  const BIAS bias_row(args, index);
+  const auto prefetch = [&](const Index<RANK>& at) {
+    seat.prefetch(X(args, at)), seat.prefetch(RESIDUAL(args, at)), seat.prefetch(GATE(args, at));
+  };
+  if (row < args.ahead) prefetch(index);
   if (TRIGGER == 0) let_later_kernels_start();
   wait_for_earlier_kernels();
   if (TRIGGER == 1) let_later_kernels_start();
-  const Share<X> x(seat, x_row);
+  Share<WEIGHT> weight(seat, weight_row);
+  Share<BIAS> bias(seat, bias_row);
+  Share<X> x(seat, x_row);
   const Share<RESIDUAL> residual(seat, residual_row);
   const Share<GATE> gate(seat, gate_row);
-  Share<WEIGHT> weight(seat, WEIGHT(args, index));
-  Share<BIAS> bias(seat, BIAS(args, index));
-  if constexpr (EARLY_PARAMETERS) issue_loads();
+  if (AHEAD && row + args.ahead < args.rows) prefetch({row + args.ahead, args.extents});
   wait_for_mailboxes();
 
   real total[HELD], y[HELD];
@@ -79,6 +84,11 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
   const Moments moments = as_moments(reduce(Statistic<CENTERED>::of(seat, y), args, row));
   if constexpr (reduce.ENDS_LAUNCH) return;
   if (TRIGGER == 2) let_later_kernels_start();
+  if constexpr (RECOMPUTE && !RESIDUAL::PRESENT && !GATE::PRESENT) {
+    x.forget_values();
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) y[i] = x[i];
+  }
   if constexpr (!EARLY_PARAMETERS) {
     weight = Share<WEIGHT>(seat, WEIGHT(args, index));
     bias = Share<BIAS>(seat, BIAS(args, index));

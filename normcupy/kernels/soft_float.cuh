@@ -9,12 +9,15 @@ using i64 = long long;
 #define INLINE __device__ __forceinline__
 
 template <class To, class From>
-INLINE To bit_cast(From from) {
+INLINE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(&to, &from, sizeof(To));
   return to;
 }
+
+INLINE u32 bits_of(float value) { return bit_cast<u32>(value); }
+INLINE u64 bits_of(double value) { return bit_cast<u64>(value); }
 
 // Rounds to nearest even. What is too large gets the code OVERFLOWED, and NaN stays NaN.
 template <int EXPONENT, int MANTISSA, u32 OVERFLOWED>

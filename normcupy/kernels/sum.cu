@@ -3,7 +3,7 @@
 
 struct Job {
   i64 blocks, results, terms;
-  i64 column_bits;  // a block takes 2^column_bits results; its other threads share the terms
+  i64 column_bits;  // a block takes 2^column_bits packs of results; its other threads share the terms
   i64 result_extents[RESULT_RANK], source_strides[RESULT_RANK], target_strides[RESULT_RANK];
   i64 term_extents[TERM_RANK], term_strides[TERM_RANK];
 };
@@ -13,59 +13,62 @@ struct Arguments : Layout {
 };
 
 struct ThreadSums {
-  real of[BLOCK];
+  real of[VEC][BLOCK];
 };
 
-// Loads in flight for each thread. Adding them apart also keeps the rounding error down.
+// Loads in flight for each thread.
 constexpr int BATCH = 8;
 
 template <class Source, class Target>
 INLINE void run(const Layout& layout, const Job& job, u32 block) {
-  const int bits = int(job.column_bits), columns = 1 << bits, lanes = BLOCK >> bits;
-  const int lane = threadIdx.x >> bits;
-  const i64 result = (i64(block) << bits) + (threadIdx.x & (columns - 1));
+  const int bits = int(job.column_bits), lanes = BLOCK >> bits, lane = threadIdx.x >> bits;
+  const i64 result = ((i64(block) << bits) + (threadIdx.x & ((1 << bits) - 1))) * VEC;
   const Index<RESULT_RANK> index(result, job.result_extents);
+  const i64 terms = result < job.results ? job.terms : 0;
   Source source(layout);
+  Target target(layout);
   source.start += index.offset(job.source_strides);
+  target.start += index.offset(job.target_strides);
   wait_for_earlier_kernels();
-  let_later_kernels_start();
+  if (TRIGGER == 1) let_later_kernels_start();
 
-  // Kahan's correction: a thread may have millions of terms.
-  real sum = 0, lost = 0;
-  for (i64 first = lane; first < job.terms && result < job.results; first += BATCH * lanes) {
-    real terms[BATCH], batch = lost;
+  // A thread may have millions of terms, so it keeps what rounding loses, as Kahan does.
+  real sum[VEC] = {}, lost[VEC] = {};
+  for (i64 first = lane; first < terms; first += BATCH * lanes) {
+    Pack<Real, VEC> batch[BATCH] = {};
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      const i64 term = first + i * lanes;
-      Source at = source;
-      at.start += Index<TERM_RANK>(term, job.term_extents).offset(job.term_strides);
-      terms[i] = term < job.terms ? at.get() : 0;
+      Source term = source;
+      term.start += Index<TERM_RANK>(first + i * lanes, job.term_extents).offset(job.term_strides);
+      if (first + i * lanes < terms) batch[i] = term.template load<VEC>(0);
     }
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i) batch += terms[i];
-    const real before = sum;
-    sum += batch;
-    lost = sum * 0 == 0 ? batch - (sum - before) : 0;
+    for (int k = 0; k < VEC; ++k) {
+      real added = lost[k];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) added += batch[i][k];
+      const real before = sum[k];
+      sum[k] += added;
+      lost[k] = sum[k] * 0 == 0 ? added - (sum[k] - before) : 0;
+    }
   }
 
   // Two levels: BATCH lanes each add a share of the lanes, then the first adds those.
-  real* sums = block_shared<ThreadSums>().of;
+  auto& sums = block_shared<ThreadSums>().of;
 #pragma unroll
   for (int level = 0; level < 2; ++level) {
     const int readers = level == 0 ? BATCH : 1, writers = level == 0 ? lanes : lesser(lanes, BATCH);
-    if (lane < writers) sums[threadIdx.x] = sum;
+#pragma unroll
+    for (int k = 0; k < VEC; ++k)
+      if (lane < writers) sums[k][threadIdx.x] = sum[k];
     sync_block();
-    if (lane < readers) {
-#pragma unroll 8
-      for (int other = readers; lane + other < writers; other += readers)
-        sum += sums[threadIdx.x + (other << bits)];
+#pragma unroll 4
+    for (int other = readers; lane < readers && lane + other < writers; other += readers) {
+#pragma unroll
+      for (int k = 0; k < VEC; ++k) sum[k] += sums[k][threadIdx.x + (other << bits)];
     }
   }
-  if (lane == 0 && result < job.results) {
-    Target target(layout);
-    target.start += index.offset(job.target_strides);
-    target.set(0, sum);
-  }
+  if (lane == 0 && terms) target.template store<VEC>(0, sum);
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK) sum(const __grid_constant__ Arguments args) {

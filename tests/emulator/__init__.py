@@ -95,8 +95,10 @@ class Emulator(GpuRunner, Adapter):
         return array.view(self.Array)
 
     @staticmethod
-    def describe(array):
-        return array.ctypes.data, (array.shape, array.strides, array.dtype, array.ctypes.data & 15)
+    def describe(arrays, key, addresses):
+        addresses += [a.ctypes.data for a in arrays if a is not None]
+        key += [None if a is None else (a.shape, a.strides, a.dtype, a.ctypes.data % 16) for a in arrays]
+        return True
 
     @staticmethod
     def address(result):
@@ -123,9 +125,6 @@ class Emulator(GpuRunner, Adapter):
     def allocator(self, result, ordinal):
         return strided_allocator(self._empty, result, NUMPY_DTYPES[result.dtype])
 
-    def scratch(self, size, ordinal, stream):
-        return self._empty(size, np.uint8)
-
     def load(self, plan, buffers, ordinal, dependent):
         return functools.partial(self._execute, plan)
 
@@ -138,7 +137,8 @@ class Emulator(GpuRunner, Adapter):
             assert len(arguments) == library.argument_bytes()
             assert launch.cluster <= self.facts.largest_cluster
             assert launch.shared_bytes <= self.facts.shared_bytes
-            shape = (launch.blocks, launch.threads, launch.cluster, launch.shared_bytes)
+            together = launch.blocks if launch.cooperative else launch.cluster
+            shape = (launch.blocks, launch.threads, together, launch.shared_bytes)
             error = machine()(library.entry, arguments, *shape, spans, len(self._spans))
             if error:
                 raise KernelFault(f"{launch.kernel.name} ({launch.summary}): {error.decode()}")

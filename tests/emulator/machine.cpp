@@ -1,4 +1,4 @@
-// Runs a grid on the CPU, a cluster at a time, with a fibre for each thread.
+// Runs a grid on the CPU, a cluster at a time (a cooperative grid all at once), with a fibre for each thread.
 //
 // Each warp runs as far as it can before the next starts, in an order that alternates, and shared
 // memory starts as NaN. So a missing barrier reads poison instead of a lucky value.
@@ -30,6 +30,7 @@ struct Copy {
   char* to;
   const char* from;
   int bytes;
+  unsigned group;
 };
 
 struct Mailbox {
@@ -60,7 +61,8 @@ struct Fibre {
   bool started = false, done, may_access, joined_cluster;
   unsigned thread;
   Block* block;
-  std::vector<Copy> copies;
+  std::deque<Copy> copies;
+  unsigned copy_groups = 0;
 };
 
 struct Launch {
@@ -202,13 +204,20 @@ void start_copy(char* shared, const char* global, int bytes) {
   if (offset % bytes || offset < STATIC_SHARED_BYTES || offset + bytes > current->block->shared.size())
     fail("a copy to shared memory is misaligned or out of bounds");
   memset(shared, POISON, bytes);
-  current->copies.push_back({shared, global, bytes});
+  current->copies.push_back({shared, global, bytes, current->copy_groups});
 }
 
-void finish_copies() {
-  for (const Copy& copy : current->copies) memcpy(copy.to, copy.from, copy.bytes);
-  current->copies.clear();
+void end_copy_group() { ++current->copy_groups; }
+
+void wait_for_copies(unsigned pending) {
+  auto& copies = current->copies;
+  for (; !copies.empty() && copies[0].group + pending < current->copy_groups; copies.pop_front())
+    memcpy(copies[0].to, copies[0].from, copies[0].bytes);
 }
+
+void pause() { yield(); }
+
+void note_progress() { launch.progressed = true; }
 
 void cluster_arrive() { ++launch.cluster_arrivals, launch.progressed = true; }
 

@@ -16,13 +16,12 @@
 #include "soft_float.cuh"
 
 using machine::cluster_arrive, machine::cluster_wait, machine::dynamic_shared;
-using machine::finish_copies, machine::shuffle_xor, machine::sync_block;
+using machine::end_copy_group, machine::pause, machine::shuffle_xor, machine::sync_block;
 
 inline void wait_for_earlier_kernels() { machine::pass_dependency_wait(); }
 inline void let_later_kernels_start() {}
 inline void prefetch_to_l2(const char*) {}
 inline void prefetch_bulk(const char*, u32) {}
-inline void issue_loads() {}
 inline void forget(u32&) {}
 
 template <int BYTES>
@@ -38,15 +37,15 @@ void store_global(char* address, const u32* words) {
   memcpy(address, words, BYTES);
 }
 
-inline u32 count_arrival(char* counter) {
-  machine::check_access(counter, 4, true);
-  return (*reinterpret_cast<u32*>(counter))++;
+template <class Word>
+void store_for_grid(char* address, Word word) {
+  store_global<sizeof word>(address, reinterpret_cast<u32*>(&word));
+  machine::note_progress();
 }
 
-// Blocks run one after another, so a count that is short now would be waited for forever.
-inline void wait_for_count(const char* counter, u32 count) {
-  machine::check_access(counter, 4, false);
-  if (*reinterpret_cast<const u32*>(counter) != count) machine::fail("a block waits for a later one");
+template <class Word>
+void load_from_grid(Word& word, const char* address) {
+  load_global<sizeof word>(reinterpret_cast<u32*>(&word), address);
 }
 
 template <class T>
@@ -56,7 +55,10 @@ T& block_shared() {
 }
 
 template <int BYTES>
-void start_copy(char* shared, const char* global, bool) { machine::start_copy(shared, global, BYTES); }
+void start_copy(char* shared, const char* global) { machine::start_copy(shared, global, BYTES); }
+
+template <int PENDING>
+void wait_for_copies() { machine::wait_for_copies(PENDING); }
 
 inline void mailbox_open(u64& mailbox) { machine::mailbox_open(&mailbox); }
 inline void mailbox_send(u64& mailbox, u32 rank, u32* slot, u32 word) {

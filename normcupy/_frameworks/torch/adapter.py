@@ -5,18 +5,18 @@ operator does. Anything that must see the call (a compiler, a transform, a subcl
 operator.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from normcupy._frameworks.base import Adapter, Outs, lost_gradient, run_by
+from normcupy._frameworks.base import Adapter, Outs, lost_gradient
 from normcupy._frameworks.torch import distributed, library, storage
-from normcupy._frameworks.torch.gradients import gradients, save
+from normcupy._frameworks.torch.gradients import save
 from normcupy._ops.base import Names, Op, by_name
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_run_on_gpu = storage.run_on_gpu
 _grad_enabled = torch.is_grad_enabled
 _transforms_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -25,59 +25,80 @@ _bump_versions = torch._C._increment_version
 
 
 class _Eager(torch.autograd.Function):
+    """Returns the outputs that come before the statistics."""
+
     @staticmethod
-    def forward(ctx: Any, request: tuple[Op, Any, Names], *tensors: Any) -> tuple[Any, ...]:
-        op, options, wanted = request
-        results = storage.run(op, tensors, options, wanted or op.statistics, None)
-        save(ctx, op, options, tensors, by_name(op.outputs, results))
-        return tuple(results)
+    def forward(ctx: Any, op: Op, options: Any, *tensors: Any) -> tuple[Any, ...]:
+        results = storage.run(op, tensors, options, op.statistics, None)
+        save(ctx, op, options, (*tensors, *results))
+        return tuple(results[: len(results) - len(op.statistics)])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        by_result = by_name(ctx.op.outputs, cotangents)
-        return None, *gradients(ctx, _run, by_result, ctx.needs_input_grad[1:])
+        return None, None, *ctx.rule.gradients(ADAPTER.call, ctx, cotangents, ctx.needs_input_grad[2:])
 
 
 # Function.apply adds only what torch.func needs, and that goes another way.
 _apply_eager = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
 
 
+def _is_transformed() -> bool:
+    return _transforms_active() or forward_ad._current_level >= 0
+
+
+def _records_gradient(tensors: Iterable[Any]) -> bool:
+    for tensor in tensors:
+        if tensor is not None and getattr(tensor, "requires_grad", False):
+            return _grad_enabled()
+    return False
+
+
+def _is_plain(tensor: Any) -> bool:
+    return tensor is None or (type(tensor) in storage.PLAIN and not tensor.is_neg())
+
+
 class TorchAdapter(Adapter):
+    def call_directly(
+        self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
+    ) -> Sequence[Any] | None:
+        if _is_transformed() or _dispatch_modes() or _jit_tracing():
+            return None
+        x = arrays[0]
+        tensors = (*arrays, *outs) if outs else arrays
+        if _records_gradient(tensors):
+            op.check_differentiable(options, outs is not None)
+            if wanted or not (x.is_cuda or x.is_cpu) or not all(map(_is_plain, arrays)):
+                return None
+            return _apply_eager(op, options, *arrays)
+        if x.is_cuda:
+            results = _run_on_gpu(op, arrays, options, wanted, outs)
+        elif x.is_cpu and all(map(_is_plain, tensors)):
+            results = storage.run(op, arrays, options, wanted, outs)
+        else:
+            return None
+        if outs and results:
+            _bump_versions(outs if outs[0] is not None is not outs[-1] else [o for o in outs if o is not None])
+        return results
+
     def call(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> Sequence[Any]:
-        plain, needs_gradient = True, False
-        for tensor in (*arrays, *outs) if outs else arrays:
-            if tensor is not None:
-                if type(tensor) not in _PLAIN or tensor.is_neg():
-                    plain = False
-                if tensor.requires_grad:
-                    needs_gradient = _grad_enabled()
-        if needs_gradient:
-            op.check_differentiable(options, outs is not None)
-
-        x = arrays[0]
-        on_gpu = x.is_cuda
-        transformed = _transforms_active() or forward_ad._current_level >= 0
-        if not plain or transformed or _dispatch_modes() or _jit_tracing() or not (on_gpu or x.is_cpu):
-            return self._call_visibly(op, arrays, options, wanted, outs, transformed)
-        if needs_gradient:
-            return _apply_eager((op, options, wanted), *arrays)  # type: ignore[no-any-return]
-        results = (storage.run_on_gpu if on_gpu else storage.run)(op, arrays, options, wanted, outs)
-        if outs:
-            _bump_versions([out for out in outs if out is not None])
-        return results
+        return self.call_directly(op, arrays, options, wanted, outs) or self._call_visibly(
+            op, arrays, options, wanted, outs
+        )
 
     def _call_visibly(
-        self, op: Op, tensors: Sequence[Any], options: Any, wanted: Names, outs: Outs, transformed: bool
+        self, op: Op, tensors: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> list[Any]:
         given = by_name(op.slots, (*tensors, *(outs or ())))
+        if _records_gradient(given.values()):
+            op.check_differentiable(options, outs is not None)
         if outs:
             library.check_outs(op, given, options, wanted)
         if distributed.takes(given):
             results = distributed.call(self.call, op, by_name(op.inputs, tensors), options, wanted)
         else:
-            results = library.call(op, tensors, options, wanted, transformed)
+            results = library.call(op, tensors, options, wanted, _is_transformed())
         for name, out in by_name(op.outputs, outs or ()).items():
             out.copy_(results[name].view(out.dtype))
             results[name] = out
@@ -97,5 +118,4 @@ class TorchAdapter(Adapter):
 
 
 ADAPTER = TorchAdapter()
-_run = run_by(ADAPTER.call)
-library.register_all(_run)
+library.register_all(ADAPTER.call)

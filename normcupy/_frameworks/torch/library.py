@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from normcupy._frameworks.base import Call
 from normcupy._frameworks.torch import storage
-from normcupy._frameworks.torch.gradients import gradients, save
+from normcupy._frameworks.torch.gradients import save
 from normcupy._layout import Result
 from normcupy._ops import OPS
-from normcupy._ops.base import OUT_ARGUMENTS, Arrays, Names, Op, Run, by_name
+from normcupy._ops.base import OUT_ARGUMENTS, Arrays, Names, Op, by_name
 
 _LIBRARY = torch.library.Library("normcupy", "DEF")  # type: ignore[no-untyped-call]
 _for_transforms: dict[Op, Any] = {}
@@ -54,14 +55,16 @@ def _batched(op: Op, info: Any, in_dims: Sequence[int | None], *arguments: Any) 
     return results, [0] * len(results)
 
 
-def _register(op: Op, run: Run) -> None:
+def _register(op: Op, call_backward: Call) -> None:
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
         ctx.result_names = tuple(_described(op, inputs))
-        save(ctx, op, op.decode(inputs[-1])[0], inputs[:-1], by_name(ctx.result_names, output))
+        results = by_name(ctx.result_names, output)
+        save(ctx, op, op.decode(inputs[-1])[0], (*inputs[:-1], *map(results.get, op.outputs)))
+        ctx.mark_non_differentiable(*[results[name] for name in op.statistics if name in results])
 
     def backward(ctx: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        by_result = by_name(ctx.result_names, cotangents)
-        return *gradients(ctx, run, by_result, ctx.needs_input_grad), None
+        by_output = list(map(by_name(ctx.result_names, cotangents).get, op.outputs))
+        return *ctx.rule.gradients(call_backward, ctx, by_output, ctx.needs_input_grad), None
 
     optional = "".join(f"Tensor? {name}, " for name in op.inputs[1:])
     _LIBRARY.define(
@@ -87,9 +90,9 @@ def _register(op: Op, run: Run) -> None:
     )
 
 
-def register_all(run: Run) -> None:
+def register_all(call_backward: Call) -> None:
     for op in OPS.values():
-        _register(op, run)
+        _register(op, call_backward)
 
 
 def call(op: Op, tensors: Sequence[Any], options: Any, wanted: Names, transformed: bool) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from normcupy._frameworks.gpu import GpuRunner
 from normcupy._layout import Result, Spec, alignment_of
 from normcupy._ops.base import OUT_ARGUMENTS, Names, Op, by_name
 
-_exchanged_address = dlpack.address_reader(torch.Tensor) or torch.Tensor.data_ptr
+PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
 def spec_of(name: str, tensor: torch.Tensor) -> Spec:
@@ -54,12 +54,22 @@ def _empty_on(ordinal: int) -> Callable[..., torch.Tensor]:
 class _Runner(GpuRunner):
     address = staticmethod(torch.Tensor.data_ptr)
     stream = staticmethod(getattr(torch._C, "_cuda_getCurrentRawStream", None))  # type: ignore[arg-type]
-    _empty_on = staticmethod(functools.cache(_empty_on))
 
     @staticmethod
-    def describe(array: Any) -> tuple[int, Any]:
-        address = _exchanged_address(array)
-        return address, (array.shape, array.stride(), array.dtype, array.get_device(), address & 15)
+    def describe(arrays: Sequence[Any], key: list[Any], addresses: list[int]) -> bool:
+        for tensor in arrays:
+            if tensor is None:
+                key.append(None)
+            elif type(tensor) in PLAIN and not tensor.is_neg():
+                try:
+                    # The address that DLPack would give, for a tenth of what asking it costs.
+                    addresses.append(address := tensor.data_ptr())
+                    key += (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address & 15)
+                except RuntimeError:  # it has no memory of its own
+                    return False
+            else:
+                return False
+        return True
 
     def spec(self, name: str, array: Any) -> Spec:
         return spec_of(name, array)._replace(alignment=alignment_of(array.data_ptr()))
@@ -69,10 +79,7 @@ class _Runner(GpuRunner):
 
     def allocator(self, result: Result, ordinal: int) -> Callable[[], Any]:
         dtype = getattr(torch, result.dtype)
-        return functools.partial(self._empty_on(ordinal), result.shape, result.spec().strides, dtype)
-
-    def scratch(self, size: int, ordinal: int, stream: int) -> Any:
-        return self._empty_on(ordinal)((size,), (1,), torch.uint8)
+        return functools.partial(_empty_on(ordinal), result.shape, result.spec().strides, dtype)
 
 
 run_on_gpu = _Runner().run
@@ -87,8 +94,12 @@ def _run_on_host(op: Op, tensors: Sequence[Any], options: Any, wanted: Names, ou
 
 
 def run(op: Op, tensors: Sequence[Any], options: Any, wanted: Names, outs: Outs) -> list[Any]:
-    runner = run_on_gpu if tensors[0].is_cuda else _run_on_host
-    return runner(op, tensors, options, wanted, outs)
+    if not tensors[0].is_cuda:
+        return _run_on_host(op, tensors, options, wanted, outs)
+    results = run_on_gpu(op, tensors, options, wanted, outs)
+    if results is None:
+        raise TypeError("an argument is a sparse or nested tensor; pass a dense one")
+    return results
 
 
 def from_view(name: str, array: Any) -> torch.Tensor:
