@@ -65,6 +65,8 @@ def rms_norm(
         out: Receives the result. It may be x or gate. Not allowed under differentiation.
     """
     arguments = (False, axis, eps, weight_offset, rounding, gate_position, dtype)
+    if quantize is None and out is None:
+        return call(ROW_NORM, (x, None, weight, bias, gate, None), arguments)[0]
     return _row_norm((x, None, weight, bias, gate), arguments, quantize, out, None)[0]
 
 
@@ -85,6 +87,8 @@ def layer_norm(
 ) -> Any:
     """`rms_norm` of x - mean(x), with the same arguments. The variance is the biased one."""
     arguments = (True, axis, eps, weight_offset, rounding, gate_position, dtype)
+    if quantize is None and out is None:
+        return call(ROW_NORM, (x, None, weight, bias, gate, None), arguments)[0]
     return _row_norm((x, None, weight, bias, gate), arguments, quantize, out, None)[0]
 
 

@@ -34,7 +34,7 @@ class BoundedCache(dict[Any, Any]):
             self[key] = value
 
 
-def _in_place(arrays: Sequence[Any], outs: tuple[Any, ...]) -> bool:
+def in_place(arrays: Sequence[Any], outs: tuple[Any, ...]) -> bool:
     """Whether the outputs are the very first inputs, x and perhaps the residual."""
     return outs[0] is arrays[0] and outs[-1] is arrays[len(outs) - 1] is not None
 
@@ -48,7 +48,8 @@ class GpuRunner(ABC):
     def describe(arrays: Sequence[Any], key: list[Any], addresses: list[int]) -> bool:
         """Adds each array's address, and to the key all that `spec` and `device_name` read of it.
 
-        Gives up, and returns False, at an array that is not this framework's plain kind.
+        Gives up, and returns False, at an array that is not this framework's plain kind, or that
+        asks for a gradient.
         """
 
     @staticmethod
@@ -85,12 +86,18 @@ class GpuRunner(ABC):
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> list[Any] | None:
         """The op's outputs, or None, with nothing done, if `describe` gives up."""
-        key: list[Any] = [op, options, wanted]
         addresses: list[int] = []
+        prepared = self.find(op, arrays, options, wanted, outs, addresses)
+        return prepared(addresses, outs) if prepared else None
+
+    def find(
+        self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs, addresses: list[int]
+    ) -> Prepared | None:
+        key: list[Any] = [op, options, wanted]
         if not self.describe(arrays, key, addresses):
             return None
         if outs:
-            if _in_place(arrays, outs):
+            if in_place(arrays, outs):
                 key.append(len(outs))
                 addresses += addresses[: len(outs)]
             elif not self.describe(outs, key, addresses):
@@ -99,7 +106,7 @@ class GpuRunner(ABC):
         if prepared is None:
             prepared = self._prepare(op, arrays, options, wanted, outs)
             self._prepared.add(frozen, prepared)
-        return prepared(addresses, outs)
+        return prepared
 
     def _prepare(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
@@ -111,7 +118,7 @@ class GpuRunner(ABC):
                 raise mixed_devices(name, self.device_name(array), x_device)
         specs = {name: self.spec(name, array) for name, array in given.items()}
         fresh = op.fresh_results(specs, options, wanted)
-        replaced = op.inputs[: len(outs)] if outs and _in_place(arrays, outs) else ()
+        replaced = op.inputs[: len(outs)] if outs and in_place(arrays, outs) else ()
         check_overlap = OverlapCheck(op, specs, replaced).check
 
         ordinal = int(x_device.partition(":")[2])
@@ -122,6 +129,16 @@ class GpuRunner(ABC):
         allocate_scratch = plan.scratch_bytes and self.scratch_allocator(plan.scratch_bytes, ordinal)
         absent = (None,) * (len(op.outputs) - len(outs or ()))
         address, stream = self.address, self.stream
+
+        if not outs and not allocate_scratch and [position for position, _ in allocations] == [0]:
+            allocate_y, others = allocations[0][1], absent[1:]
+
+            def prepared_for_one_result(addresses: list[int], outs: Outs) -> list[Any]:
+                y = allocate_y()
+                program((*addresses, address(y), 0), stream(ordinal))
+                return [y, *others]
+
+            return prepared_for_one_result
 
         def prepared(addresses: list[int], outs: Outs) -> list[Any]:
             if outs:

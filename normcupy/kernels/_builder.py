@@ -79,7 +79,7 @@ class Builder:
         }
         self.launch(
             "copy",
-            {"ELEMENTS": _COPY_ELEMENTS},
+            {"ELEMENTS": _COPY_ELEMENTS, "TRIGGER": TUNE.get("copy_trigger", 0)},
             {"SOURCE": None, **operands},
             extents,
             [target.size],

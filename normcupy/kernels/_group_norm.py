@@ -23,7 +23,7 @@ _OPERANDS = (*_IMAGES, *_PARAMETERS, *_GRADIENTS, "mean", "rstd")
 
 _THREADS = 256
 _MOST_SLAB_GROUPS = 32
-_MOST_TILE_CHANNELS = 256
+_MOST_TILE_CHANNELS = 512
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def _tile_channels_last(x: View, groups: int, vec: int, row_bytes: int) -> _Tili
     most = max(min(_MOST_SLAB_GROUPS, _MOST_TILE_CHANNELS // group_channels, groups) // unit, 1)
     slab_groups = unit * min(ceil_power_of_two(ceil_div(wanted, unit * group_channels)), floor_power_of_two(most))
     packs = slab_groups * group_channels // vec
-    channel_parts = ceil_div(packs * vec, _MOST_TILE_CHANNELS)
+    channel_parts = ceil_div(packs, min(_MOST_TILE_CHANNELS // vec, _THREADS))
     columns = ceil_div(packs, channel_parts)
     lanes = min(TUNE.get("threads", _THREADS) // columns, ceil_power_of_two(positions))
     return _Tiling(True, vec, False, slab_groups, columns, lanes, ceil_div(packs, columns), positions)
@@ -101,7 +101,7 @@ def _tile_channels_first(x: View, groups: int, vec: int, ragged: bool) -> _Tilin
     """A channel's lanes read 128 adjacent bytes where it is that long; small groups share a slab."""
     *_, channels, positions = x.shape
     group_channels, packs = channels // groups, positions // vec
-    threads = TUNE.get("threads", 128)
+    threads = TUNE.get("threads", 256)
     most_lanes = ceil_power_of_two(ceil_div(packs, 4))
     fewest_lanes = min(TUNE.get('fewest_lanes', 8), ceil_power_of_two(packs))
     channel_parts = ceil_div(group_channels * fewest_lanes, max(threads * 3 // 2, TUNE.get('cp', 384)))
@@ -126,7 +126,7 @@ def _plan(builder: Builder, name: str, views: dict[str, View], options: GroupNor
 
     def tile(row_bytes: int) -> tuple[_Tiling, int, int]:
         if channels_last:
-            tiling = _tile_channels_last(x, options.groups, TUNE.get("vec", vec), row_bytes)
+            tiling = _tile_channels_last(x, options.groups, min(vec, TUNE.get("vec", vec)), row_bytes)
         else:
             tiling = _tile_channels_first(x, options.groups, vec, ragged)
         step_bytes = tiling.threads * tiling.vec * element_bytes
@@ -208,6 +208,8 @@ def _plan(builder: Builder, name: str, views: dict[str, View], options: GroupNor
                 "CLUSTER": cluster,
                 "GRID_WIDE": grid_wide,
                 "DEPTH": depth,
+                "IN_FLIGHT": min(depth, TUNE.get("flight", 32)),
+                "ONE_HOP": TUNE.get("one_hop", True) and grid_wide,
                 "SUMS": sums_now,
                 "APPLIES": applies_now,
                 "ACTIVATION": f"Activation::{options.activation or 'none'}",

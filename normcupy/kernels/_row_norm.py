@@ -99,7 +99,6 @@ def _launch_forward(
         "ResultStep": Type(y_dtype),
         "EARLY_PARAMETERS": TUNE.get("early", tiling.vectors <= 2),
         "AHEAD": TUNE.get("ahead", 0) > 0,
-        "RECOMPUTE": TUNE.get("recompute", False),
         "MIN_BLOCKS": max(1, TUNE.get("resident", 1) // tiling.block),
         **output,
     }

@@ -8,7 +8,7 @@ from normcupy._layout import VECTOR_BYTES, Shape
 from normcupy.kernels._builder import TUNE, Builder, Operand
 from normcupy.kernels._view import View, ceil_div, ceil_power_of_two, merge_axes
 
-_THREADS = 512
+_THREADS = 256
 _TERMS_PER_THREAD = 8  # one batch of loads, so a thread waits for memory once
 _FEWEST_COLUMNS = 8  # a whole 32-byte sector of float32
 _JOBS = 3

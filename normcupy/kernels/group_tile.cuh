@@ -158,7 +158,7 @@ class Tile {
     const X x = mine<X>();
     const DY dy = mine<DY>();
 #pragma unroll
-    for (int i = 0; i < DEPTH; ++i) request(x, dy, SUMS ? i : steps - 1 - i, i < steps);
+    for (int i = 0; i < (SUMS ? IN_FLIGHT : DEPTH); ++i) request(x, dy, SUMS ? i : steps - 1 - i, i < steps);
   }
 
   // Calls visit(x, dy, position) with packs of all the thread's elements.
@@ -167,12 +167,13 @@ class Tile {
     const X x = mine<X>();
     const DY dy = mine<DY>();
     constexpr bool WAITS = GRID_WIDE || !BACKWARDS;
+    constexpr int AHEAD = BACKWARDS ? DEPTH : IN_FLIGHT;
 #pragma unroll UNROLL
     for (int i = 0; i < steps; ++i) {
       const int step = BACKWARDS && GRID_WIDE ? steps - 1 - i : i;
-      if constexpr (WAITS) wait_for_copies<DEPTH - 1>();
+      if constexpr (WAITS) wait_for_copies<AHEAD - 1>();
       visit(take<0, X>(step), take<X_BYTES, DY>(step), position_at(step));
-      if constexpr (WAITS) request(x, dy, BACKWARDS ? step - DEPTH : step + DEPTH, GRID_WIDE && i + DEPTH < steps);
+      if constexpr (WAITS) request(x, dy, BACKWARDS ? step - AHEAD : step + AHEAD, (GRID_WIDE || AHEAD < DEPTH) && i + AHEAD < steps);
     }
     if constexpr (RAGGED) {
       // The elements before the first aligned pack and after the last go one at a time.

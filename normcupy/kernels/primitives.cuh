@@ -22,12 +22,6 @@ INLINE void prefetch_to_l2(const char* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 
-INLINE void prefetch_bulk(const char* address, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(address)), "r"(bytes));
-#endif
-}
-
 template <int BYTES>
 INLINE void load_global(u32* words, const char* address) {
   __builtin_assume(__isGlobal(address));

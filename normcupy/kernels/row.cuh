@@ -40,9 +40,7 @@ struct Seat {
   template <class Row>
   INLINE void prefetch(const Row& row) const {
     constexpr int STEP = PREFETCH_BYTES / Row::Element::BYTES;
-    if constexpr (Row::PRESENT && Row::DENSE && PREFETCH_BYTES == 1) {
-      if (lane == 0) prefetch_bulk((const char*)(u64(row.start) & ~15ull), WIDTH * Row::Element::BYTES / 16 * 16);
-    } else if constexpr (Row::PRESENT && !Row::DENSE && ROWS_FIRST && PREFETCH_BYTES > 1) {
+    if constexpr (Row::PRESENT && !Row::DENSE && ROWS_FIRST) {
       // Adjacent rows share sectors, so each of them asks for a few of the columns.
 #pragma unroll
       for (int first = 0; first < HELD; first += lesser(STEP, ROWS)) {

@@ -84,11 +84,6 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
   const Moments moments = as_moments(reduce(Statistic<CENTERED>::of(seat, y), args, row));
   if constexpr (reduce.ENDS_LAUNCH) return;
   if (TRIGGER == 2) let_later_kernels_start();
-  if constexpr (RECOMPUTE && !RESIDUAL::PRESENT && !GATE::PRESENT) {
-    x.forget_values();
-#pragma unroll
-    for (int i = 0; i < HELD; ++i) y[i] = x[i];
-  }
   if constexpr (!EARLY_PARAMETERS) {
     weight = Share<WEIGHT>(seat, WEIGHT(args, index));
     bias = Share<BIAS>(seat, BIAS(args, index));

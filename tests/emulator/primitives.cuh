@@ -21,7 +21,6 @@ using machine::end_copy_group, machine::pause, machine::shuffle_xor, machine::sy
 inline void wait_for_earlier_kernels() { machine::pass_dependency_wait(); }
 inline void let_later_kernels_start() {}
 inline void prefetch_to_l2(const char*) {}
-inline void prefetch_bulk(const char*, u32) {}
 inline void forget(u32&) {}
 
 template <int BYTES>

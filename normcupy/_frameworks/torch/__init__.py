@@ -1,4 +1,4 @@
-"""torch tensors. Importing this registers the `normcupy::` operators."""
+"""torch tensors."""
 
 from normcupy._frameworks.torch.adapter import ADAPTER
 

@@ -12,10 +12,11 @@ import torch
 from torch.autograd import forward_ad
 
 from normcupy._frameworks.base import Adapter, Outs, lost_gradient
-from normcupy._frameworks.torch import distributed, library, storage
+from normcupy._frameworks.torch import distributed, storage
 from normcupy._frameworks.torch.gradients import save
 from normcupy._ops.base import Names, Op, by_name
 
+_PLAIN = storage.PLAIN
 _run_on_gpu = storage.run_on_gpu
 _grad_enabled = torch.is_grad_enabled
 _transforms_active = torch._C._are_functorch_transforms_active
@@ -42,42 +43,34 @@ class _Eager(torch.autograd.Function):
 _apply_eager = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
 
 
-def _is_transformed() -> bool:
-    return _transforms_active() or forward_ad._current_level >= 0
-
-
 def _records_gradient(tensors: Iterable[Any]) -> bool:
-    for tensor in tensors:
-        if tensor is not None and getattr(tensor, "requires_grad", False):
-            return _grad_enabled()
-    return False
-
-
-def _is_plain(tensor: Any) -> bool:
-    return tensor is None or (type(tensor) in storage.PLAIN and not tensor.is_neg())
+    return _grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
 class TorchAdapter(Adapter):
     def call_directly(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> Sequence[Any] | None:
-        if _is_transformed() or _dispatch_modes() or _jit_tracing():
+        if _transforms_active() or _dispatch_modes() or _jit_tracing() or forward_ad._current_level >= 0:
             return None
         x = arrays[0]
-        tensors = (*arrays, *outs) if outs else arrays
-        if _records_gradient(tensors):
-            op.check_differentiable(options, outs is not None)
-            if wanted or not (x.is_cuda or x.is_cpu) or not all(map(_is_plain, arrays)):
-                return None
-            return _apply_eager(op, options, *arrays)
-        if x.is_cuda:
+        results = None
+        if type(x) in _PLAIN and x.is_cuda and not (x.requires_grad and _grad_enabled()):
             results = _run_on_gpu(op, arrays, options, wanted, outs)
-        elif x.is_cpu and all(map(_is_plain, tensors)):
+        if results is None:
+            needs_gradient = False
+            for tensor in (*arrays, *outs) if outs else arrays:
+                if tensor is not None:
+                    if type(tensor) not in _PLAIN or tensor.is_neg() or tensor.is_meta:
+                        return None
+                    needs_gradient |= tensor.requires_grad
+            if needs_gradient and _grad_enabled():
+                op.check_differentiable(options, outs is not None)
+                return None if wanted else _apply_eager(op, options, *arrays)
             results = storage.run(op, arrays, options, wanted, outs)
-        else:
-            return None
-        if outs and results:
-            _bump_versions(outs if outs[0] is not None is not outs[-1] else [o for o in outs if o is not None])
+        if outs:
+            all_given = outs[0] is not None and outs[-1] is not None
+            _bump_versions(outs if all_given else [out for out in outs if out is not None])
         return results
 
     def call(
@@ -90,6 +83,8 @@ class TorchAdapter(Adapter):
     def _call_visibly(
         self, op: Op, tensors: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> list[Any]:
+        from normcupy._frameworks.torch import library  # registering takes tenths of a second
+
         given = by_name(op.slots, (*tensors, *(outs or ())))
         if _records_gradient(given.values()):
             op.check_differentiable(options, outs is not None)
@@ -98,7 +93,7 @@ class TorchAdapter(Adapter):
         if distributed.takes(given):
             results = distributed.call(self.call, op, by_name(op.inputs, tensors), options, wanted)
         else:
-            results = library.call(op, tensors, options, wanted, _is_transformed())
+            results = library.call(op, tensors, options, wanted)
         for name, out in by_name(op.outputs, outs or ()).items():
             out.copy_(results[name].view(out.dtype))
             results[name] = out
@@ -118,4 +113,3 @@ class TorchAdapter(Adapter):
 
 
 ADAPTER = TorchAdapter()
-library.register_all(ADAPTER.call)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from normcupy._frameworks.base import Outs
-from normcupy._frameworks.torch import ADAPTER
+from normcupy._frameworks.torch import ADAPTER, library  # noqa: F401 - registers the operators
 from normcupy._ops import OPS
 from normcupy._ops.base import Names
 

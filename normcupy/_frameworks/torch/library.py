@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
-from normcupy._frameworks.base import Call
-from normcupy._frameworks.torch import storage
+from normcupy._frameworks.torch import ADAPTER, storage
 from normcupy._frameworks.torch.gradients import save
 from normcupy._layout import Result
 from normcupy._ops import OPS
@@ -55,7 +55,7 @@ def _batched(op: Op, info: Any, in_dims: Sequence[int | None], *arguments: Any) 
     return results, [0] * len(results)
 
 
-def _register(op: Op, call_backward: Call) -> None:
+def _register(op: Op) -> None:
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
         ctx.result_names = tuple(_described(op, inputs))
         results = by_name(ctx.result_names, output)
@@ -64,7 +64,7 @@ def _register(op: Op, call_backward: Call) -> None:
 
     def backward(ctx: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
         by_output = list(map(by_name(ctx.result_names, cotangents).get, op.outputs))
-        return *ctx.rule.gradients(call_backward, ctx, by_output, ctx.needs_input_grad), None
+        return *ctx.rule.gradients(ADAPTER.call, ctx, by_output, ctx.needs_input_grad), None
 
     optional = "".join(f"Tensor? {name}, " for name in op.inputs[1:])
     _LIBRARY.define(
@@ -90,15 +90,15 @@ def _register(op: Op, call_backward: Call) -> None:
     )
 
 
-def register_all(call_backward: Call) -> None:
-    for op in OPS.values():
-        _register(op, call_backward)
+for _op in OPS.values():
+    _register(_op)
 
 
-def call(op: Op, tensors: Sequence[Any], options: Any, wanted: Names, transformed: bool) -> dict[str, Any]:
+def call(op: Op, tensors: Sequence[Any], options: Any, wanted: Names) -> dict[str, Any]:
     # Always with statistics: a program traced without gradients may be trained later.
     arguments = (*tensors, op.encode(options, wanted or op.statistics))
     names = tuple(_described(op, arguments))
+    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     return by_name(names, (_for_transforms[op].apply if transformed else _operator(op))(*arguments))
 
 

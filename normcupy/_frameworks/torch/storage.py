@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from math import gcd
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,14 @@ from normcupy._cuda import driver
 from normcupy._dtypes import NUMPY_DTYPES, dtype_name
 from normcupy._frameworks import dlpack, numpy
 from normcupy._frameworks.base import Outs, mixed_devices
-from normcupy._frameworks.gpu import GpuRunner
-from normcupy._layout import Result, Spec, alignment_of
+from normcupy._frameworks.gpu import BoundedCache, GpuRunner, in_place
+from normcupy._layout import VECTOR_BYTES, Result, Spec, alignment_of
 from normcupy._ops.base import OUT_ARGUMENTS, Names, Op, by_name
 
+_grad_enabled = torch.is_grad_enabled
+_data_ptr = torch.Tensor.data_ptr
+_Guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+_LAYOUTS_GUARDED = 6
 PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
@@ -60,7 +66,7 @@ class _Runner(GpuRunner):
         for tensor in arrays:
             if tensor is None:
                 key.append(None)
-            elif type(tensor) in PLAIN and not tensor.is_neg():
+            elif type(tensor) in PLAIN and not (tensor.is_neg() or (tensor.requires_grad and _grad_enabled())):
                 try:
                     # The address that DLPack would give, for a tenth of what asking it costs.
                     addresses.append(address := tensor.data_ptr())
@@ -70,6 +76,37 @@ class _Runner(GpuRunner):
             else:
                 return False
         return True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._recent = BoundedCache()
+
+    def run(
+        self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
+    ) -> list[Any] | None:
+        """Tries recent calls of this shape first: torch's guards check all the tensors at once,
+        for an eighth of what describing them costs."""
+        tensors = (*arrays, *outs) if outs else arrays
+        aliased = outs and in_place(arrays, outs)
+        key = (op, options, wanted, aliased, _grad_enabled(), arrays[0].shape, *map(type, tensors))
+        recent = self._recent.get(key, ())
+        for pick, matches, prepared in recent:
+            present = pick(tensors)
+            if matches(*present):
+                addresses = [*map(_data_ptr, present)]
+                if gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES:
+                    return prepared(addresses, outs)
+
+        addresses = []
+        prepared = self.find(op, arrays, options, wanted, outs, addresses)
+        if prepared is None:
+            return None
+        positions = [i for i, tensor in enumerate(tensors) if tensor is not None]
+        if _Guards and gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES and len(recent) < _LAYOUTS_GUARDED:
+            pick = itemgetter(*positions) if len(positions) > 1 else itemgetter(slice(1))
+            guards = _Guards(*pick(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            self._recent.add(key, (*recent, (pick, guards.check, prepared)))
+        return prepared(addresses, outs)
 
     def spec(self, name: str, array: Any) -> Spec:
         return spec_of(name, array)._replace(alignment=alignment_of(array.data_ptr()))
