@@ -32,6 +32,11 @@ class RowNormOptions(NamedTuple):
     dependent_launch: bool = True
     batch: int = 0  # leading axes that vmap has added to every array
 
+    def is_trailing(self, ndim: int) -> bool:
+        """Whether the normalised axes are the last of an x of this rank."""
+        rank = ndim - self.batch
+        return min(axis % rank for axis in self.axis) == rank - len(self.axis)
+
 
 class GroupNormOptions(NamedTuple):
     groups: int = 1

@@ -80,7 +80,7 @@ class _Forward(_GroupOp):
     statistics = ("mean", "rstd")
     overwritable = ("x",)
     host = staticmethod(host.forward)
-    planner = staticmethod(kernels.plan_forward)
+    planner = staticmethod(kernels.plan)
 
     def _results(
         self, inputs: Specs, options: GroupNormOptions, wanted: Names
@@ -119,7 +119,7 @@ class _Backward(_GroupOp):
     outputs = ("dx", "dweight", "dbias", "dpre_bias")
     sums = ("dweight", "dbias", "dpre_bias")
     host = staticmethod(host.backward)
-    planner = staticmethod(kernels.plan_backward)
+    planner = staticmethod(kernels.plan)
 
     def _results(
         self, inputs: Specs, options: GroupNormOptions, wanted: Names

@@ -20,7 +20,8 @@ from normcupy._ops.base import (
 )
 from normcupy._ops.quantize import quantized
 from normcupy._options import RowNormOptions, row_norm_options
-from normcupy.kernels import _row_norm as kernels
+from normcupy.kernels._row_norm_backward import plan_backward
+from normcupy.kernels._row_norm_forward import plan_forward
 
 
 def _normalised_axes(ndim: int, options: RowNormOptions) -> Shape:
@@ -50,9 +51,8 @@ def _check_parameters(inputs: Specs, axes: Shape, options: RowNormOptions) -> No
             )
 
 
-def _shaped_like(x: Spec, axes: Shape, dtype: str) -> Result:
-    trailing = axes[0] == x.ndim - len(axes)
-    return Result(x.shape, dtype, None if trailing else memory_order(x))
+def _shaped_like(x: Spec, options: RowNormOptions, dtype: str) -> Result:
+    return Result(x.shape, dtype, None if options.is_trailing(x.ndim) else memory_order(x))
 
 
 def _statistic_shape(x: Spec, axes: Shape) -> Shape:
@@ -78,7 +78,7 @@ class _Forward(_RowOp):
     statistics = ("mean", "rstd")
     overwritable = ("x", "residual", "gate")
     host = staticmethod(host.forward)
-    planner = staticmethod(kernels.plan_forward)
+    planner = staticmethod(plan_forward)
 
     def _results(self, inputs: Specs, options: RowNormOptions, wanted: Names) -> dict[str, Result]:
         x = inputs["x"]
@@ -87,7 +87,7 @@ class _Forward(_RowOp):
             require_shape(inputs, name, x.shape, options, "as x's is")
         _check_parameters(inputs, axes, options)
 
-        y = _shaped_like(x, axes, options.dtype or x.dtype)
+        y = _shaped_like(x, options, options.dtype or x.dtype)
         results = quantized(y, axes, inputs, options)
         if "residual" in inputs:
             results["total"] = y._replace(dtype=inputs["residual"].dtype)
@@ -141,7 +141,7 @@ class _Backward(_RowOp):
     outputs = ("dx", "dresidual", "dweight", "dbias", "dgate")
     sums = ("dweight", "dbias")
     host = staticmethod(host.backward)
-    planner = staticmethod(kernels.plan_backward)
+    planner = staticmethod(plan_backward)
 
     def _results(self, inputs: Specs, options: RowNormOptions, wanted: Names) -> dict[str, Result]:
         x = inputs["x"]
@@ -153,11 +153,11 @@ class _Backward(_RowOp):
         _check_parameters(inputs, axes, options)
 
         results = {
-            "dx": _shaped_like(x, axes, options.dtype or x.dtype),
-            "dresidual": _shaped_like(x, axes, x.dtype),
+            "dx": _shaped_like(x, options, options.dtype or x.dtype),
+            "dresidual": _shaped_like(x, options, x.dtype),
         }
         if "gate" in inputs:
-            results["dgate"] = _shaped_like(x, axes, inputs["gate"].dtype)
+            results["dgate"] = _shaped_like(x, options, inputs["gate"].dtype)
         for name in ("weight", "bias"):
             if name in inputs:
                 results[f"d{name}"] = Result(inputs[name].shape, inputs[name].dtype)

@@ -16,8 +16,6 @@ _LARGEST_GRID = 2**31 - 1
 _SCRATCH_ALIGNMENT = 256
 _COPY_THREADS, _COPY_ELEMENTS = 256, 4
 
-TUNE: dict = {}
-
 
 class Operand(NamedTuple):
     """A view as a kernel takes it: strides along the leading axes, and a step along the row."""
@@ -79,7 +77,7 @@ class Builder:
         }
         self.launch(
             "copy",
-            {"ELEMENTS": _COPY_ELEMENTS, "TRIGGER": TUNE.get("copy_trigger", 0)},
+            {"ELEMENTS": _COPY_ELEMENTS},
             {"SOURCE": None, **operands},
             extents,
             [target.size],
@@ -126,7 +124,7 @@ class Builder:
             "VIEWS": views,
             "RANK": len(extents),
             "BLOCK": threads,
-            **({"HACK": TUNE["hack"]} if TUNE.get("hack") and name not in ("sum", "copy") else {}),
+            "PINNED_LOADS": False,
             **constants,
         }
         real_format = "d" if self.real == "float64" else "f4x"

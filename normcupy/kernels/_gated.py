@@ -4,22 +4,21 @@ import math
 from dataclasses import replace
 
 from normcupy._options import GatedOptions, unpack
-from normcupy.kernels._builder import TUNE, Builder, Constants
+from normcupy.kernels._builder import Builder, Constants
 from normcupy.kernels._rows import (
     Tiling,
     flatten_rows,
     fp8_output,
     launch_rows,
     pack_length,
-    registers_per_element,
     row_operands,
-    tile_row,
+    rows_ahead,
+    tile_forward,
 )
 from normcupy.kernels._view import View, ceil_div
 
 _THREADS = 256
-# With a scale for each row, y waits in registers for the row's peak.
-_PREFERRED_ELEMENTS, _MOST_ELEMENTS, _LARGEST_BLOCK = 16, 32, 512
+_RESIDENT_THREADS = 1024  # on each multiprocessor, so that registers stay at 64 a thread
 
 
 def _halves(views: dict[str, View], options: GatedOptions) -> tuple[dict[str, View], bool]:
@@ -52,7 +51,6 @@ def _formula(options: GatedOptions, interleaved: bool) -> tuple[Constants, list[
         "CLAMPED": options.limit is not None,
         "SCALED": options.alpha != 1,
         "OFFSET": options.up_offset != 0,
-        "MIN_BLOCKS": 1,
     }
     numbers = [options.limit or 0.0, options.alpha, options.up_offset, options.fp8_scale or 1.0]
     return constants, numbers
@@ -65,7 +63,7 @@ def _elementwise(views: dict[str, View], width: int) -> Tiling:
     vec = math.gcd(width, full)
     if x.strides[-1] == 1:
         vec = math.gcd(vec, x.alignment(x.strides[:-1]) // x.itemsize)
-    vectors = min(TUNE.get("vectors", 1) * full // vec, ceil_div(width // vec, 32))
+    vectors = min(full // vec, ceil_div(width // vec, 32))
     return Tiling(width, vec, vectors, ceil_div(width // vec, vectors))
 
 
@@ -82,7 +80,7 @@ def _launch(
     reduces = output.get("SCALING") == "Scaling::row"
     extents, operands = row_operands(views, names, tiling.vec)
     rows = math.prod(extents)
-    threads = tiling.block if reduces else TUNE.get("block", _THREADS)
+    threads = tiling.block if reduces else _THREADS
     if not reduces and threads % tiling.threads == 0:
         tiling = tiling.filling(threads)
     constants, numbers = _formula(options, interleaved)
@@ -90,10 +88,10 @@ def _launch(
         builder,
         name,
         tiling,
-        {**constants, **output, 'MIN_BLOCKS': max(1, TUNE.get('resident', 1) // threads), 'FIRST_WAVE': builder.device.multiprocessors * 2048 // threads, 'AHEAD': (TUNE.get('ahead', 0) << 20) // (tiling.width * 4)},
+        {**constants, **output, "MIN_BLOCKS": _RESIDENT_THREADS // threads if reduces and builder.real == "float32" else 1},
         operands,
         extents,
-        [rows, *numbers],
+        [rows, rows_ahead(builder.device, map(views.get, ("x", "up", "dy"))), *numbers],
         blocks=ceil_div(rows * tiling.threads * tiling.parts, threads),
         threads=threads,
         reductions=int(reduces),
@@ -109,15 +107,7 @@ def plan_forward(builder: Builder, views: dict[str, View], options: GatedOptions
     output = fp8_output(views, options)
     width = views["y"].shape[-1]
     if output["SCALING"] == "Scaling::row":
-        cost = registers_per_element(builder)
-        tiling = tile_row(
-            width,
-            pack_length(width, views["x"].itemsize),
-            builder.device,
-            preferred=TUNE.get("preferred", _PREFERRED_ELEMENTS) // cost,
-            most=TUNE.get("most", _MOST_ELEMENTS) // cost,
-            block=TUNE.get("largest", _LARGEST_BLOCK),
-        ).filling(_THREADS)
+        tiling = tile_forward(builder, views["x"], width, costly=False).filling(_THREADS)
     else:
         tiling = _elementwise(views, width)
     names = ("x", "up", "scale", "y", "found_scale")

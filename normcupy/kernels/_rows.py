@@ -1,17 +1,21 @@
 """What the row norms' and gated ops' planners share: tilings, row addressing and FP8 output."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from normcupy._cuda.device import Device
 from normcupy._dtypes import FP8_DTYPES, ITEMSIZE
 from normcupy._layout import VECTOR_BYTES, Shape
-from normcupy.kernels._builder import TUNE, Builder, Constants, Operand
-from normcupy.kernels._view import View, ceil_div, ceil_power_of_two, merge_axes, slowest_first
+from normcupy.kernels._builder import Builder, Constants, Operand
+from normcupy.kernels._view import View, ceil_div, ceil_power_of_two, floor_power_of_two, merge_axes, slowest_first
 
 WARP = 32
+LARGEST_BLOCK = 512
+_MOST_ELEMENTS = 32  # in float32 registers; more would halve the blocks that fit
+_L2_SHARE_AHEAD = 12  # prefetching further than a twelfth of L2 loses lines before they are read
+_FEWEST_ROWS_FIRST = 4  # fewer adjacent rows leave most of a 32-byte sector unused
 _RECORD_NUMBERS = 3  # the largest thing that a row reduces: count, mean and squares
 _REDUCTIONS = 2  # statistics, and the FP8 peak
 
@@ -58,20 +62,21 @@ def pack_length(width: int, itemsize: int) -> int:
 
 
 def tile_row(
-    width: int, vec: int, device: Device, *, preferred: int, most: int, block: int
+    width: int, vec: int, device: Device, *, preferred: int, in_warp: int, most: int, block: int
 ) -> Tiling:
-    """A thread holds `preferred` elements, or up to `most` if that saves a level of reduction.
+    """A thread holds `preferred` elements; up to `in_warp` if a row then needs no barrier, and up
+    to `most` once a block has `block` threads.
 
     The row count plays no part, which is what makes results independent of the batch.
     """
     packs = width // vec
-    preferred, most = max(preferred // vec, 1), max(most // vec, 1)
+    preferred, in_warp, most = (max(elements // vec, 1) for elements in (preferred, in_warp, most))
     parts = ceil_div(packs, block * most)
     split = parts > device.largest_cluster
     if not split:
         parts = ceil_power_of_two(parts)
     share = ceil_div(packs, parts)
-    if share <= WARP * most:
+    if share <= WARP * in_warp:
         threads = min(ceil_power_of_two(share // preferred), WARP)
     else:
         threads = min(ceil_div(share, WARP * preferred) * WARP, block)
@@ -79,6 +84,31 @@ def tile_row(
     if threads > WARP:
         threads = ceil_div(share, WARP * vectors) * WARP
     return Tiling(width, vec, vectors, threads, parts, split)
+
+
+def tile_forward(builder: Builder, x: View, width: int, *, costly: bool) -> Tiling:
+    """Two packs a thread serve one row and a million alike. Where the work for each thread or row
+    is `costly`, four spread it thinner."""
+    vec, words = pack_length(width, x.itemsize), ITEMSIZE[builder.real] // 4
+    most = _MOST_ELEMENTS // words
+    preferred = most if costly or vec * x.itemsize < VECTOR_BYTES // 2 else most // 2
+    return tile_row(
+        width, vec, builder.device, preferred=preferred, in_warp=most, most=most, block=LARGEST_BLOCK
+    )
+
+
+def with_rows(tiling: Tiling, x: View, block: int) -> Tiling:
+    """Fills a block with rows, across them where they and not the columns are adjacent."""
+    rows = min(floor_power_of_two(LARGEST_BLOCK // tiling.threads), max(WARP, block // tiling.threads))
+    across = x.strides[-1] not in (0, 1) and 1 in x.strides[:-1]
+    if across and tiling.parts == 1 and rows >= _FEWEST_ROWS_FIRST:
+        return replace(tiling, rows=rows, rows_first=True)
+    return tiling.filling(block)
+
+
+def rows_ahead(device: Device, inputs: Iterable[View | None]) -> int:
+    row_bytes = sum(view.shape[-1] * view.itemsize for view in inputs if view)
+    return max(device.l2_bytes // (_L2_SHARE_AHEAD * row_bytes), 1)
 
 
 def flatten_rows(
@@ -153,8 +183,7 @@ def launch_rows(
     for stage in range(stages):
         builder.launch(
             name,
-            {**tiling.constants(), "STAGE": stage, "LAST_STAGE": stage == stages - 1,
-             "TRIGGER": TUNE.get("trigger", 1), "PREFETCH_BYTES": TUNE.get("prefetch_bytes", 32), **constants},
+            {**tiling.constants(), "STAGE": stage, "LAST_STAGE": stage == stages - 1, **constants},
             {**operands, "EXCHANGE": exchange},
             extents,
             scalars,
@@ -163,7 +192,3 @@ def launch_rows(
             cluster=tiling.cluster,
             summary=f"{tiling}{f'; stage {stage + 1} of {stages}' if stages > 1 else ''}",
         )
-
-
-def registers_per_element(builder: Builder) -> int:
-    return ITEMSIZE[builder.real] // 4

@@ -5,17 +5,24 @@ from collections.abc import Sequence
 
 from normcupy._dtypes import ITEMSIZE
 from normcupy._layout import VECTOR_BYTES, Shape
-from normcupy.kernels._builder import TUNE, Builder, Operand
+from normcupy.kernels._builder import Builder, Operand
 from normcupy.kernels._view import View, ceil_div, ceil_power_of_two, merge_axes
 
 _THREADS = 256
 _TERMS_PER_THREAD = 8  # one batch of loads, so a thread waits for memory once
-_FEWEST_COLUMNS = 8  # a whole 32-byte sector of float32
+_SECTOR, _LINE = 8, 32  # in float32 elements
 _JOBS = 3
 
 
 def _padded(values: Shape, rank: int, filler: int) -> Shape:
     return (filler,) * (rank - len(values)) + values
+
+
+def _columns(packs: int, terms: int, vec: int, multiprocessors: int) -> int:
+    """The packs of results that a block takes: few enough to share the work out over the card."""
+    one_batch_each = _THREADS // ceil_power_of_two(ceil_div(terms, _TERMS_PER_THREAD))
+    whole_lines = min(ceil_power_of_two(ceil_div(packs, multiprocessors)), _LINE // vec)
+    return max(one_batch_each, whole_lines, _SECTOR // vec)
 
 
 def plan_sums(builder: Builder, jobs: Sequence[tuple[View, View]], length: int) -> None:
@@ -25,7 +32,6 @@ def plan_sums(builder: Builder, jobs: Sequence[tuple[View, View]], length: int) 
     """
     if not jobs:
         return
-    threads = TUNE.get("sum_threads", _THREADS)
     operands: dict[str, Operand | None] = {
         f"{role}{job}": None for job in range(_JOBS) for role in ("SOURCE", "TARGET")
     }
@@ -45,11 +51,7 @@ def plan_sums(builder: Builder, jobs: Sequence[tuple[View, View]], length: int) 
     blocks = 0
     for walk in walks:
         result_count, term_count = (math.prod(extents) for extents, _ in walk)
-        lanes = ceil_power_of_two(ceil_div(term_count, _TERMS_PER_THREAD))
-        spread = ceil_power_of_two(ceil_div(result_count, vec * builder.device.multiprocessors * TUNE.get('sum_blocks', 1)))
-        columns = max(min(threads // lanes, spread), min(spread, 8), _FEWEST_COLUMNS // vec)
-        if result_count > vec * threads * builder.device.multiprocessors // lanes:
-            columns = max(columns, threads // lanes)
+        columns = _columns(result_count // vec, term_count, vec, builder.device.multiprocessors)
         job_blocks = ceil_div(result_count, columns * vec)
         blocks += job_blocks
         scalars += [job_blocks, result_count, term_count, columns.bit_length() - 1]
@@ -59,11 +61,11 @@ def plan_sums(builder: Builder, jobs: Sequence[tuple[View, View]], length: int) 
                 scalars += _padded(each, rank, 0)
     builder.launch(
         "sum",
-        {"JOBS": len(jobs), "VEC": vec, "TRIGGER": TUNE.get("sum_trigger", 1), "RESULT_RANK": ranks[0], "TERM_RANK": ranks[1]},
+        {"JOBS": len(jobs), "VEC": vec, "RESULT_RANK": ranks[0], "TERM_RANK": ranks[1]},
         operands,
         (1,),
         scalars,
         blocks=blocks,
-        threads=threads,
+        threads=_THREADS,
         summary=f"adds the partial sums of {' and '.join(target.name for _, target in jobs)}",
     )

@@ -7,9 +7,8 @@ struct Arguments : Layout {
 };
 
 extern "C" __global__ void __launch_bounds__(BLOCK) copy(const __grid_constant__ Arguments args) {
-  if (TRIGGER == 0) let_later_kernels_start();
+  let_later_kernels_start();
   wait_for_earlier_kernels();
-  if (TRIGGER == 1) let_later_kernels_start();
   constexpr int BYTES = TARGET::Element::BYTES;
   const i64 first = i64(blockIdx.x) * BLOCK * ELEMENTS + threadIdx.x;
   u32 words[ELEMENTS][2] = {};

@@ -3,8 +3,7 @@
 #include "activation.cuh"
 #include "row.cuh"
 
-struct Arguments : Layout {
-  i64 rows;
+struct Arguments : RowByRow {
   Number limit, alpha, up_offset, scale;
 };
 
@@ -22,10 +21,6 @@ struct Halves {
 
   INLINE Halves(const Layout& layout, const Seat& seat, const Index<RANK>& row)
       : x(seat, X(layout, row)), other(seat, UP(layout, row)) {}
-
-  static INLINE void prefetch(const Layout& layout, const Seat& seat, const Index<RANK>& row) {
-    seat.prefetch(X(layout, row)), seat.prefetch(UP(layout, row));
-  }
 
   // With neither UP nor INTERLEAVED the other factor is 1, which leaves only the FP8 store.
   INLINE Factors factors(const Arguments& args, int i) const {

@@ -4,8 +4,9 @@
 extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
     gated_backward(const __grid_constant__ Arguments args) {
   const Seat seat;
-  wait_for_earlier_kernels();
+  if (seat.team < args.ahead) args.prefetch<X, UP, DY>(seat, seat.team);
   let_later_kernels_start();
+  wait_for_earlier_kernels();
   if (seat.team >= args.rows) return;
   const Index<RANK> index(seat.team, args.extents);
   const Halves halves(args, seat, index);

@@ -11,12 +11,11 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
   Output<0> output;
   announce_mailboxes();
 
-  if (blockIdx.x < FIRST_WAVE) Halves::prefetch(args, seat, index);
-  if (TRIGGER == 0) let_later_kernels_start();
+  if (row < args.ahead) args.prefetch<X, UP>(seat, row);
+  let_later_kernels_start();
   wait_for_earlier_kernels();
-  if (TRIGGER == 1) let_later_kernels_start();
   const Halves halves(args, seat, index);
-  if (AHEAD > 0 && row + AHEAD < args.rows) Halves::prefetch(args, seat, {row + AHEAD, args.extents});
+  if constexpr (SCALING == Scaling::row) args.prefetch<X, UP>(seat, row + args.ahead);
   wait_for_mailboxes();
 
   real y[HELD];
@@ -25,6 +24,5 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
     const Factors factors = halves.factors(args, i);
     y[i] = factors.gate.value * factors.up;
   }
-  if (TRIGGER == 2) let_later_kernels_start();
   output.store(args, seat, row, active, y, args.scale.value);
 }

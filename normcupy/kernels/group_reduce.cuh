@@ -93,26 +93,23 @@ class SlabReduction {
     return EXCHANGE(args).start + ((i64(tile.slab) * SLAB_GROUPS + group) * (args.parts + 1) + part) * sizeof(T);
   }
 
-  static constexpr int BATCH = 4;
-  static constexpr int TEAM = lesser(32, floor_power_of_two(BLOCK / SLAB_GROUPS));
-
-  template <int WIDE>
   INLINE T merge_posted(int group) const {
+    constexpr int BATCH = 4;
     const u32 parts = u32(args.parts);
     T total{};
-    for (u32 first = threadIdx.x % WIDE; first < parts; first += WIDE * BATCH) {
+    for (u32 first = threadIdx.x % 32; first < parts; first += 32 * BATCH) {
       Posted<T> posted[BATCH];
       for (bool complete = false; !complete;) {
         complete = true;
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i) complete &= posted[i].poll(record(group, lesser(first + WIDE * i, parts - 1)));
+        for (int i = 0; i < BATCH; ++i) complete &= posted[i].poll(record(group, lesser(first + 32 * i, parts - 1)));
         if (!complete) pause();
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
-        if (first + WIDE * i < parts) total.merge(posted[i].value());
+        if (first + 32 * i < parts) total.merge(posted[i].value());
     }
-    return reduce_lanes<WIDE>(total);
+    return reduce_lanes<32>(total);
   }
 
  public:
@@ -146,17 +143,8 @@ class SlabReduction {
     Shared& shared = block_shared<Shared>();
     if constexpr (GRID_WIDE) {
       const u32 parts = u32(args.parts);
-      if (ONE_HOP && parts <= TEAM * BATCH) {  // so few that every block merges them itself
-        const int group = threadIdx.x / TEAM;
-        if (threadIdx.x / 32 * 32 < TEAM * SLAB_GROUPS) {
-          const T total = merge_posted<TEAM>(lesser(group, SLAB_GROUPS - 1));
-          if (threadIdx.x % TEAM == 0 && group < SLAB_GROUPS) shared.totals[group] = total;
-        }
-        sync_block();
-        return shared.totals;
-      }
       for (u32 group = tile.part + threadIdx.x / 32 * parts; group < SLAB_GROUPS; group += BLOCK / 32 * parts) {
-        const T total = merge_posted<32>(group);
+        const T total = merge_posted(group);
         if (threadIdx.x % 32 == 0) Posted<T>::post(record(group, parts), total);
       }
       if (threadIdx.x < SLAB_GROUPS) {

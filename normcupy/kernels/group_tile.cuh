@@ -33,6 +33,7 @@ INLINE constexpr int thread_at(int column, int lane) {
 
 class Tile {
   static constexpr int PACK_POSITIONS = CHANNELS_LAST ? 1 : VEC;
+  static constexpr int PREFETCHED = 4;  // more would delay the loads that are waited for
   static constexpr int X_BYTES = VEC * X::Element::BYTES;
   static constexpr int DY_BYTES = DY::PRESENT ? VEC * DY::Element::BYTES : 0;
 
@@ -143,11 +144,11 @@ class Tile {
     for (int i = 0; i < THREAD_CHANNELS; ++i) values[i] = Array::PRESENT ? pack[i] : absent;
   }
 
-  INLINE void prefetch(int most) const {
+  INLINE void prefetch() const {
     const X x = mine<X>();
     const DY dy = mine<DY>();
 #pragma unroll 1
-    for (int step = 0; step < lesser(steps, most); ++step) {
+    for (int step = 0; step < lesser(steps, PREFETCHED); ++step) {
       prefetch_to_l2(address(x, position_at(step)));
       if constexpr (DY::PRESENT) prefetch_to_l2(address(dy, position_at(step)));
     }
@@ -189,18 +190,16 @@ class Tile {
   static INLINE void store(const Array& array, i64 position, const real* values) {
     using Values = Pack<typename Array::Element, N>;
     if constexpr (Array::PRESENT)
-      Values::rounded(values).template store<lesser(Values::BYTES, 16), GRID_WIDE && HINTS>(address(array, position));
+      Values::rounded(values).template store<lesser(Values::BYTES, 16), GRID_WIDE>(address(array, position));
   }
 };
 
 // Calls run(tile) for each of the block's tiles, once their first packs are on their way.
 template <class Run>
 INLINE void each_tile(const Arguments& args, Run run) {
-  if constexpr (PREFETCH > 0) {
-    if (blockIdx.x < FIRST_WAVE) Tile(args, blockIdx.x).prefetch(PREFETCH);
-  }
+  if (blockIdx.x < FIRST_WAVE) Tile(args, blockIdx.x).prefetch();
   wait_for_earlier_kernels();
-  if (TRIGGER == 1) let_later_kernels_start();
+  let_later_kernels_start();
   for (u32 number = blockIdx.x;; sync_block()) {
     const Tile tile(args, number);
     tile.start();
@@ -211,8 +210,8 @@ INLINE void each_tile(const Arguments& args, Run run) {
 }
 
 // While a block waits for its slab's total, L2 can fetch the start of its next tile.
+// Channels-last kernels have no registers to spare for that.
 INLINE void prefetch_next(const Arguments& args, const Tile& tile) {
-  if (TRIGGER == 2) let_later_kernels_start();
   const i64 next = tile.slab * args.parts + tile.part + args.blocks;
-  if (GRID_WIDE && PREFETCH_NEXT > 0 && next < args.tiles) Tile(args, u32(next)).prefetch(PREFETCH_NEXT);
+  if (GRID_WIDE && !CHANNELS_LAST && next < args.tiles) Tile(args, u32(next)).prefetch();
 }

@@ -33,7 +33,7 @@ struct Pack {
 #pragma unroll
     for (int byte = 0; byte < BYTES; byte += PIECE, address += gap) {
       if constexpr (PIECE >= 4) {
-        load_global<PIECE>(pack.words + byte / 4, address);
+        load_global<PIECE, PINNED_LOADS>(pack.words + byte / 4, address);
       } else {
         u32 piece;
         load_global<PIECE>(&piece, address);

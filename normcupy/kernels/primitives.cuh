@@ -22,10 +22,15 @@ INLINE void prefetch_to_l2(const char* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 
-template <int BYTES>
+// The compiler puts a plain load off until its value is needed. A PINNED one stays where it is.
+template <int BYTES, bool PINNED = false>
 INLINE void load_global(u32* words, const char* address) {
   __builtin_assume(__isGlobal(address));
-  if constexpr (BYTES == 16) {
+  if constexpr (BYTES == 16 && PINNED) {
+    asm volatile("ld.relaxed.cta.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(__cvta_generic_to_global(address)) : "memory");
+  } else if constexpr (BYTES == 16) {
     const uint4 v = *reinterpret_cast<const uint4*>(address);
     words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
   } else if constexpr (BYTES == 8) {
@@ -92,7 +97,7 @@ template <int BYTES>
 INLINE void start_copy(char* shared, const char* global) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (BYTES == 16) {
-    // With an L2 cache hint, ptxas 12.9 and 13.0 can turn this into an illegal instruction.
+    // With an L2 cache hint, ptxas can turn this into an illegal instruction.
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
                  ::"r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)) : "memory");
   } else if constexpr (BYTES >= 4) {

@@ -36,21 +36,36 @@ struct Seat {
     return count;
   }
 
-  // Asks L2 for a row that will be read soon. It takes no registers, unlike an early load.
-  template <class Row>
+  // Asks L2 for a row that will be read soon, every GAP bytes. Unlike a load, that holds no register.
+  template <int GAP, class Row>
   INLINE void prefetch(const Row& row) const {
-    constexpr int STEP = PREFETCH_BYTES / Row::Element::BYTES;
-    if constexpr (Row::PRESENT && !Row::DENSE && ROWS_FIRST) {
+    constexpr int STEP = GAP / Row::Element::BYTES;
+    if constexpr (Row::PRESENT && Row::DENSE) {
+#pragma unroll
+      for (i64 first = 0; first < WIDTH; first += TEAM * STEP)
+        if (first + lane * STEP < WIDTH) prefetch_to_l2(row.address(first + lane * STEP));
+    } else if constexpr (Row::PRESENT && ROWS_FIRST) {
       // Adjacent rows share sectors, so each of them asks for a few of the columns.
 #pragma unroll
       for (int first = 0; first < HELD; first += lesser(STEP, ROWS)) {
         const int i = first + threadIdx.x % lesser(STEP, ROWS);
         if (i < HELD && column(i / VEC) < WIDTH) prefetch_to_l2(row.address(column(i / VEC) + i % VEC));
       }
-    } else if constexpr (Row::PRESENT && Row::DENSE && PREFETCH_BYTES > 0) {
-#pragma unroll
-      for (i64 first = 0; first < WIDTH; first += TEAM * STEP)
-        if (first + lane * STEP < WIDTH) prefetch_to_l2(row.address(first + lane * STEP));
+    }
+  }
+};
+
+// The arguments of a kernel that gives each team one row.
+struct RowByRow : Layout {
+  i64 rows, ahead;
+
+  // Every team asks L2 for the row `ahead` of its own, which keeps memory busy while blocks reduce,
+  // start and end. The first rows ask for themselves, while the kernel before may still be running.
+  template <class... Rows>
+  INLINE void prefetch(const Seat& seat, i64 row) const {
+    if (row < rows) {
+      const Index<RANK> index(row, extents);
+      (seat.prefetch<128>(Rows(*this, index)), ...);
     }
   }
 };

@@ -28,8 +28,8 @@ struct Inputs {
         rstd(RSTD(layout, row).get()) {}
 
   static INLINE void prefetch(const Layout& layout, const Seat& seat, const Index<RANK>& row) {
-    seat.prefetch(X(layout, row)), seat.prefetch(DY(layout, row));
-    seat.prefetch(GATE(layout, row)), seat.prefetch(DTOTAL(layout, row));
+    seat.prefetch<32>(X(layout, row)), seat.prefetch<32>(DY(layout, row));
+    seat.prefetch<32>(GATE(layout, row)), seat.prefetch<32>(DTOTAL(layout, row));
     if (seat.lane == 0) {
       if constexpr (CENTERED) prefetch_to_l2(MEAN(layout, row).start);
       prefetch_to_l2(RSTD(layout, row).start);
@@ -102,7 +102,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
 #pragma unroll
   for (int ahead = 0; ahead < PREFETCH_ROWS; ++ahead) prefetch(first + place + ahead * stride);
   wait_for_earlier_kernels();
-  if (TRIGGER == 1) let_later_kernels_start();
+  let_later_kernels_start();
   Share<WEIGHT> weight(seat, WEIGHT(args, index_of(0)));
   Share<BIAS> bias(seat, BIAS(args, index_of(0)));
   Inputs next(args, seat, index_of(lesser(first + place, last)));
@@ -113,32 +113,31 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
     const bool active = ROWS == 1 || first + place <= last;
     const i64 row = active ? first + place : last;
     const Index<RANK> index = index_of(row);
-    Inputs in = LOOKAHEAD ? next : Inputs(args, seat, index);
+    const Inputs in = LOOKAHEAD ? next : Inputs(args, seat, index);
     if (LOOKAHEAD && first + stride <= last) next = Inputs(args, seat, index_of(lesser(row + stride, last)));
     prefetch(row + PREFETCH_ROWS * stride);
-    weight.forget_values(), bias.forget_values();
+    weight.forget_values(), bias.forget_values();  // packed, they take half the registers
 
     // ---- First pass: the row's two means, and the parameters' gradients.
     Sums<CENTERED ? 2 : 1> sums{};
     if (active) {
 #pragma unroll
-    for (int vector = 0; vector < VECTORS; ++vector) {
-      if (!seat.holds(vector)) continue;
+      for (int vector = 0; vector < VECTORS; ++vector) {
+        if (!seat.holds(vector)) continue;
 #pragma unroll
-      for (int i = vector * VEC; i < (vector + 1) * VEC; ++i) {
-        const Terms t(in, weight, args.weight_offset.value, i);
-        sums.of[0] = mul_add(t.g, t.n, sums.of[0]);
-        if constexpr (CENTERED) sums.of[CENTERED] += t.g;
-        dweight[i] = mul_add(t.daffine, t.n, dweight[i]);
-        dbias[i] += t.daffine;
+        for (int i = vector * VEC; i < (vector + 1) * VEC; ++i) {
+          const Terms t(in, weight, args.weight_offset.value, i);
+          sums.of[0] = mul_add(t.g, t.n, sums.of[0]);
+          if constexpr (CENTERED) sums.of[CENTERED] += t.g;
+          dweight[i] = mul_add(t.daffine, t.n, dweight[i]);
+          dbias[i] += t.daffine;
+        }
       }
-    }
     }
     if constexpr (NEEDS_MEANS) sums = reduce(sums, args, segment_start + row);
     if (!LAST_STAGE || !active) continue;
     const real mean_gn = sums.of[0] * (real(1) / WIDTH);
     const real mean_g = CENTERED ? sums.of[CENTERED] * (real(1) / WIDTH) : 0;
-    if constexpr (RECOMPUTE) in.x.forget_values(), in.dy.forget_values(), in.gate.forget_values(), weight.forget_values();
 
     // ---- Second pass: the gradients of the row's own elements.
 #pragma unroll
@@ -161,7 +160,6 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
     }
   }
 
-  if (TRIGGER == 2) let_later_kernels_start();
   if constexpr (LAST_STAGE) {
     store_partial(seat, DWEIGHT(args, index_of(0)), split, dweight);
     store_partial(seat, DBIAS(args, index_of(0)), split, dbias);

@@ -3,8 +3,7 @@
 #include "activation.cuh"
 #include "output.cuh"
 
-struct Arguments : Layout {
-  i64 rows, ahead;
+struct Arguments : RowByRow {
   Number eps, weight_offset, scale;
 };
 
@@ -47,24 +46,15 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
   announce_mailboxes();
 
   // ---- Load.
-  const X x_row(args, index);
-  const RESIDUAL residual_row(args, index);
-  const GATE gate_row(args, index);
-  const WEIGHT weight_row(args, index);
-  const BIAS bias_row(args, index);
-  const auto prefetch = [&](const Index<RANK>& at) {
-    seat.prefetch(X(args, at)), seat.prefetch(RESIDUAL(args, at)), seat.prefetch(GATE(args, at));
-  };
-  if (row < args.ahead) prefetch(index);
-  if (TRIGGER == 0) let_later_kernels_start();
+  if (row < args.ahead) args.prefetch<X, RESIDUAL, GATE>(seat, row);
+  let_later_kernels_start();
   wait_for_earlier_kernels();
-  if (TRIGGER == 1) let_later_kernels_start();
-  Share<WEIGHT> weight(seat, weight_row);
-  Share<BIAS> bias(seat, bias_row);
-  Share<X> x(seat, x_row);
-  const Share<RESIDUAL> residual(seat, residual_row);
-  const Share<GATE> gate(seat, gate_row);
-  if (AHEAD && row + args.ahead < args.rows) prefetch({row + args.ahead, args.extents});
+  Share<WEIGHT> weight(seat, WEIGHT(args, index));
+  Share<BIAS> bias(seat, BIAS(args, index));
+  const Share<X> x(seat, X(args, index));
+  const Share<RESIDUAL> residual(seat, RESIDUAL(args, index));
+  const Share<GATE> gate(seat, GATE(args, index));
+  args.prefetch<X, RESIDUAL, GATE>(seat, row + args.ahead);
   wait_for_mailboxes();
 
   real total[HELD], y[HELD];
@@ -83,8 +73,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
   // ---- Statistics.
   const Moments moments = as_moments(reduce(Statistic<CENTERED>::of(seat, y), args, row));
   if constexpr (reduce.ENDS_LAUNCH) return;
-  if (TRIGGER == 2) let_later_kernels_start();
-  if constexpr (!EARLY_PARAMETERS) {
+  if constexpr (VECTORS > 2) {  // too many to hold through the reduction: this drops the first loads
     weight = Share<WEIGHT>(seat, WEIGHT(args, index));
     bias = Share<BIAS>(seat, BIAS(args, index));
   }

@@ -30,7 +30,7 @@ INLINE void run(const Layout& layout, const Job& job, u32 block) {
   source.start += index.offset(job.source_strides);
   target.start += index.offset(job.target_strides);
   wait_for_earlier_kernels();
-  if (TRIGGER == 1) let_later_kernels_start();
+  let_later_kernels_start();
 
   // A thread may have millions of terms, so it keeps what rounding loses, as Kahan does.
   real sum[VEC] = {}, lost[VEC] = {};

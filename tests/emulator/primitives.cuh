@@ -23,7 +23,7 @@ inline void let_later_kernels_start() {}
 inline void prefetch_to_l2(const char*) {}
 inline void forget(u32&) {}
 
-template <int BYTES>
+template <int BYTES, bool PINNED = false>
 void load_global(u32* words, const char* address) {
   machine::check_access(address, BYTES, false);
   words[0] = 0;

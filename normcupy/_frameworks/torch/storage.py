@@ -86,8 +86,8 @@ class _Runner(GpuRunner):
     ) -> list[Any] | None:
         """Tries recent calls of this shape first: torch's guards check all the tensors at once,
         for an eighth of what describing them costs."""
-        tensors = (*arrays, *outs) if outs else arrays
-        aliased = outs and in_place(arrays, outs)
+        aliased = len(outs) if outs and in_place(arrays, outs) else 0
+        tensors = (*arrays, *outs) if outs and not aliased else arrays
         key = (op, options, wanted, aliased, _grad_enabled(), arrays[0].shape, *map(type, tensors))
         recent = self._recent.get(key, ())
         for pick, matches, prepared in recent:
@@ -95,7 +95,7 @@ class _Runner(GpuRunner):
             if matches(*present):
                 addresses = [*map(_data_ptr, present)]
                 if gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES:
-                    return prepared(addresses, outs)
+                    return prepared(addresses + addresses[:aliased] if aliased else addresses, outs)
 
         addresses = []
         prepared = self.find(op, arrays, options, wanted, outs, addresses)
@@ -105,7 +105,8 @@ class _Runner(GpuRunner):
         if _Guards and gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES and len(recent) < _LAYOUTS_GUARDED:
             pick = itemgetter(*positions) if len(positions) > 1 else itemgetter(slice(1))
             guards = _Guards(*pick(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            self._recent.add(key, (*recent, (pick, guards.check, prepared)))
+            if guards.check(*pick(tensors)):  # they refuse a tensor that is passed twice
+                self._recent.add(key, (*recent, (pick, guards.check, prepared)))
         return prepared(addresses, outs)
 
     def spec(self, name: str, array: Any) -> Spec:

@@ -1,0 +1,207 @@
+"""How GroupNorm cuts an image up. group_tile.cuh says what slabs, tiles, columns and lanes are."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from normcupy._cuda.device import Device
+from normcupy.kernels._view import ceil_div, ceil_power_of_two, floor_power_of_two
+
+_MOST_SLAB_GROUPS = 32  # one warp collects their totals
+_MOST_TILE_CHANNELS = 512
+_FEWEST_STEPS = 4  # below this a thread spends more on its reductions than on its packs
+_DEEPEST_RING = 32
+_LINE_BYTES = 128
+# Tiles in a cluster are best at about 32 KB, so that blocks in different phases share a
+# multiprocessor. Channels-last threads have more to reduce, and want twice that.
+_CLUSTER_TILE_BYTES, _LARGEST_CLUSTER_TILE = 32 << 10, 64 << 10
+_PORTABLE_CLUSTER = 8
+_RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
+
+
+class Image(NamedTuple):
+    """The sizes and dtypes of a call."""
+
+    samples: int
+    channels: int
+    positions: int
+    groups: int
+    channels_last: bool
+    vec: int  # the longest pack that alignment allows
+    itemsize: int  # of x
+    loaded_bytes: int  # for each element: x's, and dy's in the backward pass
+    real_bytes: int
+    channel_sums: int  # how many the pass forms for each channel: none forward
+
+    @property
+    def group_channels(self) -> int:
+        return self.channels // self.groups
+
+
+class _Style(NamedTuple):
+    """How a grid-wide launch runs best, as measured for each layout and pass."""
+
+    threads: int
+    resident: int  # blocks on each multiprocessor
+    overflow: float  # how far a tile may outgrow its ring before slabs take turns
+    in_flight: int  # packs; fewer than the ring holds lets arithmetic start before all have come
+    deepest: int = _DEEPEST_RING
+    row_bytes: int = 2 * _LINE_BYTES
+
+
+# By (channels last, backward).
+_STYLES = {
+    (False, False): _Style(128, 3, 1.0, _DEEPEST_RING),
+    (False, True): _Style(128, 3, 1.4, _DEEPEST_RING),
+    (True, False): _Style(256, 3, 2.0, 4),
+    (True, True): _Style(512, 2, 2.0, 4, row_bytes=4 * _LINE_BYTES),
+}
+# For a channels-last slab that outgrows all the rings: its forward pass only streams.
+_STREAMING = _Style(256, 2, 2.0, _DEEPEST_RING)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    vec: int
+    slab_groups: int
+    columns: int
+    lanes: int
+    channel_parts: int
+    all_steps: int  # packs that each thread would take if one block had the whole slab
+    position_parts: int = 1
+    depth: int = 1
+    in_flight: int = 1
+    resident: int = 2
+    grid_wide: bool = False
+
+    @property
+    def threads(self) -> int:
+        return ceil_div(self.columns * self.lanes, 32) * 32
+
+    @property
+    def parts(self) -> int:
+        return self.channel_parts * self.position_parts
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.all_steps, self.position_parts)
+
+    def step_bytes(self, image: Image) -> int:
+        return self.threads * self.vec * image.loaded_bytes
+
+    def slabs(self, image: Image) -> int:
+        return image.samples * ceil_div(image.groups, self.slab_groups)
+
+    def static_bytes(self, image: Image) -> int:
+        """A bound on the shared memory that group_reduce.cuh and the kernel declare."""
+        each = self.vec if image.channels_last else 1
+        if image.channel_sums:
+            numbers = each * ((self.threads + 1) * image.channel_sums + 3 * self.columns)
+        else:
+            numbers = 3 * (self.threads + 1) * each // math.gcd(each, image.group_channels)
+        records = 3 * self.slab_groups * (2 if self.grid_wide else self.parts + 1)
+        return (numbers + records + 64) * image.real_bytes
+
+
+def _channels_last(image: Image, threads: int, row_bytes: int) -> Tiling:
+    """A slab is the fewest whole groups that make whole packs and `row_bytes` of each position."""
+    group_channels = image.group_channels
+    # The backward pass keeps seven numbers for each of a thread's channels.
+    vec = min(image.vec, 4 if image.channel_sums else 8)
+    threads = min(threads, 2048 // image.real_bytes)  # so that the block's table fits
+    # Only a slab of one group may be wider than a tile.
+    while vec > 1 and math.lcm(vec, group_channels) > max(min(_MOST_TILE_CHANNELS, threads * vec), group_channels):
+        vec //= 2
+    widest = min(_MOST_TILE_CHANNELS, threads * vec)
+    unit = math.lcm(vec, group_channels) // group_channels
+    lanes = ceil_power_of_two(image.positions)
+    # With few positions, only more channels can keep a block's threads busy.
+    wanted = max(row_bytes // image.itemsize, threads * vec * _FEWEST_STEPS // lanes)
+    most = min(_MOST_SLAB_GROUPS, widest // group_channels, image.groups) // unit
+    units = min(ceil_power_of_two(ceil_div(wanted, unit * group_channels)), floor_power_of_two(most))
+    packs = units * unit * group_channels // vec
+    columns = ceil_div(packs, ceil_div(packs, widest // vec))
+    lanes = min(threads // columns, lanes)
+    return Tiling(vec, units * unit, columns, lanes, ceil_div(packs, columns), ceil_div(image.positions, lanes))
+
+
+def _channels_first(image: Image, threads: int) -> Tiling:
+    """A channel's lanes read a whole line where it is that long; small groups share a slab."""
+    group_channels, packs = image.group_channels, max(image.positions // image.vec, 1)
+    fewest_lanes = min(8, ceil_power_of_two(packs))
+    most_threads = threads * 3 // 2
+    columns = ceil_div(group_channels, ceil_div(group_channels * fewest_lanes, max(most_threads, 384)))
+    useful_lanes = ceil_power_of_two(ceil_div(packs, _FEWEST_STEPS))
+    lanes = max(min(floor_power_of_two(most_threads // columns), useful_lanes), fewest_lanes)
+    slab_groups = 1
+    if columns == group_channels:
+        slab_groups = max(min(threads // (columns * lanes), image.groups, _MOST_SLAB_GROUPS), 1)
+    channel_parts = ceil_div(group_channels, columns)
+    return Tiling(image.vec, slab_groups, columns * slab_groups, lanes, channel_parts, ceil_div(packs, lanes))
+
+
+def _in_cluster(image: Image, device: Device, tiling: Tiling, most_blocks: int) -> Tiling | None:
+    most_parts = min(most_blocks, device.largest_cluster) // tiling.channel_parts
+    tile_bytes = _LARGEST_CLUSTER_TILE if image.channels_last else _CLUSTER_TILE_BYTES
+    wanted = ceil_power_of_two(ceil_div(tiling.all_steps * tiling.step_bytes(image), tile_bytes))
+    parts = min(wanted, floor_power_of_two(min(most_parts, tiling.all_steps)))
+    tiling = replace(tiling, position_parts=parts)
+    held = tiling.steps * tiling.step_bytes(image)
+    if not most_parts or held > min(_LARGEST_CLUSTER_TILE, device.shared_bytes // 3) or tiling.steps > _DEEPEST_RING:
+        return None
+    depth = ceil_power_of_two(tiling.steps)
+    resident = 1024 // max(tiling.threads, 256) if image.real_bytes == 4 and not image.channel_sums else 2
+    return replace(tiling, depth=depth, in_flight=depth, resident=resident)
+
+
+def _clustered(image: Image, device: Device) -> Tiling | None:
+    if not image.channels_last:
+        return _in_cluster(image, device, _channels_first(image, 256), _PORTABLE_CLUSTER)
+    # Reading half lines costs less than an exchange, but only where it spares most of one.
+    narrow = _channels_last(image, 512 if image.channel_sums else 256, _LINE_BYTES // 2)
+    wide = _channels_last(image, 256, _LINE_BYTES)
+    whole_lines = wide.slab_groups == image.groups or (
+        wide.slab_groups * image.group_channels * image.itemsize % _LINE_BYTES == 0
+    )
+    return _in_cluster(image, device, narrow, 2) or (
+        _in_cluster(image, device, wide, device.largest_cluster) if whole_lines else None
+    )
+
+
+def _grid_wide(image: Image, device: Device, style: _Style) -> Tiling:
+    if image.channels_last:
+        tiling = _channels_last(image, style.threads, style.row_bytes)
+    else:
+        tiling = _channels_first(image, style.threads)
+    tiling = replace(tiling, grid_wide=True)
+    most_threads = 4096 // image.real_bytes  # every card holds 1024, at 64 registers each
+    for resident in range(max(min(style.resident, most_threads // tiling.threads), 1), 0, -1):
+        share = (device.shared_bytes + _RESERVED_SHARED_BYTES) // resident - _RESERVED_SHARED_BYTES
+        depth = min((share - tiling.static_bytes(image)) // tiling.step_bytes(image), style.deepest)
+        if depth >= 2:
+            break
+    depth = max(depth, 1)
+
+    slabs, blocks = tiling.slabs(image), max(device.multiprocessors * resident // tiling.channel_parts, 1)
+    together = max(blocks // ceil_div(tiling.all_steps, int(depth * style.overflow)), 1)
+    together = ceil_div(slabs, ceil_div(slabs, together))
+    steps = ceil_div(tiling.all_steps, blocks // together)
+    return replace(
+        tiling,
+        position_parts=ceil_div(tiling.all_steps, steps),
+        depth=depth,
+        in_flight=min(depth, style.in_flight),
+        resident=resident,
+    )
+
+
+def tile_image(image: Image, device: Device) -> Tiling:
+    """In clusters where one holds a slab, else over the whole grid. The constants that a kernel is
+    compiled for do not depend on the number of samples."""
+    backward = image.channel_sums > 0
+    style = _STYLES[image.channels_last, backward]
+    if image.channels_last and not backward:
+        alone = _grid_wide(image._replace(samples=1), device, style)
+        if alone.steps > style.overflow * alone.depth:
+            style = _STREAMING
+    return _clustered(image, device) or _grid_wide(image, device, style)
