@@ -1,6 +1,7 @@
 """Normalisation and gated-activation kernels for NVIDIA GPUs, on any framework's arrays."""
 
 from normcupy import nn
+from normcupy._explain import explain
 from normcupy._fp8 import FP8
 from normcupy.activations import geglu, reglu, swiglu
 from normcupy.autodiff import custom_vjp, grad, stop_gradient, value_and_grad, vjp
@@ -13,6 +14,7 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "custom_vjp",
+    "explain",
     "geglu",
     "grad",
     "group_norm",

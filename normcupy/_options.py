@@ -6,7 +6,7 @@ one has a default.
 
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,6 +95,14 @@ def float_dtype(value: Any) -> str | None:
     if name not in FLOATS:
         raise TypeError(f"dtype is {name}; use one of {', '.join(FLOATS)}")
     return name
+
+
+def trailing_axes(shape: Sequence[int], normalized_shape: int | Sequence[int]) -> tuple[int, ...]:
+    """The axes that a `normalized_shape` argument names."""
+    sizes = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
+    if not sizes or tuple(shape[-len(sizes) :]) != sizes:
+        raise ValueError(f"x has shape {tuple(shape)}; it must end in normalized_shape, {sizes}")
+    return tuple(range(-len(sizes), 0))
 
 
 def fp8_options(format: Any, block: Any, scale: Any) -> tuple[str | None, int | None, float | None]:

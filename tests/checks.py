@@ -13,7 +13,7 @@ BOUND = {BF16: 4e-3, F16: 6e-4, F32: 1e-5, F64: 1e-12}
 
 
 def normal(shape, dtype=F32, scale=1.0, mean=0.0, seed=0):
-    sizes = np.atleast_1d(shape).astype(int)
+    sizes = tuple(int(size) for size in np.atleast_1d(shape))
     return np.asarray(np.random.default_rng([seed, *sizes]).normal(mean, scale, sizes)).astype(dtype)
 
 
@@ -132,3 +132,37 @@ def padded(array, columns):
     view = np.full((*array.shape[:-1], array.shape[-1] + columns), 7, array.dtype)[..., :-columns]
     view[...] = array
     return view
+
+
+def check_fp8(backend, name, arrays, fp8, **options):
+    """The scales are the oracle's, and each value is the nearest that its format has."""
+    arrays = {key: array for key, array in arrays.items() if array is not None}
+    given, block = fp8.get("scale"), fp8.get("block")
+    quantize = nc.FP8(**fp8 | ({"scale": backend.put(given)} if isinstance(given, np.ndarray) else {}))
+    result = call(name, {key: backend.put(array) for key, array in arrays.items()}, quantize=quantize, **options)
+    doubles = {key: as_double(array) for key, array in arrays.items()}
+    if "residual" in arrays:
+        result, total = result
+        doubles["x"] = as_double(backend.get(total))
+        assert_close(backend.get(total), as_double(arrays["x"]) + doubles.pop("residual"))
+    axis = options.get("axis", -1)
+    y = np.moveaxis(oracle.evaluate(name, doubles, options)[0].numpy(), axis, -1)
+
+    dtype = ml_dtypes.float8_e5m2 if quantize.format == "e5m2" else ml_dtypes.float8_e4m3fn
+    limits = ml_dtypes.finfo(dtype)
+    values, scale = map(backend.get, result)
+    assert values.dtype == (np.uint8 if backend.name == "gpu" else dtype)
+    assert scale.dtype == F32
+    values = np.moveaxis(values.view(dtype).astype(F64), axis, -1)
+    blocks = (*y.shape[:-1], -1, block or y.shape[-1])
+    noise = 1e-5 * np.abs(y).max()
+    if given is None:
+        scale, peak = np.moveaxis(scale, axis, -1), np.abs(y.reshape(blocks)).max(-1)
+        assert scale.shape == peak.shape
+        assert (np.where(scale == 1, peak, np.abs(scale * float(limits.max) - peak)) <= noise).all()
+    else:
+        np.testing.assert_array_equal(scale, np.float32(given))
+    scale = scale[..., None].astype(F64)
+    exact = (y.reshape(blocks) / scale).clip(float(limits.min), float(limits.max))
+    spacing = 2.0 ** np.floor(np.log2(np.maximum(np.abs(exact), float(limits.tiny)))) * float(limits.eps)
+    assert (np.abs(values.reshape(blocks) - exact) <= spacing / 2 + noise / scale).all()

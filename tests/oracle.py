@@ -23,8 +23,11 @@ class Normalized:
         mean = v.mean(axes, keepdim=True) if centered else torch.zeros(())
         self.rstd = (((v - mean) ** 2).mean(axes, keepdim=True) + eps) ** -0.5
         self.n = (v - mean) * self.rstd
-        self.conditioning = max(1.0, float((mean * self.rstd).detach().abs().max()))
-        self.source = v
+        self.mean, self.source = mean, v
+
+    @property
+    def conditioning(self):
+        return max(1.0, float((self.mean * self.rstd).detach().abs().max()))
 
 
 def row_norm(
@@ -86,3 +89,12 @@ def evaluate(name, arrays, options):
     if name == "geglu":
         activation = "gelu" if options.pop("approximate", "tanh") == "none" else "gelu_tanh"
     return gated(**arrays, activation=activation, **options)
+
+
+def one_result(name, arrays, options):
+    """y, plus the total if there is one, so that both get a cotangent."""
+    if "residual" not in arrays:
+        return evaluate(name, arrays, options)[0]
+    total = arrays["x"] + arrays["residual"]
+    others = {key: array for key, array in arrays.items() if key != "residual"}
+    return evaluate(name, others | {"x": total}, options)[0] + total

@@ -153,6 +153,7 @@ def test_several_axes(backend, view):
         ((9000, 3), 0, (9000, 1)),
         ((4, 3, 6, 5), (0, 2), (4, 1, 6, 1)),
         ((2, 12, 3, 4, 5), 1, (2, 12, 1, 1, 1)),
+        ((4, 3, 2), 0, (4, 1, 2)),  # the gradient's rows are not contiguous
     ],
 )
 def test_axes_that_are_not_trailing(backend, shape, axis, weight):

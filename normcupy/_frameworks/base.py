@@ -4,6 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from normcupy._dtypes import NUMPY_DTYPES, dtype_name
+from normcupy._layout import Spec, alignment_of
 from normcupy._ops.base import OUT_ARGUMENTS, Arrays, Names, Op, Run, by_name
 
 Outs = tuple[Any, ...] | None
@@ -29,6 +33,13 @@ class Adapter(ABC):
         """A NumPy or CuPy view of an array, for a call that belongs to another framework."""
         return array
 
+    def layout(self, name: str, array: Any) -> tuple[Spec, int | None]:
+        """An array's layout, and the number of its GPU if it is on one."""
+        view = self.lend(name, array, writing=False)
+        if isinstance(view, np.ndarray):
+            return strided_spec(name, view, view.ctypes.data), None
+        return strided_spec(name, view, view.data.ptr), view.device.id
+
     def adopt(self, name: str, array: Any) -> Any:
         """An array that another adapter has lent, in a form that `call` takes."""
         return array
@@ -42,6 +53,19 @@ def run_by(call: Call) -> Run:
         return by_name(op.outputs, call(op, arrays, options, wanted, None))
 
     return run
+
+
+def strided_spec(name: str, array: Any, address: int) -> Spec:
+    """For NumPy's and CuPy's arrays, whose strides count bytes."""
+    itemsize, dtype = array.dtype.itemsize, dtype_name(array.dtype)
+    walked = [stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1]
+    if dtype in NUMPY_DTYPES and array.size and any(n % itemsize for n in (address, *walked)):
+        raise ValueError(
+            f"{OUT_ARGUMENTS.get(name, name)} has elements at addresses that are not multiples of "
+            f"their size (strides {array.strides}); pass a copy"
+        )
+    strides = tuple(stride // max(itemsize, 1) for stride in array.strides)
+    return Spec(array.shape, strides, dtype, alignment_of(address))
 
 
 def mixed_devices(name: str, device: str, x_device: str) -> ValueError:

@@ -8,9 +8,9 @@ import numpy as np
 
 from normcupy._cuda import driver
 from normcupy._dtypes import NUMPY_DTYPES
-from normcupy._frameworks.base import Adapter
+from normcupy._frameworks.base import Adapter, strided_spec
 from normcupy._frameworks.gpu import GpuRunner
-from normcupy._frameworks.numpy import strided_allocator, strided_spec
+from normcupy._frameworks.numpy import strided_allocator
 from normcupy._layout import Result, Spec
 
 cupy = driver.import_cupy()

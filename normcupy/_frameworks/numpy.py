@@ -7,23 +7,10 @@ from typing import Any
 import numpy as np
 
 from normcupy._dtypes import NUMPY_DTYPES, dtype_name
-from normcupy._frameworks.base import Adapter, Outs, mixed_devices, not_writable
+from normcupy._frameworks.base import Adapter, Outs, mixed_devices, not_writable, strided_spec
 from normcupy._layout import Result, Spec, alignment_of
 from normcupy._ops.base import OUT_ARGUMENTS, Arrays, Names, Op, by_name
 from normcupy._ops.overlap import OverlapCheck
-
-
-def strided_spec(name: str, array: Any, address: int) -> Spec:
-    """For NumPy's and CuPy's arrays, whose strides count bytes."""
-    itemsize, dtype = array.dtype.itemsize, dtype_name(array.dtype)
-    walked = [stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1]
-    if dtype in NUMPY_DTYPES and array.size and any(n % itemsize for n in (address, *walked)):
-        raise ValueError(
-            f"{OUT_ARGUMENTS.get(name, name)} has elements at addresses that are not multiples of "
-            f"their size (strides {array.strides}); pass a copy"
-        )
-    strides = tuple(stride // max(itemsize, 1) for stride in array.strides)
-    return Spec(array.shape, strides, dtype, alignment_of(address))
 
 
 def strided_allocator(empty: Callable[..., Any], result: Result, dtype: Any) -> Callable[[], Any]:

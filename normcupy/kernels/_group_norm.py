@@ -160,4 +160,4 @@ def plan(builder: Builder, views: dict[str, View], options: GroupNormOptions) ->
             shared_bytes=min(tiling.steps, tiling.depth) * tiling.step_bytes(image),
             summary=_summary(image, tiling),
         )
-    plan_sums(builder, sums, channels)
+    plan_sums(builder, sums)

@@ -158,4 +158,4 @@ def plan_backward(builder: Builder, views: dict[str, View], options: RowNormOpti
         blocks=segments * splits * tiling.parts,
         reductions=int(needs_means),
     )
-    plan_sums(builder, sums, width)
+    plan_sums(builder, sums)

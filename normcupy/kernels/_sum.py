@@ -25,11 +25,8 @@ def _columns(packs: int, terms: int, vec: int, multiprocessors: int) -> int:
     return max(one_batch_each, whole_lines, _SECTOR // vec)
 
 
-def plan_sums(builder: Builder, jobs: Sequence[tuple[View, View]], length: int) -> None:
-    """Each job is (partials, gradient), summed over the axes where the gradient has length 1.
-
-    Both are dense, and their fastest axis has `length` elements.
-    """
+def plan_sums(builder: Builder, jobs: Sequence[tuple[View, View]]) -> None:
+    """Each job is (partials, gradient), summed over the axes where the gradient has length 1."""
     if not jobs:
         return
     operands: dict[str, Operand | None] = {
@@ -41,7 +38,12 @@ def plan_sums(builder: Builder, jobs: Sequence[tuple[View, View]], length: int) 
         source_bytes, target_bytes = ([s * v.itemsize for s in v.strides] for v in (source, target))
         results = merge_axes(target.shape, [source_bytes, target_bytes])
         walks.append((results, merge_axes(summed, [source_bytes])))
-    vec = math.gcd(VECTOR_BYTES // ITEMSIZE[builder.real], length)
+    vec = VECTOR_BYTES // ITEMSIZE[builder.real]
+    for (source, target), ((extents, (from_bytes, to_bytes)), (_, (term_bytes,))) in zip(jobs, walks, strict=True):
+        adjacent = (from_bytes[-1], to_bytes[-1]) == (source.itemsize, target.itemsize)
+        jumps = [n // source.itemsize for n in (*from_bytes[:-1], *term_bytes)]
+        jumps += [n // target.itemsize for n in to_bytes[:-1]]
+        vec = math.gcd(vec, extents[-1], *jumps) if adjacent else 1
     for job, (source, target) in enumerate(jobs):
         operands[f"SOURCE{job}"] = Operand(source, (), 1, vec * source.itemsize)
         operands[f"TARGET{job}"] = Operand(target, (), 1, target.alignment([vec]))

@@ -19,6 +19,12 @@ INLINE void let_later_kernels_start() {
 // ---- Global memory, 1 to 16 bytes at an address aligned to that size.
 
 INLINE void prefetch_to_l2(const char* address) {
+#if __CUDA_ARCH__ >= 1000
+  // ptxas 12.9 crashes on a prefetch whose address it knows to be the same across the warp.
+  u32 lane;
+  asm("mov.u32 %0, %%laneid;" : "=r"(lane));
+  address += lane & 1;
+#endif
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 

@@ -15,9 +15,9 @@ from numpy.lib.array_utils import byte_bounds
 from normcupy._cuda import source
 from normcupy._dtypes import NUMPY_DTYPES
 from normcupy._frameworks import dispatch
-from normcupy._frameworks.base import Adapter
+from normcupy._frameworks.base import Adapter, strided_spec
 from normcupy._frameworks.gpu import GpuRunner
-from normcupy._frameworks.numpy import strided_allocator, strided_spec
+from normcupy._frameworks.numpy import strided_allocator
 
 HERE = Path(__file__).parent
 BUILT = HERE.parents[1] / "build" / "emulator"

@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from normcupy._frameworks.base import Adapter, Outs, lost_gradient
 from normcupy._frameworks.torch import distributed, storage
 from normcupy._frameworks.torch.gradients import save
+from normcupy._layout import Spec
 from normcupy._ops.base import Names, Op, by_name
 
 _PLAIN = storage.PLAIN
@@ -107,6 +108,9 @@ class TorchAdapter(Adapter):
         if writing:
             _bump_versions([array])
         return storage.view(name, array if writing else array.resolve_neg())
+
+    def layout(self, name: str, array: Any) -> tuple[Spec, int | None]:
+        return storage.placed_spec(name, array), array.device.index if array.is_cuda else None
 
     def adopt(self, name: str, array: Any) -> Any:
         return storage.from_view(name, array)

@@ -31,6 +31,10 @@ def spec_of(name: str, tensor: torch.Tensor) -> Spec:
     return Spec(tuple(tensor.shape), tuple(tensor.stride()), dtype_name(tensor.dtype))
 
 
+def placed_spec(name: str, tensor: torch.Tensor) -> Spec:
+    return spec_of(name, tensor)._replace(alignment=alignment_of(tensor.data_ptr()))
+
+
 def check_devices(tensors: dict[str, torch.Tensor]) -> None:
     for name, tensor in tensors.items():
         if tensor.device != tensors["x"].device:
@@ -110,7 +114,7 @@ class _Runner(GpuRunner):
         return prepared(addresses, outs)
 
     def spec(self, name: str, array: Any) -> Spec:
-        return spec_of(name, array)._replace(alignment=alignment_of(array.data_ptr()))
+        return placed_spec(name, array)
 
     def device_name(self, array: Any) -> str:
         return str(array.device)

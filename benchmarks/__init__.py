@@ -1,0 +1,1 @@
+"""normcupy's benchmarks; run `python -m benchmarks --help`."""

@@ -1,0 +1,258 @@
+"""What is timed: each op as normcupy, torch and Liger compute it, and the shapes of each suite."""
+
+import csv
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+import normcupy as nc
+
+EPS, GROUPS = 1e-6, 32
+
+
+class Op(NamedTuple):
+    """`shapes` maps the input's shape to those of all the arguments."""
+
+    shapes: Callable
+    ours: Callable
+    torch: Callable
+    units: tuple  # the fewest bytes moved forward and backward, in inputs; None for no backward
+    liger: Callable | None = None
+    layout: Callable = lambda x: x
+
+
+def liger(module, name, *constants):
+    def call(*tensors):
+        function = getattr(__import__(f"liger_kernel.ops.{module}", fromlist=[name]), name)
+        return function.apply(*tensors, *constants)
+
+    return call
+
+
+def rms(x, weight):
+    return functional.rms_norm(x, x.shape[-1:], weight, EPS)
+
+
+def per_head(x, weight):
+    return (rms(x.float(), None) * weight).to(x.dtype)
+
+
+def add_rms(x, residual, weight):
+    return rms(total := x + residual, weight), total
+
+
+def swiglu(x):
+    gate, up = x.chunk(2, -1)
+    return functional.silu(gate) * up
+
+
+def geglu(x):
+    gate, up = x.chunk(2, -1)
+    return functional.gelu(gate, approximate="tanh") * up
+
+
+def clamped_swiglu(x):
+    gate, up = x[..., ::2].clamp(max=7), x[..., 1::2].clamp(-7, 7)
+    return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+
+
+def channel_norm(x, weight, bias):
+    variance, mean = torch.var_mean(x.float(), 1, correction=0, keepdim=True)
+    return ((x - mean) * (variance + EPS).rsqrt() * weight + bias).to(x.dtype)
+
+
+def to_fp8(y, block=None):
+    runs = y.float().unflatten(-1, (-1, block or y.shape[-1]))
+    scale = runs.abs().amax(-1, keepdim=True) / 448
+    return (runs / scale).to(torch.float8_e4m3fn).flatten(-2), scale
+
+
+def gn_silu(x, weight, bias):
+    return functional.silu(functional.group_norm(x, GROUPS, weight, bias, EPS))
+
+
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def queries(x):
+    """The first third of each token's fused QKV projection."""
+    return torch.cat([x, x, x], 1)[:, : x.shape[1]]
+
+
+def with_weight(shape):
+    return shape, shape[-1:]
+
+
+def two_and_weight(shape):
+    return shape, shape, shape[-1:]
+
+
+def image(shape):
+    return shape, shape[1:2], shape[1:2]
+
+
+def alone(shape):
+    return (shape,)
+
+
+def our_gn_silu(x, weight, bias, pre_bias=None):
+    return nc.group_norm(x, GROUPS, weight, bias, eps=EPS, activation="silu", pre_bias=pre_bias)
+
+
+GN_SILU = Op(image, our_gn_silu, gn_silu, (2, 3))
+GN_TIME = Op(
+    lambda s: (*image(s), s[:2]),
+    our_gn_silu,
+    lambda x, w, b, t: gn_silu(x + t[..., None, None], w, b),
+    (2, 3),
+)
+GN_MODULATED = Op(
+    lambda s: (s, s[:2], s[:2]),
+    our_gn_silu,
+    lambda x, w, b: functional.silu(functional.group_norm(x, GROUPS) * w[..., None, None] + b[..., None, None]),
+    (2, 3),
+)
+OUR_RMS = Op(with_weight, nc.rms_norm, rms, (2, 3), liger("rms_norm", "LigerRMSNormFunction", EPS))
+OPS = {
+    "rms": OUR_RMS,
+    "rms_qkv": OUR_RMS._replace(layout=queries),
+    "add_rms": Op(two_and_weight, nc.add_rms_norm, add_rms, (4, 4), liger("fused_add_rms_norm", "LigerFusedAddRMSNormFunction", EPS)),
+    "layer": Op(
+        lambda s: (s, s[-1:], s[-1:]),
+        nc.layer_norm,
+        lambda x, w, b: functional.layer_norm(x, w.shape, w, b),
+        (2, 3),
+        liger("layer_norm", "LigerLayerNormFunction", 1e-5),
+    ),
+    "geglu": Op(alone, nc.geglu, geglu, (1.5, 2.5), liger("geglu", "LigerGELUMulFunction")),
+    "swiglu": Op(alone, nc.swiglu, swiglu, (1.5, 2.5), liger("swiglu", "LigerSiLUMulFunction")),
+    "gn_nchw": Op(
+        image,
+        lambda x, w, b: nc.group_norm(x, GROUPS, w, b, eps=EPS),
+        lambda x, w, b: functional.group_norm(x, GROUPS, w, b, EPS),
+        (2, 3),
+        lambda x, w, b: liger("group_norm", "LigerGroupNormFunction", len(w), GROUPS, EPS)(x, w, b),
+    ),
+    "gn_silu_nchw": GN_SILU,
+    "gn_silu_nhwc": GN_SILU._replace(layout=channels_last),
+    "gn_time_nchw": GN_TIME,
+    "gn_time_nhwc": GN_TIME._replace(layout=channels_last),
+    "gn_modulated_nchw": GN_MODULATED,
+    "gn_modulated_nhwc": GN_MODULATED._replace(layout=channels_last),
+    "per_head_qkv": Op(lambda s: (s, s[-2:]), nc.rms_norm, per_head, (2, 3), layout=queries),
+    "ada_layer": Op(
+        lambda s: (s, *[(s[0], 1, s[2])] * 2),
+        lambda x, w, b: nc.layer_norm(x, w, b, weight_offset=1),
+        lambda x, w, b: functional.layer_norm(x, x.shape[-1:]) * (1 + w) + b,
+        (2, 3),
+    ),
+    "channel_layer": Op(
+        lambda s: (s, *[(s[1], 1, 1)] * 2),
+        lambda x, w, b: nc.layer_norm(x, w, b, axis=1, eps=EPS),
+        channel_norm,
+        (2, 3),
+    ),
+    "rms_gate_after": Op(
+        two_and_weight,
+        lambda x, z, w: nc.rms_norm(x, w, gate=z),
+        lambda x, z, w: rms(x, w) * functional.silu(z),
+        (3, 5),
+    ),
+    "rms_gate_before": Op(
+        two_and_weight,
+        lambda x, z, w: nc.rms_norm(x, w, gate=z, gate_position="before"),
+        lambda x, z, w: rms(x * functional.silu(z), w),
+        (3, 5),
+    ),
+    "swiglu_clamped": Op(
+        alone,
+        lambda x: nc.swiglu(x, packing="interleaved", limit=7, alpha=1.702, up_offset=1),
+        clamped_swiglu,
+        (1.5, 2.5),
+    ),
+    "rms_fp8_row": Op(
+        with_weight,
+        lambda x, w: nc.rms_norm(x, w, quantize=nc.FP8()),
+        lambda x, w: to_fp8(rms(x, w)),
+        (1.5, None),
+    ),
+    "rms_fp8_block": Op(
+        with_weight,
+        lambda x, w: nc.rms_norm(x, w, quantize=nc.FP8(block=128)),
+        lambda x, w: to_fp8(rms(x, w), 128),
+        (1.5, None),
+    ),
+    "swiglu_fp8_row": Op(alone, lambda x: nc.swiglu(x, quantize=nc.FP8()), lambda x: to_fp8(swiglu(x)), (1.25, None)),
+    "swiglu_fp8_block": Op(
+        alone, lambda x: nc.swiglu(x, quantize=nc.FP8(block=128)), lambda x: to_fp8(swiglu(x), 128), (1.25, None)
+    ),
+}
+
+
+class Case(NamedTuple):
+    op: str
+    shape: str
+    dtype: str = "bfloat16"
+
+    @property
+    def sizes(self):
+        return tuple(map(int, self.shape.split("x")))
+
+    @property
+    def input_bytes(self):
+        return math.prod(self.sizes) * getattr(torch, self.dtype).itemsize
+
+
+def targets():
+    """Each row's published figures, by (case, pass)."""
+    with (Path(__file__).parent / "targets.csv").open() as file:
+        return {(Case(r["op"], r["shape"], r["dtype"]), r["pass"]): r for r in csv.DictReader(file)}
+
+
+def rows_of(op, widths, dtype="bfloat16"):
+    """About 128 MB of each width."""
+    elements = (1 << 27) // getattr(torch, dtype).itemsize
+    return [Case(op, f"{elements // width // 8 * 8}x{width}", dtype) for width in widths]
+
+
+def shapes_of(op, *shapes):
+    return [Case(op, shape) for shape in shapes]
+
+
+DIFFUSION = ("2x320x128x128", "2x960x64x64", "2x1280x32x32", "2x2560x8x8", "1x512x128x128", "1x256x512x512")
+SUITES = {
+    "targets": list(dict.fromkeys(case for case, _ in targets())),
+    "sweep": [
+        *rows_of("rms", (64, 256, 768, 1152, 2880, 3584, 7168, 11008, 32768, 65536, 262144)),
+        *rows_of("rms", (500, 2048), "float16"),
+        *rows_of("layer", (64, 1152, 3001, 12288), "float16"),
+        *rows_of("layer", (768, 8192, 32768), "float32"),
+        *rows_of("add_rms", (2880, 7168)),
+        *rows_of("swiglu", (6840, 22016)),
+        Case("rms_qkv", "16384x32x128"),
+        *shapes_of("gn_nchw", *DIFFUSION, "2x64x32x64x64", "8x256x57x75", "64x512x7x7"),
+        *shapes_of("gn_silu_nhwc", *DIFFUSION, "2x64x32x64x64", "8x256x57x75", "64x512x7x7"),
+        Case("gn_nchw", "8x320x64x64", "float32"),
+        Case("gn_silu_nhwc", "8x320x64x64", "float32"),
+    ],
+    "fusions": [
+        Case("per_head_qkv", "16384x32x128"),
+        Case("ada_layer", "4x4608x3072"),
+        Case("channel_layer", "128x192x56x56"),
+        Case("rms_gate_after", "524288x128"),
+        Case("rms_gate_before", "16384x5120"),
+        Case("swiglu_clamped", "16384x5760"),
+        *(Case(f"rms_fp8_{scale}", "8192x7168") for scale in ("row", "block")),
+        *(Case(f"swiglu_fp8_{scale}", "8192x28672") for scale in ("row", "block")),
+        *(
+            Case(f"gn_{option}_{layout}", "48x320x64x64")
+            for layout in ("nchw", "nhwc")
+            for option in ("silu", "time", "modulated")
+        ),
+    ],
+}

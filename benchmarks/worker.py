@@ -1,0 +1,53 @@
+"""One process: it prepares jobs beside the others, then measures them alone."""
+
+import traceback
+
+import torch
+
+
+def autotune_in_turn(gpu):
+    """torch.compile picks its kernels by timing them, which it cannot do on a shared card."""
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    choose = CachingAutotuner.autotune_to_one_config
+
+    def choose_alone(*args, **kwargs):
+        with gpu:
+            return choose(*args, **kwargs)
+
+    CachingAutotuner.autotune_to_one_config = choose_alone
+
+
+def work(jobs, taken, gpu, compiled, rows):
+    autotune_in_turn(gpu)
+    torch._dynamo.config.recompile_limit = 64
+    torch._functorch.config.donated_buffer = False  # a backward pass is replayed
+    torch.cuda.set_stream(torch.cuda.Stream())  # graphs are not captured on the default stream
+
+    def attempt(job, step):
+        try:
+            step()
+        except Exception:
+            print(f"{job} failed:\n{traceback.format_exc(limit=-4)}", flush=True)
+            rows.append({"suite": "failed", "job": str(job)})
+            return False
+        finally:
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+        return True
+
+    mine = []
+    try:
+        while True:
+            with taken.get_lock():
+                index, taken.value = taken.value, taken.value + 1
+            if index >= len(jobs):
+                break
+            mine += [index] * attempt(jobs[index], jobs[index].prepare)
+    finally:
+        compiled.wait()
+    with gpu:
+        for index in mine:
+            job = jobs[index]
+            attempt(job, lambda job=job, index=index: rows.extend([{**row, "order": index} for row in job.measure()]))
+    compiled.wait()  # a process that exits would disturb the one that is measuring

@@ -1,0 +1,124 @@
+"""What a call would do on a GPU, worked out without doing it."""
+
+import dataclasses
+import html
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from normcupy._cuda import driver
+from normcupy._cuda.device import H100
+from normcupy._dtypes import NUMPY_DTYPES
+from normcupy._fp8 import FP8
+from normcupy._frameworks import dispatch
+from normcupy._frameworks.base import Adapter, Outs
+from normcupy._layout import Spec
+from normcupy._ops.base import Names, Op, by_name
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One launch."""
+
+    kernel: str
+    blocks: int
+    threads: int
+    tiling: str
+
+
+@dataclasses.dataclass
+class Explanation:
+    """Prints as text, and shows as a table in a notebook."""
+
+    device: str
+    on_gpu: bool  # if not, the call would run on NumPy, and this is the plan for `device`
+    steps: list[Step] = dataclasses.field(default_factory=list)
+    bytes_moved: int = 0  # each input read once and each result written once
+    scratch_bytes: int = 0
+    copies: list[str] = dataclasses.field(default_factory=list)  # operands whose layout forces one
+
+    def _heading(self) -> str:
+        return f"On {self.device}" + ("" if self.on_gpu else " (host arrays themselves run on NumPy)")
+
+    def _totals(self) -> str:
+        copies = f"Copies forced by layout: {', '.join(self.copies) or 'none'}."
+        return f"Moves {self.bytes_moved:,} bytes, with {self.scratch_bytes:,} of scratch. {copies}"
+
+    def __repr__(self) -> str:
+        steps = [f"  {s.kernel}: {s.blocks} x {s.threads} threads; {s.tiling}" for s in self.steps]
+        return "\n".join([f"{self._heading()}:", *(steps or ["  no launch"]), self._totals()])
+
+    def _repr_html_(self) -> str:
+        def row(tag: str, cells: Sequence[Any]) -> str:
+            return f"<tr>{''.join(f'<{tag}>{html.escape(str(cell))}</{tag}>' for cell in cells)}</tr>"
+
+        header = row("th", [field.name for field in dataclasses.fields(Step)])
+        rows = "".join(row("td", dataclasses.astuple(step)) for step in self.steps)
+        caption = f"<caption>{html.escape(self._heading())}</caption>"
+        return f"<table>{caption}{header}{rows}</table><p>{html.escape(self._totals())}</p>"
+
+
+@dataclasses.dataclass
+class _Outline:
+    """Stands in for an array."""
+
+    spec: Spec
+    ordinal: int | None
+    explanation: Explanation
+
+    shape = property(lambda self: self.spec.shape)
+    ndim = property(lambda self: self.spec.ndim)
+    dtype = property(lambda self: NUMPY_DTYPES[self.spec.dtype])
+
+
+def _stored_bytes(spec: Spec) -> int:
+    distinct = (n if stride or not n else 1 for n, stride in zip(spec.shape, spec.strides, strict=True))
+    return math.prod(distinct) * spec.itemsize
+
+
+class _OutlineAdapter(Adapter):
+    takes_any_array = True
+
+    def call(
+        self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
+    ) -> list[Any]:
+        given = by_name(op.slots, (*arrays, *(outs or ())))
+        explanation = next(a.explanation for a in given.values() if isinstance(a, _Outline))
+        outlines = {name: _outline(name, array, explanation) for name, array in given.items()}
+        specs = {name: outline.spec for name, outline in outlines.items()}
+        specs |= {name: r.spec() for name, r in op.fresh_results(specs, options, wanted).items()}
+        ordinal = outlines["x"].ordinal
+        device = H100 if ordinal is None else driver.device_facts(ordinal)
+        plan = op.plan(specs, options, device)
+
+        explanation.device, explanation.on_gpu = device.name, ordinal is not None
+        explanation.steps += [Step(s.kernel.name, s.blocks, s.threads, s.summary) for s in plan.launches]
+        explanation.bytes_moved += sum(map(_stored_bytes, specs.values()))
+        explanation.scratch_bytes = max(explanation.scratch_bytes, plan.scratch_bytes)
+        explanation.copies += plan.copied
+        return [_Outline(specs[n], ordinal, explanation) if n in specs else None for n in op.outputs]
+
+
+def _outline(name: str, value: Any, explanation: Explanation) -> Any:
+    if isinstance(value, FP8):
+        return dataclasses.replace(value, scale=_outline("scale", value.scale, explanation))
+    if isinstance(value, type) or not hasattr(value, "__dlpack__"):
+        return value
+    return _Outline(*dispatch.adapter_for(name, value).layout(name, value), explanation)
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanation:
+    """Shows the kernels that `fn(*args, **options)` would launch, and runs none.
+
+    `fn` is one of normcupy's functions, or a function that only chains them. For host arrays the
+    plan is an H100's.
+    """
+    explanation = Explanation(H100.name, on_gpu=False)
+    fn(
+        *(_outline(f"argument {i + 1}", value, explanation) for i, value in enumerate(args)),
+        **{name: _outline(name, value, explanation) for name, value in options.items()},
+    )
+    return explanation
+
+
+dispatch.register(_Outline, _OutlineAdapter())

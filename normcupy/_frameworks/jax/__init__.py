@@ -1,0 +1,5 @@
+"""JAX arrays and tracers."""
+
+from normcupy._frameworks.jax.adapter import ADAPTER
+
+__all__ = ["ADAPTER"]

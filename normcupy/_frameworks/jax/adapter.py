@@ -1,0 +1,125 @@
+"""Gives each op its rules for jit, grad and vmap."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+from normcupy._frameworks import dlpack
+from normcupy._frameworks.base import Adapter, Outs, lost_gradient, not_writable
+from normcupy._frameworks.jax import sharding
+from normcupy._frameworks.jax.custom_call import Request, dense_spec
+from normcupy._layout import Spec
+from normcupy._ops.base import OUT_ARGUMENTS, Arrays, Names, Op, by_name
+
+
+def _mappable(request: Request) -> Callable[..., tuple[Any, ...]]:
+    """Under vmap it is still one call, with one more batch axis on every array."""
+    call = jax.custom_batching.custom_vmap(lambda *arrays: sharding.partitioned(request, *arrays))
+
+    @call.def_vmap
+    def stack(size: int, mapped: Sequence[bool], *arrays: Any) -> tuple[Any, ...]:
+        stacked = [
+            array if is_mapped else jnp.broadcast_to(array, (size, *array.shape))
+            for array, is_mapped in zip(arrays, mapped, strict=True)
+        ]
+        options = request.options._replace(batch=request.options.batch + 1)
+        results = _mappable(request._replace(options=options))(*stacked)
+        return results, (True,) * len(results)
+
+    return call
+
+
+def _run(op: Op, inputs: Arrays, options: Any, wanted: Names) -> Arrays:
+    """A call from within a derivative."""
+    inputs = by_name(op.inputs, [inputs.get(name) for name in op.inputs])  # x first
+    request = Request(op, tuple(inputs), options, wanted)
+    call = jax.custom_jvp(_mappable(request))
+
+    @call.defjvp
+    def refuse(*_: Any) -> Any:
+        raise NotImplementedError("normcupy's ops have no second derivative")
+
+    arrays = tuple(inputs.values())
+    return by_name(tuple(request.results(arrays)), call(*arrays))
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Static:
+    options: Any
+    results: Names
+    needed: Names
+    dtypes: tuple[Any, ...]
+
+
+def _differentiable(request: Request) -> Callable[..., tuple[Any, ...]]:
+    op, names, options, wanted = request
+    call = jax.custom_vjp(lambda *arrays: _mappable(request)(*arrays))
+
+    def forward(*primals: Any) -> tuple[Any, Any]:
+        op.check_differentiable(options, has_outs=False)
+        arrays = [primal.value for primal in primals]
+        inputs, visible = by_name(names, arrays), tuple(request.results(arrays))
+        results = _run(op, inputs, options, wanted or op.statistics)
+        kept, kept_options = op.keep(inputs, results, options)
+        needed = tuple(name for name, primal in zip(names, primals, strict=True) if primal.perturbed)
+        static = _Static(kept_options, visible, needed, tuple(array.dtype for array in arrays))
+        return tuple(results[name] for name in visible), (kept, static)
+
+    def backward(saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+        kept, static = saved
+        present = [None if isinstance(each, SymbolicZero) else each for each in cotangents]
+        found = op.pull_back(_run, kept, static.options, by_name(static.results, present), static.needed)
+        return tuple(
+            found[name].astype(dtype) if name in found else None
+            for name, dtype in zip(names, static.dtypes, strict=True)
+        )
+
+    call.defvjp(forward, backward, symbolic_zeros=True)
+    return lambda *arrays: call(*sharding.vary_like(arrays, arrays))
+
+
+@functools.lru_cache(256)
+def _jitted(request: Request) -> Callable[..., dict[str, Any]]:
+    def call(*arrays: Any) -> dict[str, Any]:
+        names = tuple(request.results(arrays))
+        return by_name(names, sharding.over_explicit_mesh(request, _differentiable(request), arrays))
+
+    call.__name__ = f"normcupy_{request.op.name}"
+    return jax.jit(call)
+
+
+class JaxAdapter(Adapter):
+    def call(
+        self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
+    ) -> list[Any]:
+        for name in by_name(op.outputs, outs or ()):
+            raise not_writable(OUT_ARGUMENTS[name], "given with a JAX x, whose arrays are immutable")
+        inputs = by_name(op.inputs, arrays)
+        results = _jitted(Request(op, tuple(inputs), options, wanted))(*inputs.values())
+        return [results.get(name) for name in op.outputs]
+
+    def lend(self, name: str, array: Any, writing: bool) -> Any:
+        if writing:
+            raise not_writable(name, "a JAX array, which is immutable")
+        if isinstance(array, jax.core.Tracer):
+            raise lost_gradient(name, "JAX")
+        return dlpack.view(name, array)
+
+    def adopt(self, name: str, array: Any) -> Any:
+        """A NumPy array is a constant with no device, as it is everywhere in JAX."""
+        return array if isinstance(array, np.ndarray) else jnp.from_dlpack(array)
+
+    def layout(self, name: str, array: Any) -> tuple[Spec, int | None]:
+        devices = () if isinstance(array, jax.core.Tracer) else array.devices()
+        gpus = (device.local_hardware_id for device in devices if device.platform == "gpu")
+        return dense_spec(array), next(gpus, None)
+
+
+ADAPTER = JaxAdapter()

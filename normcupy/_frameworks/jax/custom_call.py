@@ -1,0 +1,109 @@
+"""An op as one XLA custom call, and the handlers that carry it out on XLA's buffers.
+
+Compiled programs are cached across processes, so the call's one attribute describes it in full.
+"""
+
+import contextlib
+import ctypes
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from normcupy._cuda import driver, launch
+from normcupy._dtypes import ITEMSIZE, NUMPY_DTYPES, dtype_name
+from normcupy._frameworks.gpu import BoundedCache
+from normcupy._frameworks.jax import ffi
+from normcupy._layout import Result, Spec, alignment_of, dense_strides
+from normcupy._ops import OPS
+from normcupy._ops.base import Names, Op
+
+_TARGET = "normcupy"
+
+
+class Request(NamedTuple):
+    """All that is fixed about a call but its arrays' shapes and dtypes."""
+
+    op: Op
+    inputs: Names
+    options: Any
+    wanted: Names
+
+    def results(self, arrays: Sequence[Any]) -> dict[str, Result]:
+        specs = {name: dense_spec(array) for name, array in zip(self.inputs, arrays, strict=True)}
+        return self.op.results(specs, self.options, self.wanted)
+
+
+def dense_spec(array: Any) -> Spec:
+    return Spec(tuple(array.shape), dense_strides(array.shape), dtype_name(array.dtype))
+
+
+def _scratch_bytes(op: Op, specs: dict[str, Spec], options: Any) -> int:
+    """Enough for any GPU here: where the program will run is not known while it is traced."""
+    # With no GPU none is needed; with no CuPy, the handler will say what to install.
+    with contextlib.suppress(RuntimeError, ImportError):
+        cards = {driver.device_facts(d.local_hardware_id) for d in jax.local_devices(backend="cuda")}
+        return max(op.plan(specs, options, card).scratch_bytes for card in cards)
+    return 0
+
+
+def emit(request: Request, *arrays: Any) -> tuple[Any, ...]:
+    op, inputs, options, wanted = request
+    results = request.results(arrays)
+    types = [
+        jax.ShapeDtypeStruct(r.shape, jax.dtypes.canonicalize_dtype(NUMPY_DTYPES[r.dtype]))
+        for r in results.values()
+    ]
+    if arrays[0].size == 0:  # XLA cannot capture a call that launches nothing
+        fills = zip(types, results.values(), strict=True)
+        return tuple(jnp.full(kind.shape, result.fill, kind.dtype) for kind, result in fills)
+    specs = dict(zip((*inputs, *results), map(dense_spec, (*arrays, *types)), strict=True))
+    if scratch := _scratch_bytes(op, specs, options):
+        types.append(jax.ShapeDtypeStruct((scratch,), np.uint8))
+    text = f"{op.name} {','.join(specs)} {op.encode(options, wanted)}"
+    return tuple(jax.ffi.ffi_call(_TARGET, types)(*arrays, call=text)[: len(results)])
+
+
+@functools.lru_cache(1024)
+def _parse(text: str) -> tuple[Op, list[str], Any]:
+    name, operands, options = text.split(" ", 2)
+    return OPS[name], operands.split(","), OPS[name].decode(options)[0]
+
+
+def _run_on_host(call: ffi.Call) -> None:
+    op, names, options = _parse(call.text)
+    views = {}
+    for name, (address, shape, dtype) in zip(names, call.buffers, strict=False):
+        memory = (ctypes.c_char * (math.prod(shape) * ITEMSIZE[dtype])).from_address(address)
+        views[name] = np.frombuffer(memory, NUMPY_DTYPES[dtype]).reshape(shape)
+    op.run_on_host(views, options)
+
+
+_programs = BoundedCache()
+
+
+def _run_on_gpu(call: ffi.Call) -> None:
+    op, names, options = _parse(call.text)
+    ordinal = call.ordinal()
+    key = (call.text, ordinal, *((b.shape, b.dtype, alignment_of(b.address)) for b in call.buffers))
+    program = _programs.get(key)
+    if program is None:
+        specs = {
+            name: Spec(shape, dense_strides(shape), dtype, alignment_of(address))
+            for name, (address, shape, dtype) in zip(names, call.buffers, strict=False)
+        }
+        plan = op.plan(specs, options, driver.device_facts(ordinal))
+        if plan.scratch_bytes > sum(scratch.shape[0] for scratch in call.buffers[len(names) :]):
+            raise RuntimeError("this program was traced for another GPU; trace it again here")
+        program = launch.load(plan, len(names) + 1, ordinal, options.dependent_launch)
+        _programs.add(key, program)
+    program([*(buffer.address for buffer in call.buffers), 0][: len(names) + 1], call.stream())
+
+
+_HANDLERS = {"cpu": ffi.handler(_run_on_host), "CUDA": ffi.handler(_run_on_gpu)}
+for _platform, _handler in _HANDLERS.items():
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(_handler), platform=_platform)

@@ -1,0 +1,104 @@
+"""Runs an op on each device's own shard, under each of JAX's three ways of sharding."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import NamedSharding, PartitionSpec
+
+from normcupy._frameworks.jax.custom_call import Request, emit
+
+Labels = list[tuple[int | None, ...]]
+
+
+def _labels(request: Request, arrays: Sequence[Any]) -> tuple[Labels, Labels]:
+    operands = dict(zip(request.inputs, arrays, strict=True)) | request.results(arrays)
+    shapes = {name: tuple(operand.shape) for name, operand in operands.items()}
+    labels = list(request.op.shard_labels(shapes, request.options).values())
+    return labels[: len(arrays)], labels[len(arrays) :]
+
+
+def _specs(labels: Labels, x_spec: Any) -> tuple[PartitionSpec, ...]:
+    """Operands are cut as x is along its independent axes, and are whole along the others."""
+    cuts = dict(enumerate(x_spec))
+    return tuple(PartitionSpec(*(cuts.get(label) for label in each)) for each in labels)  # type: ignore[arg-type]
+
+
+def _mesh_axes(spec: Any) -> set[Any]:
+    return {axis for cut in spec if cut for axis in (cut if isinstance(cut, tuple) else (cut,))}
+
+
+def _varying(array: Any) -> set[Any]:
+    return set(jax.typeof(array).manual_axis_type.varying)
+
+
+def vary_like(arrays: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, ...]:
+    """Inside shard_map, marks arrays as differing between devices wherever an input does."""
+    axes = set().union(*map(_varying, inputs))
+    missing = [tuple(sorted(axes - _varying(array), key=str)) for array in arrays]
+    return tuple(
+        jax.lax.pcast(array, names, to="varying") if names else array
+        for array, names in zip(arrays, missing, strict=True)
+    )
+
+
+def over_explicit_mesh(request: Request, function: Callable[..., Any], arrays: Sequence[Any]) -> Any:
+    """Where the arrays' types say how they are sharded, that becomes a shard_map."""
+    shardings = [jax.typeof(array).sharding for array in arrays]
+    mesh = next((s.mesh for s in shardings if _mesh_axes(s.spec)), None)
+    if mesh is None:
+        return function(*arrays)
+    in_specs, out_specs = (_specs(side, shardings[0].spec) for side in _labels(request, arrays))
+    placed = [
+        jax.sharding.reshard(array, NamedSharding(mesh, spec))
+        for array, spec in zip(arrays, in_specs, strict=True)
+    ]
+    return jax.shard_map(
+        lambda *shards: _summed(request, function(*shards), shards, in_specs, out_specs),
+        mesh=mesh,
+        in_specs=in_specs,
+        out_specs=out_specs,
+        axis_names=set(mesh.explicit_axes),
+    )(*placed)
+
+
+def _summed(request: Request, results: Any, shards: Any, in_specs: Any, out_specs: Any) -> tuple[Any, ...]:
+    """Completes the results that each device holds a partial sum of, or a copy of."""
+    complete = []
+    for name, result, spec in zip(request.results(shards), results, out_specs, strict=True):
+        if lacking := tuple(sorted(_mesh_axes(in_specs[0]) - _mesh_axes(spec), key=str)):
+            result = (jax.lax.psum if name in request.op.sums else jax.lax.pmax)(result, lacking)
+        complete.append(result)
+    return tuple(complete)
+
+
+def partitioned(request: Request, *arrays: Any) -> tuple[Any, ...]:
+    """The custom call, with a rule that keeps the compiler from gathering its operands."""
+    # Inside shard_map JAX cannot apply such a rule, so axes left automatic there are gathered.
+    if arrays[0].size == 0 or jax.sharding.get_abstract_mesh().manual_axes:
+        return vary_like(emit(request, *arrays), arrays)
+    inputs, results = _labels(request, arrays)
+
+    def partition(mesh: Any, arguments: Any, _: Any) -> tuple[Any, ...]:
+        in_specs, out_specs = (_specs(side, arguments[0].sharding.spec) for side in (inputs, results))
+        shardings = (tuple(NamedSharding(mesh, s) for s in side) for side in (out_specs, in_specs))
+
+        def on_shards(*shards: Any) -> tuple[Any, ...]:
+            return _summed(request, emit(request, *shards), shards, in_specs, out_specs)
+
+        return mesh, on_shards, *shardings
+
+    def infer(mesh: Any, arguments: Any, shapes: Any) -> Any:
+        return partition(mesh, arguments, shapes)[2]
+
+    def factors(side: Labels, prefix: str) -> str:
+        return ", ".join(
+            " ".join(f"{prefix}{i}_{a}" if label is None else f"x{label}" for a, label in enumerate(each))
+            for i, each in enumerate(side)
+        )
+
+    call = custom_partitioning(lambda *operands: emit(request, *operands))
+    rule = f"{factors(inputs, 'in')} -> {factors(results, 'out')}"
+    call.def_partition(partition, infer, sharding_rule=rule)
+    return tuple(call(*arrays))

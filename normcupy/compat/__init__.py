@@ -1,0 +1,1 @@
+"""Other libraries' names and defaults, for any framework's arrays."""

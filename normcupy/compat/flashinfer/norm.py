@@ -1,0 +1,98 @@
+"""FlashInfer's norms, over the last axis."""
+
+from typing import Any
+
+from normcupy import _fp8
+from normcupy._dtypes import dtype_name
+from normcupy._frameworks.dispatch import call
+from normcupy._ops import ROW_NORM
+from normcupy.norms import _required, layer_norm
+
+__all__ = [
+    "fused_add_rmsnorm",
+    "fused_add_rmsnorm_quant",
+    "gemma_fused_add_rmsnorm",
+    "gemma_rmsnorm",
+    "layernorm",
+    "rmsnorm",
+    "rmsnorm_quant",
+]
+
+
+def _rms(
+    input: Any,
+    residual: Any,
+    weight: Any,
+    eps: float,
+    offset: float,
+    out: Any,
+    enable_pdl: bool | None,
+    scale: Any = None,
+    fp8: tuple[Any, ...] = (None, None, None),
+) -> Any:
+    """The residual, if there is one, becomes the sum."""
+    dependent = enable_pdl is None or bool(enable_pdl)
+    arguments = (False, -1, eps, offset, "once", "after", None, *fp8, dependent)
+    outs = None if out is None else (out, residual)
+    return call(ROW_NORM, (input, residual, weight, None, None, scale), arguments, outs)[0]
+
+
+def _quantizing(out: Any, scale: Any) -> tuple[Any, tuple[Any, ...]]:
+    for name, argument in (("out", out), ("scale", scale)):
+        if argument is None:
+            raise TypeError(f"{name} is None; it is required")
+    is_e5m2 = hasattr(out, "dtype") and dtype_name(out.dtype) == "float8_e5m2"
+    return _fp8.split(_fp8.FP8("e5m2" if is_e5m2 else "e4m3", scale))
+
+
+def rmsnorm(
+    input: Any, weight: Any, eps: float = 1e-6, out: Any = None, enable_pdl: bool | None = None
+) -> Any:
+    """Returns RMSNorm(input) * weight."""
+    return _rms(input, None, weight, eps, 0.0, out, enable_pdl)
+
+
+def gemma_rmsnorm(
+    input: Any, weight: Any, eps: float = 1e-6, out: Any = None, enable_pdl: bool | None = None
+) -> Any:
+    """Returns RMSNorm(input) * (1 + weight)."""
+    return _rms(input, None, weight, eps, 1.0, out, enable_pdl)
+
+
+def fused_add_rmsnorm(
+    input: Any, residual: Any, weight: Any, eps: float = 1e-6, enable_pdl: bool | None = None
+) -> None:
+    """In place: `residual` becomes input + residual, and `input` the norm of that."""
+    _rms(input, _required(residual), weight, eps, 0.0, input, enable_pdl)
+
+
+def gemma_fused_add_rmsnorm(
+    input: Any, residual: Any, weight: Any, eps: float = 1e-6, enable_pdl: bool | None = None
+) -> None:
+    """`fused_add_rmsnorm` with 1 + weight."""
+    _rms(input, _required(residual), weight, eps, 1.0, input, enable_pdl)
+
+
+def layernorm(input: Any, gemma: Any, beta: Any, eps: float = 1e-6) -> Any:
+    """Returns LayerNorm(input) * gemma + beta."""
+    return layer_norm(input, gemma, beta, eps=eps)
+
+
+def rmsnorm_quant(
+    out: Any, input: Any, weight: Any, scale: Any, eps: float = 1e-6, enable_pdl: bool | None = None
+) -> None:
+    """Writes `rmsnorm(input) / scale` to `out`, in its FP8 dtype (e4m3 if that is uint8)."""
+    _rms(input, None, weight, eps, 0.0, out, enable_pdl, *_quantizing(out, scale))
+
+
+def fused_add_rmsnorm_quant(
+    out: Any,
+    input: Any,
+    residual: Any,
+    weight: Any,
+    scale: Any,
+    eps: float = 1e-6,
+    enable_pdl: bool | None = None,
+) -> None:
+    """`residual` becomes input + residual, and `out` gets `rmsnorm_quant` of that."""
+    _rms(input, _required(residual), weight, eps, 0.0, out, enable_pdl, *_quantizing(out, scale))

@@ -1,0 +1,14 @@
+"""torch modules, and `patch` for the models that you already have.
+
+Importing this registers the `normcupy::` operators, which loading an exported program needs.
+"""
+
+from normcupy._frameworks.torch import library as _library  # noqa: F401
+from normcupy.torch._modules import GeGLU, GroupNorm, LayerNorm, RMSNorm, SwiGLU
+from normcupy.torch._patch import PatchReport, patch, unpatch
+
+__all__ = ["GeGLU", "GroupNorm", "LayerNorm", "PatchReport", "RMSNorm", "SwiGLU", "patch", "unpatch"]
+
+# A pickle names a class by its module, and only this name is promised to stay.
+for _class in (GeGLU, GroupNorm, LayerNorm, PatchReport, RMSNorm, SwiGLU):
+    _class.__module__ = __name__

@@ -1,0 +1,101 @@
+"""Modules with the constructors, state dicts and result dtypes of torch.nn's."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from normcupy import activations, norms
+from normcupy._options import trailing_axes
+
+# Which of its norms torch's autocast runs in float32, by device. It varies with torch's version.
+WIDENED_BY_AUTOCAST = frozenset(
+    (name, device)
+    for name in ("rms_norm", "layer_norm", "group_norm")
+    for device in ("cpu", "cuda")
+    if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", f"Autocast{device.upper()}")
+)
+
+
+def result_dtype(name: str, x: torch.Tensor) -> torch.dtype:
+    """What torch's function of that name would return."""
+    device = "cuda" if x.is_cuda else "cpu"
+    widened = torch.is_autocast_enabled(device) and (name, device) in WIDENED_BY_AUTOCAST
+    return torch.float32 if widened and x.dtype != torch.float64 else x.dtype
+
+
+def rms_forward(module: Any, input: torch.Tensor) -> Any:
+    eps = module.eps
+    if eps is None:
+        eps = torch.finfo(torch.float64 if input.dtype == torch.float64 else torch.float32).eps
+    axis = trailing_axes(input.shape, module.normalized_shape)
+    dtype = result_dtype("rms_norm", input)
+    return norms.rms_norm(input, module.weight, axis=axis, eps=eps, dtype=dtype)
+
+
+def layer_forward(module: Any, input: torch.Tensor) -> Any:
+    axis = trailing_axes(input.shape, module.normalized_shape)
+    dtype = result_dtype("layer_norm", input)
+    return norms.layer_norm(input, module.weight, module.bias, axis=axis, eps=module.eps, dtype=dtype)
+
+
+def group_forward(module: Any, input: torch.Tensor, **options: Any) -> Any:
+    options = {"weight": module.weight, "bias": module.bias, **options}
+    dtype = result_dtype("group_norm", input)
+    return norms.group_norm(input, module.num_groups, eps=module.eps, dtype=dtype, **options)
+
+
+class RMSNorm(nn.RMSNorm):
+    """`torch.nn.RMSNorm` on normcupy's kernels."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return rms_forward(self, x)
+
+
+class LayerNorm(nn.LayerNorm):
+    """`torch.nn.LayerNorm` on normcupy's kernels."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return layer_forward(self, input)
+
+
+class GroupNorm(nn.GroupNorm):
+    """`torch.nn.GroupNorm` on normcupy's kernels, with `group_norm`'s `activation` as an option."""
+
+    def __init__(self, *args: Any, activation: str | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.activation = activation
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return group_forward(self, input, activation=self.activation)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (f", activation={self.activation}" if self.activation else "")
+
+
+class GeGLU(nn.Module):
+    """`geglu`, of one packed tensor or of the gate and up."""
+
+    def __init__(self, approximate: Any = "tanh", packing: Any = "gate_up") -> None:
+        super().__init__()
+        self.approximate, self.packing = approximate, packing
+
+    def forward(self, x: torch.Tensor, up: torch.Tensor | None = None) -> torch.Tensor:
+        return activations.geglu(x, up, approximate=self.approximate, packing=self.packing)
+
+    def extra_repr(self) -> str:
+        return f"approximate={self.approximate}, packing={self.packing}"
+
+
+class SwiGLU(nn.Module):
+    """`swiglu`, of one packed tensor or of the gate and up."""
+
+    def __init__(self, packing: Any = "gate_up") -> None:
+        super().__init__()
+        self.packing = packing
+
+    def forward(self, x: torch.Tensor, up: torch.Tensor | None = None) -> torch.Tensor:
+        return activations.swiglu(x, up, packing=self.packing)
+
+    def extra_repr(self) -> str:
+        return f"packing={self.packing}"

@@ -1,0 +1,55 @@
+"""Plans for real cards, made with no card and no memory."""
+
+from normcupy._cuda.device import H100, Device
+from normcupy._layout import Spec, dense_strides
+from normcupy._ops import GATED, GROUP_NORM, ROW_NORM
+
+CARDS = {
+    75: Device("T4", 75, 40, 64 << 10, 4 << 20, 1),
+    80: Device("A100", 80, 108, 163 << 10, 40 << 20, 1),
+    89: Device("RTX 4090", 89, 128, 99 << 10, 72 << 20, 1),
+    90: H100,
+    100: Device("B200", 100, 148, 227 << 10, 126 << 20, 16),
+    120: Device("RTX 5090", 120, 170, 99 << 10, 96 << 20, 8),
+}
+
+
+def spec(shape, dtype="bfloat16", order=None):
+    return Spec(tuple(shape), dense_strides(shape, order), dtype)
+
+
+def both_passes(op, inputs, options, card):
+    """The forward plan, and the backward one with every gradient unless the result is FP8."""
+    plans = []
+
+    def run(op, inputs, options, wanted):
+        results = {name: result.spec() for name, result in op.results(inputs, options, wanted).items()}
+        plans.append(op.plan(inputs | results, options, card))
+        return results
+
+    results = run(op, inputs, options, op.statistics)
+    if not getattr(options, "fp8", None):
+        op.pull_back(run, *op.keep(inputs, results, options), results, list(inputs))
+    return plans
+
+
+def row_norm(card, shape, dtype="bfloat16", like_x=(), weight=None, **options):
+    inputs = dict.fromkeys(("x", *like_x), spec(shape, dtype))
+    parameters = ("weight", "bias") if options.get("centered") else ("weight",)
+    inputs |= dict.fromkeys(parameters, spec(weight or shape[-1:], dtype))
+    return both_passes(ROW_NORM, inputs, ROW_NORM.options_type(**options), card)
+
+
+def group_norm(card, shape, dtype="bfloat16", channels_last=False, pre_bias=False, groups=32, **options):
+    order = (0, *range(2, len(shape)), 1) if channels_last else None
+    inputs = {"x": spec(shape, dtype, order)} | dict.fromkeys(("weight", "bias"), spec(shape[1:2], dtype))
+    inputs |= {"pre_bias": spec(shape[:2], dtype)} if pre_bias else {}
+    return both_passes(GROUP_NORM, inputs, GROUP_NORM.options_type(groups, **options), card)
+
+
+def gated(card, shape, dtype="bfloat16", **options):
+    return both_passes(GATED, {"x": spec(shape, dtype)}, GATED.options_type(**options), card)
+
+
+def launches(plans):
+    return [launch for plan in plans for launch in plan.launches]

@@ -1,0 +1,64 @@
+"""Runs every tier once on a GPU, for compute-sanitizer to watch: `make sanitize`.
+
+It checks no values, which the tests do. Each array has an allocation of its own, so that an access
+past its end is noticed.
+"""
+
+import subprocess
+import sys
+
+import numpy as np
+
+TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
+
+
+def every_tier():
+    import cupy
+
+    import normcupy as nc
+
+    cupy.cuda.set_allocator(None)
+
+    def random(*shape):
+        return cupy.asarray(np.random.default_rng(0).normal(size=shape).astype("float16"))
+
+    def both_passes(function, *arrays):
+        y, pullback = nc.vjp(function, *arrays)
+        pullback(y)
+
+    for rows, width in ((70, 64), (600, 1032), (5, 4095), (150, 16392), (2, 270_000)):
+        x, weight = random(rows, width), random(width)
+        both_passes(nc.add_layer_norm, x, random(rows, width), weight, random(width))
+        nc.rms_norm(x, weight, quantize=nc.FP8())
+    both_passes(lambda x, w: nc.layer_norm(x, w, axis=1), random(3, 96, 49), random(96, 1))
+    both_passes(lambda x, w: nc.rms_norm(x, w, gate=x), random(40, 3, 64), random(3, 64))
+    both_passes(lambda x: nc.rms_norm(x.transpose(0, 2, 1), axis=(1, 2)), random(4, 6, 10))
+    for block in (128, 96):
+        nc.rms_norm(random(5, 384), quantize=nc.FP8(block=block))
+    for packing in ("gate_up", "interleaved"):
+        both_passes(lambda x, packing=packing: nc.swiglu(x, packing=packing), random(5, 222))
+    nc.swiglu(random(2, 80_000), quantize=nc.FP8())
+    # One block, a cluster with loose ends, and the cooperative grid, in each layout.
+    for samples, channels, positions in ((2, 16, 24), (2, 64, 1021), (1, 16, 70_001)):
+        for axis, shape in ((1, (samples, channels, positions)), (-1, (samples, positions, channels))):
+            both_passes(
+                lambda x, w, t, axis=axis: nc.group_norm(x, 2, w, pre_bias=t, channel_axis=axis, activation="silu"),
+                *(random(*shape), random(channels), random(samples, channels)),
+            )
+    cupy.cuda.Device().synchronize()
+
+
+def under_every_tool():
+    subprocess.run([sys.executable, __file__, "--plain"], check=True)  # compiles, once for all
+    command = ["compute-sanitizer", "--error-exitcode=1", "--print-limit=5", "--report-api-errors=no"]
+    runs = [
+        subprocess.Popen([*command, f"--tool={tool}", sys.executable, __file__, "--plain"], stdout=subprocess.PIPE, text=True)
+        for tool in TOOLS
+    ]
+    for tool, run in zip(TOOLS, runs, strict=True):
+        print(f"{tool}:\n{run.communicate()[0]}", flush=True)
+    return any(run.returncode for run in runs)
+
+
+if __name__ == "__main__":
+    sys.exit(every_tier() if "--plain" in sys.argv else under_every_tool())

@@ -1,0 +1,177 @@
+import pickle
+
+import numpy as np
+import oracle
+import pytest
+import torch
+from checks import BF16, F32, F64, as_double, assert_close, normal, same_bits
+
+import normcupy as nc
+
+# a is (3, 4) and positive, b is (4,), c is (2, 4, 3). Each runs on our traced values and on torch's.
+EXPRESSIONS = [
+    "a + b - (b - 2) * a / (3 + a) - 1 / a",
+    "-(a**2) + a**b + 2**b + a**0",
+    "a @ c",
+    "c @ a",
+    "b @ c + a @ b + b @ b",
+    "a[1:, ::-1][None] if xp is not torch else a[1:].flip(1)[None]",
+    "a[rows] * b[2]",
+    "a[rows, rows]",
+    "a.T.reshape(2, -1) * c.reshape((4, 6))[:2]",
+    "c.transpose(2, 0, 1) if xp is not torch else c.permute(2, 0, 1)",
+    "c.sum(1) + c.mean((0, 2), keepdims=True).sum() + a.mean()",
+    "c.max(1) + a.max() if xp is not torch else c.amax(1) + a.max()",
+    "xp.exp(b) * xp.log(a)",
+    "(plain * a + plain) / plain - plain + (plain @ c).sum()",
+]
+
+
+@pytest.mark.parametrize("expression", EXPRESSIONS)
+def test_arithmetic_matches_torch(real_backend, expression):
+    host = {"a": np.exp(normal((3, 4), F64)), "b": normal(4, F64), "c": normal((2, 4, 3), F64)}
+    constants = {"rows": np.array([2, 0, 2, 2]), "plain": normal((3, 4), F64, seed=1)}
+    placed = {key: real_backend.put(array) for key, array in constants.items()}
+    xp = __import__("cupy") if real_backend.name == "gpu" else np
+    y, pullback = nc.vjp(
+        lambda traced: eval(expression, {"xp": xp, "torch": torch} | placed | traced),
+        {key: real_backend.put(array) for key, array in host.items()},
+    )
+    leaves = {key: as_double(array).requires_grad_() for key, array in host.items()}
+    expected = eval(expression, {"xp": torch, "torch": torch} | leaves | {k: torch.tensor(v) for k, v in constants.items()})
+    dy = normal(y.shape, F64, seed=2)
+    expected.backward(as_double(dy))
+    assert_close(real_backend.get(y), expected)
+    for key, gradient in pullback(real_backend.put(dy))[0].items():
+        wanted = torch.zeros_like(leaves[key]) if leaves[key].grad is None else leaves[key].grad
+        assert_close(real_backend.get(gradient), wanted)
+
+
+def test_gradients_have_their_arguments_dtypes(real_backend):
+    x, weight = real_backend.put(normal((300, 8), BF16)), real_backend.put(normal((8, 8), BF16))
+
+    def loss(x, weight):
+        hidden = nc.rms_norm(x * 2.0 @ weight)
+        assert hidden.dtype == BF16
+        return hidden.astype(F32).max(-1).mean() + x.sum()
+
+    assert [g.dtype for g in nc.grad(loss, (0, 1))(x, weight)] == [BF16, BF16]
+
+
+def test_one_input_used_twice_and_a_pullback_called_twice(real_backend):
+    host, host_dy = normal((4, 16)), normal((4, 16), seed=1)
+    e, dy = real_backend.put(host), real_backend.put(host_dy)
+    _, pullback = nc.vjp(lambda e: e + nc.rms_norm(nc.swiglu(e, e)), e)
+    first, second = (real_backend.get(pullback(dy)[0]) for _ in range(2))
+    leaf = as_double(host).requires_grad_()
+    hidden = oracle.gated(leaf, leaf, activation="silu")[0]
+    (leaf + oracle.row_norm(hidden, centered=False, eps=1e-6)[0]).backward(as_double(host_dy))
+    assert_close(first, leaf.grad)
+    assert same_bits(first, second)
+    assert same_bits(real_backend.get(e), host)
+    assert same_bits(real_backend.get(dy), host_dy)
+
+
+def test_results_and_gradients_can_be_changed_in_place():
+    x, residual, dy = (normal((4, 16), seed=seed) for seed in range(3))
+    (_, total), pullback = nc.vjp(nc.add_rms_norm, x, residual)
+    before = pullback((dy, None))[0]
+    total += 1
+    dx, dresidual = pullback((dy, None))
+    assert same_bits(dx, before)
+    assert not np.shares_memory(dx, dresidual)
+    assert not any(np.shares_memory(g, dy) for g in pullback((None, dy)))
+    assert nc.grad(lambda x: x.sum())(x).flags.writeable
+
+
+def test_grad_with_containers_argnums_and_aux():
+    def f(scale, parameters, power=2):
+        total = (scale * parameters["w"][0] ** power).sum()
+        return total, {"seen": total}
+
+    parameters = {"w": [np.array([1.0, 2.0]), np.ones(3)]}
+    (value, aux), (dscale, gradients) = nc.value_and_grad(f, (0, 1), has_aux=True)(3.0, parameters)
+    assert (value, aux["seen"], dscale) == (15, 15, 5)
+    assert [g.tolist() for g in gradients["w"]] == [[6, 12], [0, 0, 0]]
+    assert nc.grad(f, has_aux=True)(3.0, parameters, power=1)[0] == 3
+
+
+def test_stop_gradient_and_custom_vjp():
+    @nc.custom_vjp
+    def sine(x, factor):
+        return np.sin(x) * factor
+
+    x = np.array([0.0, 1.0])
+    with pytest.raises(TypeError, match="defvjp"):
+        nc.grad(lambda x: sine(x, 2.0).sum())(x)
+    sine.defvjp(lambda x, factor: (sine(x, factor), np.cos(x) * factor), lambda slope, g: (g * slope, None))
+    gradient = nc.grad(lambda x: (sine(x, factor=2.0) * nc.stop_gradient(x)).sum())(x)
+    np.testing.assert_allclose(gradient, 2 * np.cos(x) * x)
+    sine.defvjp(lambda x, factor: (x, None), lambda _, g: (g[:1], None))
+    with pytest.raises(ValueError, match="what bwd returns has shape"):
+        nc.grad(lambda x: sine(x, 2.0).sum())(x)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "xp.tanh(x)", "xp.asarray(x)", "xp.concatenate([x, x])", "xp.exp(x, out=plain)", "float(x.sum())",
+        "x.copy()", "x.astype('int32')", "x > 0", "x == 0", "abs(x)", "bool(x[0])", "x.__setitem__(0, 1)",
+        "plain.__iadd__(x)", "plain.__setitem__(..., x)", "x * [1, 2, 3]", "x[x]",
+        "nc.grad(lambda y: y.sum())(x)", "nc.grad(lambda y: (y * x).sum())(plain)",
+    ],
+)  # fmt: skip
+def test_anything_else_raises_so_that_no_gradient_is_lost(real_backend, expression):
+    xp = __import__("cupy") if real_backend.name == "gpu" else np
+    with pytest.raises(TypeError):
+        nc.vjp(lambda x: eval(expression, {"xp": xp, "nc": nc, "x": x, "plain": xp.ones(3)}), xp.ones(3))
+
+
+def test_misuse():
+    x, escaped = np.ones(3), []
+    _, pullback = nc.vjp(lambda x: escaped.append(x) or (x, x), x)
+    for call, error, message in (
+        (lambda: escaped[0] * 2, TypeError, "outlived"),
+        (lambda: pullback(x), TypeError, "a tuple of 2"),
+        (lambda: pullback((x[:2], None)), ValueError, "has shape"),
+        (lambda: nc.grad(lambda x: x)(x), TypeError, "scalar"),
+        (lambda: nc.grad(lambda x: x, 1)(x), ValueError, "argnums"),
+        (lambda: nc.vjp(nc.rms_norm, np.arange(3)), TypeError, "int64"),
+        (lambda: nc.vjp(nc.rms_norm, torch.ones(3)), TypeError, "torch's or JAX's own"),
+    ):
+        with pytest.raises(error, match=message):
+            call()
+
+
+LAYERS = {
+    "rms_norm": (lambda: nc.nn.RMSNorm(8), {}),
+    "layer_norm": (lambda: nc.nn.LayerNorm(8), {}),
+    "group_norm": (lambda: nc.nn.GroupNorm(2, 8), {"num_groups": 2}),
+    "geglu": (nc.nn.GeGLU, {}),
+    "swiglu": (nc.nn.SwiGLU, {}),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers_keep_their_own_copy(real_backend, name):
+    make, options = LAYERS[name]
+    layer, host = make(), {"x": normal((4, 8))}
+    host |= {key: getattr(layer, key).copy() for key in ("weight", "bias") if getattr(layer, key) is not None}
+    x = real_backend.put(host["x"])
+    y = layer(x)
+    x += 1
+    dy = normal(y.shape, seed=1)
+    gradients = layer.backward(real_backend.put(dy))
+
+    leaves = {key: as_double(array).requires_grad_() for key, array in host.items()}
+    oracle.evaluate(name, leaves, options)[0].backward(as_double(dy))
+    for key, gradient in zip(("x", "weight", "bias"), gradients, strict=True):
+        assert (gradient is None) == (key not in leaves)
+        if gradient is not None:
+            assert_close(real_backend.get(gradient), leaves[key].grad)
+
+    layer = pickle.loads(pickle.dumps(layer))
+    layer.training = False
+    assert_close(layer(host["x"]), as_double(real_backend.get(y)))
+    with pytest.raises(RuntimeError, match="needs a forward"):
+        layer.backward(dy)

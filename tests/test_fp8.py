@@ -1,0 +1,91 @@
+import ml_dtypes
+import numpy as np
+import oracle
+import pytest
+from checks import BF16, F32, as_double, call, check_fp8, inputs, normal, same_bits
+
+import normcupy as nc
+
+E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+
+
+@pytest.mark.parametrize("name", ["add_rms_norm", "swiglu"])
+@pytest.mark.parametrize(
+    "fp8",
+    [
+        {},
+        {"format": "e5m2"},
+        {"block": 128},  # a run of lanes
+        {"block": 96},  # whole packs, but not a power of two
+        {"block": 3},  # not whole packs
+        {"scale": 0.004},  # small enough to saturate
+        {"scale": np.array([0.5], F32)},
+        {"scale": np.array([[0.5], [2], [3], [0.1], [1]], F32)},
+        {"scale": np.array([0.5, 2, 3], F32), "block": 128},
+    ],
+    ids=lambda fp8: " ".join(f"{key}={np.shape(value) or value}" for key, value in fp8.items()),
+)
+def test_every_kind_of_scale(backend, name, fp8):
+    check_fp8(backend, name, inputs(name, (2, 5, 768 if name == "swiglu" else 384), BF16), fp8)
+
+
+@pytest.mark.parametrize("width", [111, 14_336, 40_000, 300_000])
+@pytest.mark.parametrize("name", ["add_layer_norm", "geglu"])
+def test_a_scale_for_each_row_at_any_width(any_card, name, width):
+    check_fp8(any_card, name, inputs(name, (2, width * (2 if name == "geglu" else 1)), BF16), {})
+
+
+@pytest.mark.parametrize("block", [None, 16])
+def test_with_the_other_options(backend, block):
+    shape = (2, 32, 5, 8)
+    arrays = {"x": normal(shape), "weight": normal((2, 32, 1, 1)), "gate": normal(shape, seed=1)}
+    check_fp8(backend, "layer_norm", arrays, {"block": block}, axis=1, weight_offset=1.0)
+    check_fp8(backend, "swiglu", {"x": normal((3, 64))}, {"block": block}, packing="interleaved", limit=1.0)
+
+
+@pytest.mark.parametrize(("format", "dtype"), [("e4m3", E4M3), ("e5m2", E5M2)])
+def test_every_bfloat16_rounds_to_nearest_even_saturates_and_keeps_nan(backend, format, dtype):
+    up = np.arange(1 << 16, dtype=np.uint16).view(BF16).reshape(64, -1)
+    values, _ = nc.reglu(backend.put(np.ones_like(up)), backend.put(up), quantize=nc.FP8(format, 1.0))
+    largest = float(ml_dtypes.finfo(dtype).max)
+    with np.errstate(invalid="ignore"):
+        expected = up.astype(F32).clip(-largest, largest).astype(dtype)
+    np.testing.assert_array_equal(backend.get(values).view(dtype).astype(F32), expected.astype(F32))
+
+
+def test_zeros_get_a_scale_of_one_and_nan_stays(backend):
+    x = normal((3, 32))
+    x[0], x[1, 5] = 0, np.nan
+    values, scale = map(backend.get, nc.rms_norm(backend.put(x), quantize=nc.FP8()))
+    values = values.view(E4M3).astype(F32)
+    assert scale[0] == 1
+    assert not values[0].any()
+    assert np.isnan(values[1]).all()
+    assert np.abs(values[2]).max() == 448
+
+
+def test_block_scales_are_column_major_and_out_takes_the_values(backend):
+    x, out = backend.put(normal((2, 3, 64))), backend.put(np.zeros((2, 3, 64), np.uint8))
+    values, scale = nc.rms_norm(x, quantize=nc.FP8(block=16), out=out)
+    assert values is out
+    assert scale.strides == (12, 4, 24)
+    assert same_bits(backend.get(out), backend.get(nc.rms_norm(x, quantize=nc.FP8(block=16))[0]).view(np.uint8))
+
+
+def test_empty_input(backend):
+    values, scale = nc.rms_norm(backend.put(normal((0, 8))), quantize=nc.FP8(scale=0.25))
+    assert (values.shape, float(backend.get(scale))) == ((0, 8), 0.25)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [{"scale": 0.02}, {}, {"block": 128}], ids=str)
+def test_torchs_scaled_matmul_takes_the_results_as_they_come(fp8):
+    import torch
+
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("torch's scaled matmul takes all three only on compute capability 9.0")
+    x, weight = (torch.randn(rows, 512, device="cuda").bfloat16() for rows in (256, 128))
+    (a, a_scale), (b, b_scale) = (call("rms_norm", {"x": t}, quantize=nc.FP8(**fp8)) for t in (x, weight))
+    product = torch._scaled_mm(a, b.t(), a_scale, b_scale.t(), out_dtype=torch.bfloat16)
+    left, right = (oracle.row_norm(as_double(t.float().cpu().numpy()), centered=False, eps=1e-6)[0] for t in (x, weight))
+    assert (product.cpu() - left @ right.T).norm() < 0.05 * (left @ right.T).norm()

@@ -1,0 +1,332 @@
+import copy
+import io
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import normcupy.torch as nct
+
+transformers = pytest.importorskip("transformers")
+
+SIZES = {
+    "vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 0,
+    "bos_token_id": 1, "eos_token_id": 2,
+}  # fmt: skip
+STEPWISE, GEMMA = "rms_norm(eps=1e-06, rounding=stepwise)", "rms_norm(eps=1e-06, weight_offset=1)"
+TANH = "geglu(approximate=tanh)"
+# Each family's own settings, and what the report must say of it.
+FAMILIES = {
+    "llama": ({}, {STEPWISE, "swiglu()"}),
+    "mistral": ({}, {STEPWISE, "swiglu()"}),
+    "qwen2": ({}, {STEPWISE, "swiglu()"}),
+    "qwen3": ({}, {STEPWISE, "swiglu()"}),
+    "gemma": ({}, {GEMMA, TANH}),
+    "gemma2": ({}, {GEMMA, TANH}),
+    "gemma3_text": ({}, {GEMMA, TANH}),
+    "olmo2": ({}, {"rms_norm(eps=1e-05)", "swiglu()"}),
+    "phi3": ({}, {"rms_norm(eps=1e-05, rounding=stepwise)", "swiglu(packing=gate_up)"}),
+    "cohere": ({}, {"layer_norm(eps=1e-05)", "swiglu()"}),
+    "gpt_oss": (
+        {"num_local_experts": 2, "num_experts_per_tok": 2, "experts_implementation": "eager"},
+        {"rms_norm(eps=1e-05)", "swiglu(packing=interleaved, up_offset=1, limit=7.0, alpha=1.702)"},
+    ),
+}
+
+
+def scrambled(model):
+    """Norms start as the identity, which would hide a wrong convention."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.3 * torch.randn_like(parameter)
+    return model
+
+
+def small_model(family):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **SIZES, **FAMILIES[family][0])
+    return scrambled(transformers.AutoModelForCausalLM.from_config(config))
+
+
+def relative_error(a, b):
+    return float((a.detach().double() - b.detach().double()).norm() / b.detach().double().norm())
+
+
+class Launches(torch.utils._python_dispatch.TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.names += [operator._opname] * (operator.namespace == "normcupy")
+        return operator(*args, **(kwargs or {}))
+
+
+def assert_patch_changes_nothing(model, run, tolerance=1e-4):
+    """Returns the report. `run(model)` gives a tensor."""
+
+    def outcome():
+        torch.manual_seed(1)
+        model.zero_grad()
+        y = run(model)
+        y.float().sin().sum().backward()
+        return y, torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        keys, before = list(model.state_dict()), outcome()
+        report = nct.patch(model)
+        with Launches() as launches, torch.no_grad():
+            run(model)
+        after = outcome()
+    assert launches.names
+    assert list(model.state_dict()) == keys
+    for a, b in zip(after, before, strict=True):
+        assert a.dtype == b.dtype
+        assert relative_error(a, b) < tolerance
+    return report
+
+
+TOKENS = torch.arange(3, 17).reshape(2, 7)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_language_models(device, family):
+    model = small_model(family).to(device)
+    report = assert_patch_changes_nothing(model, lambda model: model(TOKENS.to(device)).logits)
+    assert set(report.replaced.values()) == FAMILIES[family][1]
+    assert not report.left
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_sixteen_bits(device, autocast):
+    model = small_model("qwen3").to(device, torch.float32 if autocast else torch.bfloat16)
+
+    def run(model):
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            return model(TOKENS.to(device)).logits
+
+    assert_patch_changes_nothing(model, run, tolerance=3e-2)
+
+
+def test_t5_in_training_with_dropout(device):
+    config = transformers.T5Config(
+        vocab_size=64, d_model=32, d_kv=8, d_ff=48, num_layers=1, num_heads=2,
+        feed_forward_proj="gated-gelu", decoder_start_token_id=0,
+    )  # fmt: skip
+    model = scrambled(transformers.T5ForConditionalGeneration(config)).to(device).train()
+    tokens = TOKENS.to(device)
+    report = assert_patch_changes_nothing(model, lambda model: model(tokens, labels=tokens).logits)
+    assert set(report.replaced.values()) == {STEPWISE, TANH}
+    mlp = model.encoder.block[0].layer[1].DenseReluDense.half()
+    mlp.wo.float()
+    assert mlp(torch.ones(1, 32, device=device).half()).dtype == torch.float32
+
+
+def norm_class(family, ending):
+    module = __import__(f"transformers.models.{family}.modeling_{family}", fromlist=["*"])
+    return next(kind for name, kind in vars(module).items() if name.endswith(ending))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "gemma3n", "olmo2", "t5"])
+@pytest.mark.parametrize("weight_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_each_familys_rounding_and_result_dtype(device, family, weight_dtype):
+    module = scrambled(norm_class(family, "T5LayerNorm" if family == "t5" else "RMSNorm")(256))
+    module.to(device, weight_dtype)
+    x = torch.randn(64, 256, device=device).bfloat16()
+    before = module(x)
+    assert nct.patch(module).replaced
+    assert module(x).dtype == before.dtype
+    if before.dtype == torch.bfloat16:
+        assert (module(x) == before).float().mean() > 0.99
+    assert relative_error(module(x), before) < 4e-3
+
+
+@pytest.mark.parametrize(("family", "position"), [("qwen3_next", "after"), ("mamba2", "before"), ("zamba2", "before")])
+def test_gated_norms(device, family, position):
+    kind = norm_class(family, "RMSNormGated")
+    module = scrambled(kind(32, 8) if "group_size" in kind.__init__.__code__.co_varnames else kind(32))
+    x, gate = torch.randn(2, 5, 32, device=device)
+    report = assert_patch_changes_nothing(module.to(device), lambda module: module(x, gate))
+    assert f"gate {position}" in report.replaced[""]
+
+
+def test_a_channels_first_norm(device):
+    module = scrambled(norm_class("convnext", "ConvNextLayerNorm")(6, data_format="channels_first"))
+    x = torch.randn(2, 6, 6, 6, device=device)
+    report = assert_patch_changes_nothing(module.to(device), lambda module: module(x))
+    assert "over channels" in report.replaced[""]
+
+
+class Impostor(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.weight, self.eps, self.formula = nn.Parameter(torch.ones(16)), 1e-6, formula
+
+    def forward(self, x):
+        return self.formula(self, x, x.square().mean(-1, keepdim=True))
+
+
+IMPOSTORS = {
+    "eps outside the root": lambda m, x, v: m.weight * x / (v.sqrt() + m.eps),
+    "squared weight": lambda m, x, v: m.weight**2 * x / (v + m.eps).sqrt(),
+    "no gradient through the statistic": lambda m, x, v: m.weight * x / (v.detach() + m.eps).sqrt(),
+    "clamped": lambda m, x, v: m.weight * x.clamp(-500, 500) / (v + m.eps).sqrt(),
+    "dropout": lambda m, x, v: functional.dropout(m.weight * x / (v + m.eps).sqrt(), 0.1, m.training),
+    "raises": lambda m, x, v: x.missing,
+}
+
+
+@pytest.mark.parametrize("name", IMPOSTORS)
+def test_what_does_not_match_is_left_and_reported(name):
+    honest = Impostor(lambda m, x, v: m.weight * x / (v + m.eps).sqrt())
+    state = torch.random.get_rng_state()
+    report = nct.patch(nn.Sequential(honest, Impostor(IMPOSTORS[name])).eval())
+    assert (list(report.replaced), list(report.left)) == (["0"], ["1"])
+    assert "1 x Impostor: no norm of ours" in str(report)
+    assert torch.equal(state, torch.random.get_rng_state())
+
+
+def test_an_mlp_with_another_activation_is_left():
+    model = small_model("llama")
+    model.model.layers[0].mlp.act_fn = nn.Mish()
+    assert list(nct.patch(model).left) == ["model.layers.0.mlp"]
+
+
+def test_hooks_still_run():
+    model = small_model("llama")
+    nct.patch(model)
+    layer, seen = model.model.layers[0], []
+    for module in (layer.mlp.act_fn, layer.mlp, layer.input_layernorm):
+        module.register_forward_hook(lambda module, *_: seen.append(module))
+    with Launches() as launches:
+        model(TOKENS)
+    assert seen == [layer.input_layernorm, layer.mlp.act_fn, layer.mlp]
+    assert launches.names.count("gated") == 1  # the other layer's
+
+
+def test_copying_saving_and_unpatching():
+    with torch.device("meta"):
+        assert len(nct.patch(small_model("llama")).replaced) == 7
+    model = small_model("llama")
+    before = model(TOKENS).logits
+    assert nct.patch(model) == nct.patch(model)
+
+    duplicate = copy.deepcopy(model)
+    nn.init.zeros_(duplicate.model.norm.weight)
+    with Launches() as launches:
+        assert not duplicate(TOKENS).logits.any()
+    assert launches.names
+
+    saved = io.BytesIO()
+    torch.save(model.model.layers[0].mlp, saved)
+    assert b"normcupy" not in saved.getvalue()
+    assert nct.patch(torch.load(io.BytesIO(saved.getvalue()), weights_only=False)).replaced
+
+    nct.unpatch(model)
+    assert torch.equal(model(TOKENS).logits, before)
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def assert_compiles_whole(model, run):
+    torch.compiler.reset()
+    graphs = []
+    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert relative_error(run(compiled), run(model)) < 1e-3
+    assert "call_in_graph" in graphs[0].code
+
+
+def test_a_patched_model_compiles(device):
+    model = small_model("gemma2").to(device)
+    nct.patch(model)
+    assert_compiles_whole(model, lambda model: model(TOKENS.to(device), use_cache=False).logits)
+
+
+@pytest.fixture
+def diffusers():
+    with warnings.catch_warnings(action="ignore"):
+        return pytest.importorskip("diffusers")
+
+
+def test_a_vae(device, diffusers):
+    vae = scrambled(diffusers.AutoencoderKL(block_out_channels=(16,), norm_num_groups=4)).to(device)
+    latents = torch.randn(2, 4, 6, 6, device=device)
+    report = assert_patch_changes_nothing(vae.decoder, lambda decoder: decoder(latents))
+    assert report.replaced["mid_block.resnets.0"] == "group_norm(activation=silu) twice"
+    assert not report.left
+    assert_compiles_whole(vae.decoder, lambda decoder: decoder(latents))
+
+
+@pytest.mark.parametrize("time_embedding", ["default", "scale_shift"])
+def test_a_unet(device, diffusers, time_embedding):
+    unet = diffusers.UNet2DConditionModel(
+        block_out_channels=(16, 32), layers_per_block=1, norm_num_groups=4, cross_attention_dim=8,
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"), resnet_time_scale_shift=time_embedding,
+    )  # fmt: skip
+    inputs = [tensor.to(device) for tensor in (torch.randn(2, 4, 8, 8), torch.tensor([3, 700]), torch.randn(2, 3, 8))]
+    report = assert_patch_changes_nothing(scrambled(unet).to(device), lambda unet: unet(*inputs).sample)
+    assert set(report.replaced.values()) == {
+        "group_norm",
+        "layer_norm",
+        "geglu(approximate=none, packing=up_gate)",
+        "group_norm(activation=silu, with the time embedding) twice",
+    }
+    assert not report.left
+
+    block, seen = unet.down_blocks[0].resnets[0], []
+    for module in (block.conv1, block.norm2):
+        module.register_forward_hook(lambda module, *_: seen.append(module))
+        unet(*inputs)
+    assert seen == [block.conv1, block.conv1, block.norm2]
+
+
+@pytest.mark.parametrize("kind", ["Zero", "ZeroSingle", "Continuous", "", "DiT"])
+def test_adaptive_layer_norms(device, diffusers, kind):
+    layers = diffusers.models.normalization
+    x, condition = torch.randn(2, 5, 16, device=device), torch.randn(2, 16, device=device)
+    labels = torch.tensor([1, 2], device=device)
+    module, arguments, keywords = {
+        "Zero": lambda: (layers.AdaLayerNormZero(16), (), {"emb": condition}),
+        "ZeroSingle": lambda: (layers.AdaLayerNormZeroSingle(16), (), {"emb": condition}),
+        "Continuous": lambda: (layers.AdaLayerNormContinuous(16, 16, False), (condition,), {}),
+        "": lambda: (layers.AdaLayerNorm(16, chunk_dim=1), (), {"temb": condition}),
+        "DiT": lambda: (layers.AdaLayerNormZero(16, 4).eval(), (labels, labels), {"hidden_dtype": x.dtype}),
+    }[kind]()
+
+    def run(module):
+        result = module(x, *arguments, **keywords)
+        return torch.cat([t.flatten() for t in result]) if isinstance(result, tuple) else result
+
+    report = assert_patch_changes_nothing(module.to(device), run)
+    assert report.replaced[""] == "layer_norm with its modulation"
+    assert_compiles_whole(module, run)
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(
+    ("name", "loader"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM"),
+        ("google/flan-t5-small", "AutoModelForSeq2SeqLM"),
+    ],
+)
+def test_pretrained_models_say_the_same(name, loader):
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = getattr(transformers, loader).from_pretrained(name, dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"{name} could not be downloaded: {error}")
+    tokens = tokenizer("Answer the question: the capital of France is", return_tensors="pt").input_ids
+
+    def text():
+        return tokenizer.decode(model.generate(tokens, max_new_tokens=10, do_sample=False)[0])
+
+    before = text()
+    report = assert_patch_changes_nothing(model, lambda model: model(tokens, labels=tokens).logits / 30)
+    assert text() == before
+    assert len(report.replaced) > 50
+    assert not report.left

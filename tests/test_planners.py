@@ -1,0 +1,113 @@
+"""The planners' limits on real cards' figures."""
+
+import math
+import re
+
+import numpy as np
+import plans
+import pytest
+from backends import backend_named
+from checks import normal
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import normcupy as nc
+from normcupy._dtypes import FLOATS, ITEMSIZE
+from normcupy._frameworks import gpu
+
+pytestmark = pytest.mark.no_gpu
+
+CARDS, DTYPES = st.sampled_from(list(plans.CARDS.values())), st.sampled_from(FLOATS)
+SIZES = st.builds(lambda a, b: a << b, st.integers(1, 130), st.integers(0, 14))
+
+
+def assert_fits(card, planned):
+    for launch in plans.launches(planned):
+        assert 0 < launch.blocks < 2**31
+        assert 0 < launch.threads <= 1024
+        assert launch.threads % 32 == 0
+        assert launch.blocks % launch.cluster == 0
+        assert launch.cluster <= card.largest_cluster
+        assert launch.shared_bytes <= card.shared_bytes
+        assert len(launch.arguments) < 3900
+        resident = int((re.findall(r"MIN_BLOCKS = (\d+)", launch.kernel.constants) or [1])[0])
+        assert resident * launch.threads <= 1024
+        if launch.cooperative:
+            assert launch.blocks <= resident * card.multiprocessors
+
+
+@settings(max_examples=300)
+@given(CARDS, DTYPES, SIZES, SIZES, st.booleans(), st.sets(st.sampled_from(["residual", "gate"])))
+def test_row_plans_fit_every_card(card, dtype, rows, width, centered, like_x):
+    rows = min(rows, 2**35 // width)
+    assert_fits(card, plans.row_norm(card, (rows, width), dtype, like_x, centered=centered))
+    assert_fits(card, plans.row_norm(card, (width, rows), dtype, like_x, (width, 1), axis=(0,)))
+    assert_fits(card, plans.gated(card, (rows, 2 * width), dtype, fp8="e4m3" if centered else None))
+
+
+@settings(max_examples=500)
+@given(CARDS, DTYPES, st.integers(1, 70_000), st.integers(1, 70), SIZES, SIZES, st.booleans())
+def test_group_plans_fit_every_card(card, dtype, samples, groups, group_channels, positions, last):
+    positions = min(positions, max(2**33 // (groups * group_channels), 1))
+    samples = min(samples, max(2**33 // (groups * group_channels * positions), 1))
+    shape = (samples, groups * group_channels, positions)
+    assert_fits(card, plans.group_norm(card, shape, dtype, last, True, groups))
+
+
+FAMILIES = {
+    "rows": lambda n: plans.row_norm(plans.H100, (n, 4096), centered=True),
+    "odd rows": lambda n: plans.row_norm(plans.H100, (n, 111)),
+    "gated": lambda n: plans.gated(plans.H100, (n, 6840)),
+    "images": lambda n: plans.group_norm(plans.H100, (n, 320, 64, 64)),
+    "channels last": lambda n: plans.group_norm(plans.H100, (n, 320, 64, 64), channels_last=True),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_new_batch_size_compiles_nothing_new(family):
+    kernels = [{launch.kernel for launch in plans.launches(FAMILIES[family](n))} for n in (2, 3, 255, 4097)]
+    assert all(each == kernels[0] for each in kernels)
+    for_one = {launch.kernel for launch in plans.launches(FAMILIES[family](1))}
+    assert for_one == kernels[0]
+
+
+@pytest.mark.parametrize(
+    ("plan", "shape", "options"),
+    [
+        (plans.row_norm, (16384, 4096), {"centered": True}),
+        (plans.row_norm, (512, 131072), {"centered": True}),
+        (plans.row_norm, (64, 1_000_003), {}),
+        (plans.row_norm, (4, 4096, 4096), {"weight": (4, 4096, 4096)}),
+        (plans.group_norm, (1, 128, 1024, 1024), {"channels_last": True}),
+        (plans.group_norm, (256, 1280, 16, 16), {"pre_bias": True}),
+    ],
+)
+def test_scratch_is_under_a_tenth_of_a_large_input(plan, shape, options):
+    for times in (1, 10):
+        larger = (shape[0] * times, *shape[1:])
+        options = options | ({"weight": larger} if "weight" in options else {})
+        for each in plan(plans.H100, larger, **options):
+            assert each.scratch_bytes < 0.1 * math.prod(larger) * ITEMSIZE["bfloat16"]
+
+
+def test_the_plan_cache_is_bounded(monkeypatch):
+    monkeypatch.setattr(gpu, "_PLANS_KEPT", 8)
+    backend = backend_named("turing")
+    backend.emulator._prepared.clear()
+    for rows in range(1, 30):
+        nc.swiglu(backend.put(normal((rows, 2))))
+    assert len(backend.emulator._prepared) == 8
+
+
+def test_explain_shows_kernels_bytes_and_forced_copies():
+    qkv, weight = np.empty((64, 3, 8, 128), np.float16), np.empty((8, 128), np.float32)
+    read_in_place = nc.explain(nc.rms_norm, qkv[:, 0], weight, eps=1e-5)
+    assert [step.kernel for step in read_in_place.steps] == ["row_norm_forward"]
+    assert (read_in_place.bytes_moved, read_in_place.copies) == (2 * qkv[:, 0].nbytes + weight.nbytes, [])
+
+    cropped = nc.explain(nc.group_norm, qkv[..., :100], 3)
+    assert [step.kernel for step in cropped.steps] == ["copy", "group_norm_forward"]
+    assert "Copies forced by layout: x" in str(cropped)
+    assert cropped._repr_html_().count("<tr>") == 3
+    with pytest.raises(ValueError, match="weight has shape"):
+        nc.explain(nc.rms_norm, qkv, weight.T)

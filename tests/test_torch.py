@@ -1,0 +1,261 @@
+import copy
+import io
+import pickle
+
+import oracle
+import pytest
+import torch
+from cases import CASES
+from checks import assert_close
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import normcupy as nc
+import normcupy.torch as nct
+
+EACH_OP = pytest.mark.parametrize("name", CASES)
+
+
+def case(name, device, dtype=torch.float32, batch=()):
+    """Our function and the oracle's, each with one result, and tensors for them."""
+    shapes, options = CASES[name]
+    function, keys = getattr(nc, name), tuple(shapes)
+    generator = torch.Generator().manual_seed(0)
+    tensors = [torch.randn(*batch, *shape, generator=generator) for shape in shapes.values()]
+
+    def ours(*tensors):
+        result = function(**dict(zip(keys, tensors, strict=True)), **options)
+        return result[0] + result[1] if "residual" in keys else result
+
+    def expected(*tensors):
+        arrays = {key: tensor.double().cpu() for key, tensor in zip(keys, tensors, strict=True)}
+        return oracle.one_result(name, arrays, options)
+
+    return ours, expected, [tensor.to(device, dtype).requires_grad_() for tensor in tensors]
+
+
+def assert_same(ours, expected):
+    assert_close(ours.detach().cpu().numpy(), expected.detach().cpu().double())
+
+
+def assert_trains_alike(ours, expected, tensors):
+    found = []
+    for function in (ours, expected):
+        y = function(*tensors)
+        found.append((y, *torch.autograd.grad(y.sin().sum(), tensors)))
+    for pair in zip(*found, strict=True):
+        assert_same(*pair)
+
+
+@EACH_OP
+def test_autograd(device, name):
+    assert_trains_alike(*case(name, device))
+
+
+@EACH_OP
+def test_gradcheck(device, name):
+    ours, _, tensors = case(name, device, torch.float64)
+    assert torch.autograd.gradcheck(ours, tensors)
+
+
+@EACH_OP
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(device, name, reentrant):
+    ours, expected, tensors = case(name, device)
+    checkpoint(ours, *tensors, use_reentrant=reentrant).sin().sum().backward()
+    for tensor, gradient in zip(tensors, torch.autograd.grad(expected(*tensors).sin().sum(), tensors), strict=True):
+        assert_same(tensor.grad, gradient)
+
+
+@EACH_OP
+def test_inference_mode(device, name):
+    with torch.inference_mode():
+        ours, expected, tensors = case(name, device)
+        assert_same(ours(*tensors), expected(*tensors))
+
+
+@EACH_OP
+@pytest.mark.parametrize("mapped", ["all", "x", "last"])
+def test_vmap_of_grad_gives_each_element_its_own_gradients(device, name, mapped):
+    ours, expected, tensors = case(name, device, batch=(2,))
+    chosen = {"all": range(len(tensors)), "x": [0], "last": [len(tensors) - 1]}[mapped]
+    dims = tuple(0 if i in chosen else None for i in range(len(tensors)))
+    tensors = [(t if dim == 0 else t[0]).detach() for t, dim in zip(tensors, dims, strict=True)]
+
+    def per_element(function):
+        both = torch.func.grad_and_value(lambda *t: function(*t).sin().sum(), tuple(range(len(dims))))
+        return torch.func.vmap(both, dims)(*tensors)[0]
+
+    for pair in zip(per_element(ours), per_element(expected), strict=True):
+        assert_same(*pair)
+
+
+@EACH_OP
+def test_backward_through_vmap(device, name):
+    ours, expected, tensors = case(name, device, batch=(2,))
+    assert_trains_alike(torch.func.vmap(ours), torch.func.vmap(expected), tensors)
+
+
+@EACH_OP
+def test_compile_with_no_graph_break(device, name):
+    ours, expected, tensors = case(name, device)
+    torch.compiler.reset()
+    assert_trains_alike(torch.compile(ours, fullgraph=True, backend="aot_eager"), expected, tensors)
+
+
+def test_inductor_with_dynamic_shapes_compiles_once(device):
+    def block(ops, x, weight):
+        image = ops.group_norm(x, 4, weight).permute(0, 2, 3, 1)
+        return ops.swiglu(ops.rms_norm(image, weight, eps=1e-4))
+
+    class Reference:
+        group_norm = staticmethod(functional.group_norm)
+        rms_norm = staticmethod(lambda x, weight, eps: functional.rms_norm(x, (8,), weight, eps))
+        swiglu = staticmethod(lambda x: functional.silu(x[..., :4]) * x[..., 4:])
+
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *tensors: block(nc, *tensors), fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for samples, side in ((2, 5), (3, 7)):
+            x = torch.randn(samples, 8, side, side + 1, device=device).to(memory_format=torch.channels_last)
+            tensors = [x.requires_grad_(), torch.randn(8, device=device, requires_grad=True)]
+            assert_trains_alike(compiled, lambda *t: block(Reference, *(a.double() for a in t)), tensors)
+
+
+def test_compile_in_place_and_fp8(device):
+    def serve(x, residual, weight):
+        nc.add_rms_norm(x, residual, weight, out=x, residual_out=residual)
+        return nc.swiglu(x, quantize=nc.FP8(block=4))
+
+    eager = [torch.randn(shape, device=device) for shape in ((3, 16), (3, 16), (16,))]
+    traced = [tensor.clone() for tensor in eager]
+    values, scale = torch.compile(serve, fullgraph=True, backend="aot_eager")(*traced)
+    expected_values, expected_scale = serve(*eager)
+    assert scale.stride() == expected_scale.stride() == (1, 3)
+    assert all(map(torch.equal, (*traced, scale, values.float()), (*eager, expected_scale, expected_values.float())))
+
+
+@EACH_OP
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_save_load_and_train(device, name, strict):
+    ours, expected, tensors = case(name, device)
+    module = type("Model", (nn.Module,), {"forward": lambda self, tensors: ours(*tensors)})()
+    saved = io.BytesIO()
+    examples = ([tensor.detach() for tensor in tensors],)
+    torch.export.save(torch.export.export(module, examples, strict=strict), saved)
+    loaded = torch.export.load(io.BytesIO(saved.getvalue())).module()
+    assert_trains_alike(lambda *tensors: loaded(list(tensors)), expected, tensors)
+
+
+@EACH_OP
+def test_opcheck(device, name):
+    calls = []
+
+    class Record(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            calls.extend([(operator, args)] * (operator.namespace == "normcupy"))
+            return operator(*args, **(kwargs or {}))
+
+    ours, _, tensors = case(name, device)
+    with Record():
+        ours(*tensors).sum().backward()
+    assert len(calls) == 2
+    for trains, (operator, args) in zip((True, False), calls, strict=True):
+        fresh = [a.detach().clone().requires_grad_(trains) if torch.is_tensor(a) else a for a in args]
+        torch.library.opcheck(operator, fresh)
+
+
+def test_stored_programs_keep_their_meaning():
+    """These are the arguments that exported programs hold."""
+    x = torch.tensor([[3.0, 4.0]])
+    y, *_ = torch.ops.normcupy.row_norm(x, None, x[0], None, None, None, '{"eps":0.0,"weight_offset":1.0,"wanted":["mean","rstd"]}')
+    assert_same(y, x / 12.5**0.5 * (1 + x))
+    y, *_ = torch.ops.normcupy.group_norm(x, None, None, None, '{"eps":0.0,"activation":"relu","wanted":[]}')
+    assert_same(y, torch.tensor([[0.0, 1.0]]))
+    (y,) = torch.ops.normcupy.gated(x, None, None, '{"activation":"relu","packing":"up_gate","wanted":[]}')
+    assert y.item() == 12
+
+
+@EACH_OP
+def test_no_derivative_is_silently_missing(device, name):
+    ours, _, tensors = case(name, device)
+    (gradient,) = torch.autograd.grad(ours(*tensors).sum(), tensors[0], create_graph=True)
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        gradient.square().sum().backward()
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        ours(torch.autograd.forward_ad.make_dual(tensors[0].detach(), tensors[0].detach()), *tensors[1:])
+
+
+def test_outputs_and_fp8_are_refused_under_differentiation(device):
+    x, weight = torch.ones(2, 8, device=device), torch.ones(8, device=device, requires_grad=True)
+    with torch.no_grad():
+        nc.rms_norm(x, weight, out=x)  # so that the refusals below meet a cached plan
+    with pytest.raises(ValueError, match="out="):
+        nc.rms_norm(x, weight, out=x)
+    with pytest.raises(ValueError, match="out="):
+        nc.rms_norm(x, out=x.clone().requires_grad_())
+    with pytest.raises(TypeError, match="quantize"):
+        nc.rms_norm(x, weight, quantize=nc.FP8())
+
+
+def test_autograd_notices_a_write_through_out(device):
+    x, weight = torch.ones(2, 8, device=device), torch.ones(8, device=device, requires_grad=True)
+    product = x * weight
+    nc.rms_norm(x, out=x)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        product.sum().backward()
+
+
+def test_a_lazily_negated_tensor(device):
+    z = torch.randn(3, 8, dtype=torch.complex64, device=device)
+    assert torch.equal(nc.rms_norm(z.imag), -nc.rms_norm(z.conj().imag))
+
+
+def test_bad_tensors(device):
+    x = torch.ones(2, 8, device=device)
+    with pytest.raises(TypeError, match="sparse"):
+        nc.rms_norm(x.to_sparse())
+    with pytest.raises(TypeError, match="int64"):
+        nc.rms_norm(x.long())
+    with pytest.raises(ValueError, match="weight is on meta"):
+        nc.rms_norm(x, torch.ones(8, device="meta"))
+    with pytest.raises(ValueError, match="overlaps itself"):
+        nc.rms_norm(x, out=x[:1].clone().expand(2, 8))
+
+
+def test_empty_input(device):
+    x, weight = (torch.ones(shape, device=device, requires_grad=True) for shape in ((0, 8), (8,)))
+    nc.rms_norm(x, weight).sum().backward()
+    assert x.grad.shape == (0, 8)
+    assert weight.grad.tolist() == [0] * 8
+
+
+MODULES = [("RMSNorm", ((4, 6),)), ("LayerNorm", (6, 1e-3, True, False)), ("GroupNorm", (2, 4))]
+
+
+@pytest.mark.parametrize(("name", "arguments"), MODULES)
+def test_modules_stand_in_for_torchs(device, name, arguments):
+    theirs = getattr(nn, name)(*arguments, device=device)
+    for parameter in theirs.parameters():
+        nn.init.normal_(parameter)
+    ours = getattr(nct, name)(*arguments, device="meta")
+    assert ours(torch.empty(3, 4, 6, device="meta")).shape == (3, 4, 6)
+    ours.to_empty(device=device).load_state_dict(theirs.state_dict())
+    assert type(ours).__module__ == "normcupy.torch"
+    ours = pickle.loads(pickle.dumps(copy.deepcopy(ours)))
+
+    x = torch.randn(3, 4, 6, device=device) * 1e-3
+    assert_same(ours(x), theirs(x))
+    with torch.autocast(device, torch.bfloat16):
+        assert ours(x.bfloat16()).dtype == theirs(x.bfloat16()).dtype
+        assert nc.layer_norm(x.bfloat16()).dtype == torch.bfloat16
+    with pytest.raises(ValueError, match="shape|divide"):
+        ours(x[:, :3, :5])
+
+
+def test_gated_modules(device):
+    x = torch.randn(3, 8, device=device)
+    gate, up = x.double().chunk(2, -1)
+    assert_same(nct.GeGLU("none")(x), functional.gelu(gate) * up)
+    assert_same(nct.SwiGLU("up_gate")(x), functional.silu(up) * gate)

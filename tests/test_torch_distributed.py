@@ -1,0 +1,82 @@
+"""Two real processes, joined by gloo on the loopback interface."""
+
+import copy
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional
+
+import normcupy as nc
+import normcupy.torch as nct
+
+
+def data_parallel(rank, mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    reference = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.RMSNorm(8, 1e-6), nn.GroupNorm(2, 8))
+    x = torch.randn(2, 3, 8)
+    replicated, sharded = copy.deepcopy(reference), copy.deepcopy(reference)
+    (reference.double()(x.double().flatten(0, 1)).sin().sum() / 2).backward()
+    for model, wrap in ((replicated, nn.parallel.DistributedDataParallel), (sharded, lambda m: fully_shard(m, mesh=mesh))):
+        assert len(nct.patch(model).replaced) == 3
+        wrapped = wrap(model)
+        wrapped(x[rank]).sin().sum().backward()
+        for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+            whole = ours.grad.full_tensor() if model is sharded else ours.grad
+            torch.testing.assert_close(whole, theirs.grad.float(), rtol=1e-4, atol=1e-5)
+
+
+def dtensors(rank, mesh):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    # Each function, its reference, and the axes along which x can be cut with no gather.
+    cases = [
+        (nc.rms_norm, lambda x, w: functional.rms_norm(x, (6,), w, 1e-6), (0, 1)),
+        (lambda x, w: nc.group_norm(x, 2, w), lambda x, w: functional.group_norm(x, 2, w), (0,)),
+        (lambda x, w: nc.swiglu(nc.add_layer_norm(x, x, w)[0]), lambda x, w: swiglu(functional.layer_norm(2 * x, (6,), w)), (0, 1)),
+        (torch.compile(nc.layer_norm, fullgraph=True, backend="aot_eager"), lambda x, w: functional.layer_norm(x, (6,), w), None),
+    ]
+
+    def swiglu(x):
+        return functional.silu(x[..., :3]) * x[..., 3:]
+
+    torch.manual_seed(0)
+    whole = [torch.randn(5, 6, 6), torch.randn(6)]  # 5 samples do not divide evenly
+    for ours, reference, independent in cases:
+        doubles = [tensor.double().requires_grad_() for tensor in whole]
+        expected = reference(*doubles)
+        expected_gradients = torch.autograd.grad(expected.sin().sum(), doubles)
+        for axis in range(3) if independent else [1]:
+            placements = zip(whole, (Shard(axis), Replicate()), strict=True)
+            tensors = [distribute_tensor(t.clone(), mesh, [p]).requires_grad_() for t, p in placements]
+            if independent and axis in independent:
+                with CommDebugMode() as communication:
+                    assert ours(*tensors).placements == (Shard(axis),)
+                assert communication.get_total_counts() == 0
+            y = ours(*tensors)
+            found = (y, *torch.autograd.grad(y.full_tensor().sin().sum(), tensors))
+            for a, b in zip(found, (expected, *expected_gradients), strict=True):
+                torch.testing.assert_close(a.full_tensor(), b.float(), rtol=1e-4, atol=1e-5)
+    with pytest.raises(TypeError, match="weight is a plain tensor"):
+        nc.rms_norm(tensors[0], whole[1])
+
+
+def worker(rank, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    try:
+        mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+        data_parallel(rank, mesh)
+        dtensors(rank, mesh)
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.no_gpu
+def test_ddp_fsdp_and_dtensor(tmp_path):
+    torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=2)
