@@ -36,8 +36,14 @@ def jobs_of(suites, peers):
     if "models" in suites:
         for compiled in (True, False):
             for model in MODELS if installed("diffusers") else list(MODELS)[1:]:
-                liger = ["liger"] if "Llama" in model and not compiled and installed("liger_kernel") else []
-                yield from (ModelJob(model, variant, compiled) for variant in ("plain", "normcupy", *liger))
+                liger = (
+                    ["liger"]
+                    if "Llama" in model and not compiled and installed("liger_kernel")
+                    else []
+                )
+                yield from (
+                    ModelJob(model, variant, compiled) for variant in ("plain", "normcupy", *liger)
+                )
     for suite in SUITES:
         yield from (KernelJob(suite, case, peers) for case in SUITES[suite] if suite in suites)
     if "calls" in suites:
@@ -49,14 +55,25 @@ def jobs_of(suites, peers):
 
 
 def versions():
-    names = ("torch", "triton", "jax", "liger-kernel", "cupy-cuda12x", "cupy-cuda13x", "transformers", "diffusers")
+    names = (
+        "torch",
+        "triton",
+        "jax",
+        "liger-kernel",
+        "cupy-cuda12x",
+        "cupy-cuda13x",
+        "transformers",
+        "diffusers",
+    )
     installed = {d.name.replace("_", "-"): d.version for d in metadata.distributions()}
     return {name: installed[name] for name in names if name in installed}
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(ALL_SUITES)}, or all; default: targets")
+    parser.add_argument(
+        "suites", nargs="*", help=f"any of {', '.join(ALL_SUITES)}, or all; default: targets"
+    )
     parser.add_argument("--match", default="", help="only jobs whose name matches this pattern")
     parser.add_argument("--no-peers", action="store_true", help="time only normcupy's kernels")
     parser.add_argument("--json", type=Path, help="write the JSON here, not after the tables")
@@ -67,11 +84,19 @@ def main():
         parser.error(f"there is no suite {', '.join(unknown)}")
     if not torch.cuda.is_available():
         parser.error("the benchmarks need an NVIDIA GPU and a CUDA build of torch")
-    jobs = [job for job in jobs_of(suites, not arguments.no_peers) if re.search(arguments.match, str(job))]
+    jobs = [
+        job
+        for job in jobs_of(suites, not arguments.no_peers)
+        if re.search(arguments.match, str(job))
+    ]
     if not jobs:
         parser.error("no job matches")
 
-    context, count, start = multiprocessing.get_context("spawn"), min(arguments.workers, len(jobs)), time.time()
+    context, count, start = (
+        multiprocessing.get_context("spawn"),
+        min(arguments.workers, len(jobs)),
+        time.time(),
+    )
     with context.Manager() as manager:
         rows = manager.list()
         shared = (jobs, context.Value("i", 0), context.RLock(), context.Barrier(count), rows)
@@ -81,7 +106,10 @@ def main():
         for worker in workers:
             worker.join()
         rows = sorted(rows, key=lambda row: row.pop("order", -1))
-    rows = [{key: round(value, 3) if isinstance(value, float) else value for key, value in row.items()} for row in rows]
+    rows = [
+        {key: round(value, 3) if isinstance(value, float) else value for key, value in row.items()}
+        for row in rows
+    ]
     results = {"device": torch.cuda.get_device_name(), "versions": versions(), "rows": rows}
 
     print(report.tables(results), f"\nTook {time.time() - start:.0f} s.")

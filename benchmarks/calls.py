@@ -57,6 +57,14 @@ class CallsJob:
             return (time.perf_counter() - start) / CALLS * 1e6
 
         for name, pair in self.pairs.items():
-            rounds = [[once(call) for call in pair] for _ in range(ROUNDS)]  # in turn, against drift
+            rounds = [
+                [once(call) for call in pair] for _ in range(ROUNDS)
+            ]  # in turn, against drift
             ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-            yield {"suite": "calls", "call": name, "normcupy_us": ours, "torch_us": theirs, "ratio": ours / theirs}
+            yield {
+                "suite": "calls",
+                "call": name,
+                "normcupy_us": ours,
+                "torch_us": theirs,
+                "ratio": ours / theirs,
+            }

@@ -114,14 +114,22 @@ GN_TIME = Op(
 GN_MODULATED = Op(
     lambda s: (s, s[:2], s[:2]),
     our_gn_silu,
-    lambda x, w, b: functional.silu(functional.group_norm(x, GROUPS) * w[..., None, None] + b[..., None, None]),
+    lambda x, w, b: functional.silu(
+        functional.group_norm(x, GROUPS, eps=EPS) * w[..., None, None] + b[..., None, None]
+    ),
     (2, 3),
 )
 OUR_RMS = Op(with_weight, nc.rms_norm, rms, (2, 3), liger("rms_norm", "LigerRMSNormFunction", EPS))
 OPS = {
     "rms": OUR_RMS,
     "rms_qkv": OUR_RMS._replace(layout=queries),
-    "add_rms": Op(two_and_weight, nc.add_rms_norm, add_rms, (4, 4), liger("fused_add_rms_norm", "LigerFusedAddRMSNormFunction", EPS)),
+    "add_rms": Op(
+        two_and_weight,
+        nc.add_rms_norm,
+        add_rms,
+        (4, 4),
+        liger("fused_add_rms_norm", "LigerFusedAddRMSNormFunction", EPS),
+    ),
     "layer": Op(
         lambda s: (s, s[-1:], s[-1:]),
         nc.layer_norm,
@@ -187,9 +195,14 @@ OPS = {
         lambda x, w: to_fp8(rms(x, w), 128),
         (1.5, None),
     ),
-    "swiglu_fp8_row": Op(alone, lambda x: nc.swiglu(x, quantize=nc.FP8()), lambda x: to_fp8(swiglu(x)), (1.25, None)),
+    "swiglu_fp8_row": Op(
+        alone, lambda x: nc.swiglu(x, quantize=nc.FP8()), lambda x: to_fp8(swiglu(x)), (1.25, None)
+    ),
     "swiglu_fp8_block": Op(
-        alone, lambda x: nc.swiglu(x, quantize=nc.FP8(block=128)), lambda x: to_fp8(swiglu(x), 128), (1.25, None)
+        alone,
+        lambda x: nc.swiglu(x, quantize=nc.FP8(block=128)),
+        lambda x: to_fp8(swiglu(x), 128),
+        (1.25, None),
     ),
 }
 
@@ -224,7 +237,14 @@ def shapes_of(op, *shapes):
     return [Case(op, shape) for shape in shapes]
 
 
-DIFFUSION = ("2x320x128x128", "2x960x64x64", "2x1280x32x32", "2x2560x8x8", "1x512x128x128", "1x256x512x512")
+DIFFUSION = (
+    "2x320x128x128",
+    "2x960x64x64",
+    "2x1280x32x32",
+    "2x2560x8x8",
+    "1x512x128x128",
+    "1x256x512x512",
+)
 SUITES = {
     "targets": list(dict.fromkeys(case for case, _ in targets())),
     "sweep": [
@@ -239,6 +259,12 @@ SUITES = {
         *shapes_of("gn_silu_nhwc", *DIFFUSION, "2x64x32x64x64", "8x256x57x75", "64x512x7x7"),
         Case("gn_nchw", "8x320x64x64", "float32"),
         Case("gn_silu_nhwc", "8x320x64x64", "float32"),
+    ],
+    "scale": [
+        *shapes_of("rms", "163840x4096", "512x1310720"),
+        Case("geglu", "81920x28672"),
+        *shapes_of("gn_nchw", "320x256x56x56", "10x128x1024x1024"),
+        Case("gn_silu_nhwc", "1x128x3240x3240"),
     ],
     "fusions": [
         Case("per_head_qkv", "16384x32x128"),

@@ -1,5 +1,6 @@
 """Device time a call on torch tensors, beside the floor and the peers."""
 
+import functools
 import importlib.util
 import statistics
 
@@ -12,14 +13,24 @@ REPLAYS = 9
 
 def calls_for(bytes_moved):
     """Each call has its own inputs and results, so that large cases never sit in L2."""
-    return max(6, min(64, int(2e9 // bytes_moved)))
+    return 2 if bytes_moved > 2e9 else max(6, min(64, int(2e9 // bytes_moved)))
+
+
+@functools.cache
+def pool_owner():
+    """Keeps one memory pool alive for all the graphs."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    torch.zeros(1, device="cuda")
+    graph.capture_end()
+    return graph
 
 
 def microseconds(calls):
     """The median over replays of one CUDA graph of all the calls."""
     graph = torch.cuda.CUDAGraph()
     calls[0]()
-    graph.capture_begin()
+    graph.capture_begin(pool_owner().pool())
     try:
         results = [call() for call in calls]
     finally:
@@ -32,13 +43,18 @@ def microseconds(calls):
         event.record()
     events[-1].synchronize()
     del results
-    return 1e3 * statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) / len(calls)
+    return (
+        1e3 * statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) / len(calls)
+    )
 
 
 def floor(bytes_moved):
     """An elementwise pass that moves as many bytes."""
     size = int(bytes_moved) // 4
-    inputs = [torch.randn(size, device="cuda", dtype=torch.bfloat16) for _ in range(calls_for(bytes_moved))]
+    inputs = [
+        torch.randn(size, device="cuda", dtype=torch.bfloat16)
+        for _ in range(calls_for(bytes_moved))
+    ]
     return microseconds([x.neg for x in inputs])
 
 
@@ -53,7 +69,9 @@ class KernelJob:
         """A function that makes one call, on inputs of its own."""
         op, function = OPS[self.case.op], self.functions[name]
         dtype = getattr(torch, self.case.dtype)
-        x, *others = (torch.randn(s, device="cuda", dtype=dtype) for s in op.shapes(self.case.sizes))
+        x, *others = (
+            torch.randn(s, device="cuda", dtype=dtype) for s in op.shapes(self.case.sizes)
+        )
         tensors = [op.layout(x), *others]
         if name == "liger" and "glu" in self.case.op:  # it takes two dense arrays: its best case
             tensors = [half.contiguous() for half in x.chunk(2, -1)]
@@ -74,7 +92,7 @@ class KernelJob:
             if units and (self.suite != "targets" or (self.case, name) in targets())
         }
         self.functions = {"normcupy": op.ours}
-        if self.peers:
+        if self.peers and self.suite != "scale":
             self.functions |= {"eager": op.torch, "compile": torch.compile(op.torch, dynamic=False)}
             if op.liger and importlib.util.find_spec("liger_kernel"):
                 self.functions["liger"] = op.liger
@@ -90,7 +108,12 @@ class KernelJob:
 
     def measure(self):
         for name, bytes_moved in self.passes.items():
-            row = {"suite": self.suite, **self.case._asdict(), "pass": name, "floor_us": floor(bytes_moved)}
+            row = {
+                "suite": self.suite,
+                **self.case._asdict(),
+                "pass": name,
+                "floor_us": floor(bytes_moved),
+            }
             for function in self.functions:
                 calls = [self._call(function, name == "bwd") for _ in range(calls_for(bytes_moved))]
                 row[function] = microseconds(calls) / row["floor_us"]

@@ -15,7 +15,10 @@ def with_liger(model):
 
     width = model.config.hidden_size
     for layer in model.model.layers:
-        layer.input_layernorm, layer.post_attention_layernorm = LigerRMSNorm(width), LigerRMSNorm(width)
+        layer.input_layernorm, layer.post_attention_layernorm = (
+            LigerRMSNorm(width),
+            LigerRMSNorm(width),
+        )
         layer.mlp = LigerSwiGLUMLP(model.config)
     model.model.norm = LigerRMSNorm(width)
 
@@ -37,7 +40,10 @@ def llama():
 def vae_decode(variant, compiled):
     from diffusers.models.autoencoders.vae import Decoder
 
-    blocks = {"up_block_types": ("UpDecoderBlock2D",) * 4, "block_out_channels": (128, 256, 512, 512)}
+    blocks = {
+        "up_block_types": ("UpDecoderBlock2D",) * 4,
+        "block_out_channels": (128, 256, 512, 512),
+    }
     decoder = built(lambda: Decoder(4, 3, **blocks), variant).eval()
     latents = torch.randn(1, 4, 128, 128, device="cuda", dtype=torch.bfloat16)
     if compiled:

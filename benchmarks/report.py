@@ -18,19 +18,31 @@ def remark(row):
     ours = row.get("normcupy")
     if ours is None:
         return ""
-    notes = [f"behind {peer}" for peer in PEERS if ours > row.get(peer, ours) * (1 if peer == "xla" else 1.03)]
+    notes = [
+        f"behind {peer}"
+        for peer in PEERS
+        if ours > row.get(peer, ours) * (1 if peer == "xla" else 1.03)
+    ]
     return ", ".join(notes + ["**short**"] * (ours > 1.02 * row.get("target", ours)))
 
 
 def table(rows):
     rows = [{**row, "note": remark(row)} for row in rows]
-    columns = [key for key in dict.fromkeys(key for row in rows for key in row) if key not in ("suite", "note")]
+    columns = [
+        key
+        for key in dict.fromkeys(key for row in rows for key in row)
+        if key not in ("suite", "note")
+    ]
     columns += ["note"] * any(row["note"] for row in rows)
 
     def cell(value):
         return f"{value:.{2 if value < 10 else 1}f}" if isinstance(value, float) else str(value)
 
-    lines = [columns, ["---"] * len(columns), *([cell(row.get(key, "")) for key in columns] for row in rows)]
+    lines = [
+        columns,
+        ["---"] * len(columns),
+        *([cell(row.get(key, "")) for key in columns] for row in rows),
+    ]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -50,12 +62,18 @@ def plot(results, path):
     figure, panels = pyplot.subplots(1, 2, figsize=(12, 7.5), layout="constrained")
     for panel, name, title in zip(panels, ("fwd", "bwd"), ("Forward", "Backward"), strict=True):
         rows = [row for row in by_suite(results)["targets"] if row["pass"] == name]
-        labels = [f"{row['op']} {row['shape']}{' fp32' * (row['dtype'] == 'float32')}" for row in rows]
+        labels = [
+            f"{row['op']} {row['shape']}{' fp32' * (row['dtype'] == 'float32')}" for row in rows
+        ]
         panel.axvline(1, color="black", linewidth=0.8)
         for key, label, style in (
             ("eager", "torch eager", {"color": "#bbbbbb", "marker": "s"}),
             ("compile", "torch.compile", {"color": "#e69f00", "marker": "^"}),
-            ("best_peer", "best of seven peers (earlier run)", {"color": "#555555", "marker": "|", "s": 120}),
+            (
+                "best_peer",
+                "best of seven peers (earlier run)",
+                {"color": "#555555", "marker": "|", "s": 120},
+            ),
             ("normcupy", "normcupy", {"color": "#0072b2", "marker": "o"}),
         ):
             panel.scatter([row[key] for row in rows], labels, label=label, **style)

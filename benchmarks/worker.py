@@ -1,8 +1,13 @@
 """One process: it prepares jobs beside the others, then measures them alone."""
 
+import time
 import traceback
 
 import torch
+
+from benchmarks.kernels import pool_owner
+
+SPARE_BYTES = 20 << 30
 
 
 def autotune_in_turn(gpu):
@@ -18,6 +23,13 @@ def autotune_in_turn(gpu):
     CachingAutotuner.autotune_to_one_config = choose_alone
 
 
+def release_memory():
+    """The driver clears freed memory in the background, which slows kernels by a sixth."""
+    pool_owner.cache_clear()
+    torch.cuda.empty_cache()
+    time.sleep(0.4)
+
+
 def work(jobs, taken, gpu, compiled, rows):
     autotune_in_turn(gpu)
     torch._dynamo.config.recompile_limit = 64
@@ -31,9 +43,6 @@ def work(jobs, taken, gpu, compiled, rows):
             print(f"{job} failed:\n{traceback.format_exc(limit=-4)}", flush=True)
             rows.append({"suite": "failed", "job": str(job)})
             return False
-        finally:
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
         return True
 
     mine = []
@@ -44,10 +53,21 @@ def work(jobs, taken, gpu, compiled, rows):
             if index >= len(jobs):
                 break
             mine += [index] * attempt(jobs[index], jobs[index].prepare)
+            torch.cuda.empty_cache()
     finally:
         compiled.wait()
     with gpu:
+        release_memory()
         for index in mine:
             job = jobs[index]
-            attempt(job, lambda job=job, index=index: rows.extend([{**row, "order": index} for row in job.measure()]))
+            if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > SPARE_BYTES:
+                release_memory()
+            attempt(
+                job,
+                lambda job=job, index=index: rows.extend(
+                    [{**row, "order": index} for row in job.measure()]
+                ),
+            )
+        pool_owner.cache_clear()
+        torch.cuda.empty_cache()
     compiled.wait()  # a process that exits would disturb the one that is measuring

@@ -9,7 +9,7 @@ import normcupy as nc
 from benchmarks.cases import EPS, GROUPS, OPS
 from benchmarks.kernels import floor
 
-CALLS, DISPATCHES = 4, 8
+CALLS, DISPATCHES = 16, 6
 
 
 def normalized(x, axes, centered):
@@ -33,7 +33,9 @@ def gn_nchw(x, weight, bias):
 
 
 def gn_silu_nhwc(x, weight, bias):
-    n = normalized(x.reshape(len(x), -1, GROUPS, len(weight) // GROUPS), (1, 3), True).reshape(x.shape)
+    n = normalized(x.reshape(len(x), -1, GROUPS, len(weight) // GROUPS), (1, 3), True).reshape(
+        x.shape
+    )
     return jax.nn.silu(n * weight + bias).astype(x.dtype)
 
 
@@ -57,6 +59,16 @@ def there_and_back(function):
     return both
 
 
+def one_after_another(call, arguments):
+    """Many calls in one program, so that the host keeps up. Barriers stop XLA merging them."""
+    seen = jnp.zeros(())
+    for index in range(CALLS):
+        each, seen = jax.lax.optimization_barrier((arguments[index % len(arguments)], seen))
+        for result in jax.tree.leaves(jax.lax.optimization_barrier(call(*each))):
+            seen += result.ravel()[0]
+    return seen
+
+
 class XlaJob:
     def __init__(self, case):
         self.case = case
@@ -71,17 +83,25 @@ class XlaJob:
             shapes[0] = (shapes[0][0], *shapes[0][2:], shapes[0][1])
 
             def ours(x, weight, bias):
-                return nc.group_norm(x, GROUPS, weight, bias, eps=EPS, activation="silu", channel_axis=-1)
+                return nc.group_norm(
+                    x, GROUPS, weight, bias, eps=EPS, activation="silu", channel_axis=-1
+                )
 
         arrays = [jax.ShapeDtypeStruct(shape, self.case.dtype) for shape in shapes]
-        self.arguments = [(arrays, jax.eval_shape(FORMULAS[name], *arrays))] * CALLS
+        self.arguments = [(arrays, jax.eval_shape(FORMULAS[name], *arrays))] * 2
 
         def program(call):
-            return jax.jit(lambda arguments: [call(*each) for each in arguments]).lower(self.arguments).compile()
+            return (
+                jax.jit(lambda arguments: one_after_another(call, arguments))
+                .lower(self.arguments)
+                .compile()
+            )
 
         functions = {"normcupy": ours, "xla": FORMULAS[name]}
         self.programs = {
-            "fwd": {key: program(lambda arrays, _, f=f: f(*arrays)) for key, f in functions.items()},
+            "fwd": {
+                key: program(lambda arrays, _, f=f: f(*arrays)) for key, f in functions.items()
+            },
             "fwd+bwd": {key: program(there_and_back(f)) for key, f in functions.items()},
         }
 
@@ -89,7 +109,9 @@ class XlaJob:
         import torch
 
         def random(kind):
-            return jnp.from_dlpack(torch.randn(kind.shape, device="cuda", dtype=getattr(torch, kind.dtype.name)))
+            return jnp.from_dlpack(
+                torch.randn(kind.shape, device="cuda", dtype=getattr(torch, kind.dtype.name))
+            )
 
         arguments = jax.tree.map(random, self.arguments)
         torch.cuda.synchronize()
@@ -103,7 +125,18 @@ class XlaJob:
             return (time.perf_counter() - start) / (CALLS * DISPATCHES) * 1e6
 
         units = OPS[self.case.op].units
-        for (name, programs), moved in zip(self.programs.items(), (units[0], sum(units)), strict=True):
+        for (name, programs), moved in zip(
+            self.programs.items(), (units[0], sum(units)), strict=True
+        ):
             floor_us = floor(moved * self.case.input_bytes)
-            times = {key: sorted(microseconds(p) for _ in range(3))[1] / floor_us for key, p in programs.items()}
-            yield {"suite": "jax", **self.case._asdict(), "pass": name, "floor_us": floor_us, **times}
+            times = {
+                key: sorted(microseconds(p) for _ in range(3))[1] / floor_us
+                for key, p in programs.items()
+            }
+            yield {
+                "suite": "jax",
+                **self.case._asdict(),
+                "pass": name,
+                "floor_us": floor_us,
+                **times,
+            }

@@ -1,5 +1,7 @@
 """Normalisation and gated-activation kernels for NVIDIA GPUs, on any framework's arrays."""
 
+import importlib as _importlib
+
 from normcupy import nn
 from normcupy._explain import explain
 from normcupy._fp8 import FP8
@@ -27,3 +29,10 @@ __all__ = [
     "value_and_grad",
     "vjp",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`nc.torch` and its like work with no import of their own, and cost nothing until used."""
+    if name in ("compat", "jax", "torch"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

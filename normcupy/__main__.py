@@ -1,4 +1,4 @@
-"""`python -m normcupy`: reports the set-up, checks each op against float64, and times it on a GPU."""
+"""`python -m normcupy`: reports the set-up, checks each op against float64, and times it."""
 
 import ctypes
 import functools
@@ -39,7 +39,11 @@ _OPS: dict[str, tuple[Callable[..., Any], Callable[..., Any], int]] = {
         lambda x, z: _layer(x.reshape(8 * 32, -1)).reshape(x.shape),
         2,
     ),
-    "geglu": (functools.partial(nc.geglu, approximate="none"), lambda x, z: x * (1 + _erf(x / 2**0.5)) / 2 * z, 3),
+    "geglu": (
+        functools.partial(nc.geglu, approximate="none"),
+        lambda x, z: x * (1 + _erf(x / 2**0.5)) / 2 * z,
+        3,
+    ),
     "swiglu": (nc.swiglu, lambda x, z: x / (1 + np.exp(-x)) * z, 3),
     "reglu": (nc.reglu, lambda x, z: np.maximum(x, 0) * z, 3),
 }
@@ -57,7 +61,9 @@ def _installed() -> dict[str, str]:
 
 def _has_driver() -> bool:
     try:
-        return not ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuInit(0)
+        return not ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuInit(
+            0
+        )
     except OSError:
         return False
 
@@ -69,7 +75,9 @@ def _error(xp: Any, name: str, dtype: str) -> float:
     x, z, dy = (array.astype(NUMPY_DTYPES[dtype]) for array in (x, z, dy))
     y, pullback = nc.vjp(lambda x: op(x, xp.asarray(z)), xp.asarray(x))
     (dx,) = pullback(xp.asarray(dy))
-    y, dx, x, z, dy = (np.array(getattr(a, "get", lambda a=a: a)(), float) for a in (y, dx, x, z, dy))
+    y, dx, x, z, dy = (
+        np.array(getattr(a, "get", lambda a=a: a)(), float) for a in (y, dx, x, z, dy)
+    )
 
     expected, step = formula(x, z), 1e-7 * direction
     slope = ((formula(x + step, z) - formula(x - step, z)) * dy).sum() / 2e-7
@@ -103,7 +111,8 @@ def main() -> int:
         if _has_driver():
             xp, card = driver.import_cupy(), driver.device_facts(0)
             cuda = xp.cuda.runtime.driverGetVersion()
-            print(f"{card.name}, compute capability {card.capability / 10}, driver for CUDA {cuda // 1000}.{cuda % 1000 // 10}")
+            print(f"{card.name}, compute capability {card.capability / 10}", end=", ")
+            print(f"driver for CUDA {cuda // 1000}.{cuda % 1000 // 10}")
         else:
             print("No NVIDIA GPU or driver was found, so this checks the NumPy back end.")
         print(f"\n{'error against float64':22}" + "".join(f"{dtype:>10}" for dtype in _BOUNDS))

@@ -38,7 +38,9 @@ class Explanation:
     copies: list[str] = dataclasses.field(default_factory=list)  # operands whose layout forces one
 
     def _heading(self) -> str:
-        return f"On {self.device}" + ("" if self.on_gpu else " (host arrays themselves run on NumPy)")
+        return f"On {self.device}" + (
+            "" if self.on_gpu else " (host arrays themselves run on NumPy)"
+        )
 
     def _totals(self) -> str:
         copies = f"Copies forced by layout: {', '.join(self.copies) or 'none'}."
@@ -50,7 +52,9 @@ class Explanation:
 
     def _repr_html_(self) -> str:
         def row(tag: str, cells: Sequence[Any]) -> str:
-            return f"<tr>{''.join(f'<{tag}>{html.escape(str(cell))}</{tag}>' for cell in cells)}</tr>"
+            return (
+                f"<tr>{''.join(f'<{tag}>{html.escape(str(cell))}</{tag}>' for cell in cells)}</tr>"
+            )
 
         header = row("th", [field.name for field in dataclasses.fields(Step)])
         rows = "".join(row("td", dataclasses.astuple(step)) for step in self.steps)
@@ -72,7 +76,9 @@ class _Outline:
 
 
 def _stored_bytes(spec: Spec) -> int:
-    distinct = (n if stride or not n else 1 for n, stride in zip(spec.shape, spec.strides, strict=True))
+    distinct = (
+        n if stride or not n else 1 for n, stride in zip(spec.shape, spec.strides, strict=True)
+    )
     return math.prod(distinct) * spec.itemsize
 
 
@@ -92,11 +98,15 @@ class _OutlineAdapter(Adapter):
         plan = op.plan(specs, options, device)
 
         explanation.device, explanation.on_gpu = device.name, ordinal is not None
-        explanation.steps += [Step(s.kernel.name, s.blocks, s.threads, s.summary) for s in plan.launches]
+        explanation.steps += [
+            Step(s.kernel.name, s.blocks, s.threads, s.summary) for s in plan.launches
+        ]
         explanation.bytes_moved += sum(map(_stored_bytes, specs.values()))
         explanation.scratch_bytes = max(explanation.scratch_bytes, plan.scratch_bytes)
         explanation.copies += plan.copied
-        return [_Outline(specs[n], ordinal, explanation) if n in specs else None for n in op.outputs]
+        return [
+            _Outline(specs[n], ordinal, explanation) if n in specs else None for n in op.outputs
+        ]
 
 
 def _outline(name: str, value: Any, explanation: Explanation) -> Any:

@@ -102,7 +102,12 @@ class LayerNorm(_Layer):
     """`layer_norm` over the last axes, of shape `dim`."""
 
     def __init__(
-        self, dim: int | tuple[int, ...], eps: float = 1e-5, *, bias: bool = True, dtype: Any = np.float32
+        self,
+        dim: int | tuple[int, ...],
+        eps: float = 1e-5,
+        *,
+        bias: bool = True,
+        dtype: Any = np.float32,
     ) -> None:
         weight = _filled("dim", dim, 1, dtype)
         super().__init__(weight, np.zeros_like(weight) if bias else None)
@@ -128,7 +133,9 @@ class GroupNorm(_Layer):
     ) -> None:
         weight = _filled("num_channels", num_channels, 1, dtype)
         if num_channels % integer("num_groups", num_groups, minimum=1):
-            raise ValueError(f"num_groups is {num_groups}; it must divide the {num_channels} channels")
+            raise ValueError(
+                f"num_groups is {num_groups}; it must divide the {num_channels} channels"
+            )
         super().__init__(weight, np.zeros_like(weight))
         self.num_groups, self.eps = num_groups, eps
         self.activation, self.channel_axis = activation, channel_axis

@@ -14,7 +14,9 @@ BOUND = {BF16: 4e-3, F16: 6e-4, F32: 1e-5, F64: 1e-12}
 
 def normal(shape, dtype=F32, scale=1.0, mean=0.0, seed=0):
     sizes = tuple(int(size) for size in np.atleast_1d(shape))
-    return np.asarray(np.random.default_rng([seed, *sizes]).normal(mean, scale, sizes)).astype(dtype)
+    return np.asarray(np.random.default_rng([seed, *sizes]).normal(mean, scale, sizes)).astype(
+        dtype
+    )
 
 
 def as_double(array):
@@ -26,7 +28,7 @@ def same_bits(a, b):
 
 
 def assert_close(actual, expected, *, what="", terms=None, conditioning=1.0, steps=1, real=None):
-    """Relative L2 error, against `terms` where the expected value is what is left of larger ones."""
+    """Relative L2 error, against `terms` where the expected value is left of larger ones."""
     assert actual.shape == tuple(expected.shape), what
     expected = torch.as_tensor(expected).detach()
     arithmetic = BOUND[real or (F64 if actual.dtype == F64 else F32)]
@@ -35,7 +37,9 @@ def assert_close(actual, expected, *, what="", terms=None, conditioning=1.0, ste
     error = float((as_double(actual) - expected).norm())
     # Results below the dtype's smallest normal number are outside the guarantee.
     underflow = float(ml_dtypes.finfo(actual.dtype).smallest_subnormal) * actual.size**0.5
-    assert error <= bound * size + underflow, f"{what}: error {error / (size or 1):.3g} > {bound:.3g}"
+    assert error <= bound * size + underflow, (
+        f"{what}: error {error / (size or 1):.3g} > {bound:.3g}"
+    )
 
 
 def call(name, arrays, **options):
@@ -48,7 +52,9 @@ def check(backend, name, arrays, *, wrt=None, dy=None, **options):
     wrt = list(arrays) if wrt is None else list(wrt)
     placed = {key: backend.put(array) for key, array in arrays.items()}
     if wrt:
-        result, pullback = nc.vjp(lambda some: call(name, placed | some, **options), {k: placed[k] for k in wrt})
+        result, pullback = nc.vjp(
+            lambda some: call(name, placed | some, **options), {k: placed[k] for k in wrt}
+        )
     else:
         result = call(name, placed, **options)
     y, total = result if "residual" in arrays else (result, None)
@@ -67,7 +73,9 @@ def check(backend, name, arrays, *, wrt=None, dy=None, **options):
         "conditioning": normalized.conditioning if normalized else 1.0,
         "real": F64 if F64 in (y.dtype, *(a.dtype for a in arrays.values())) else F32,
     }
-    assert_close(y, expected, what="y", steps=2 if options.get("rounding") == "stepwise" else 1, **tolerance)
+    assert_close(
+        y, expected, what="y", steps=2 if options.get("rounding") == "stepwise" else 1, **tolerance
+    )
 
     gradients = {}
     if wrt:
@@ -80,7 +88,9 @@ def check(backend, name, arrays, *, wrt=None, dy=None, **options):
         for key in wrt:
             gradients[key] = backend.get(found[key])
             assert gradients[key].dtype == arrays[key].dtype
-            assert_close(gradients[key], wanted[key], what=f"d{key}", terms=terms.get(key), **tolerance)
+            assert_close(
+                gradients[key], wanted[key], what=f"d{key}", terms=terms.get(key), **tolerance
+            )
     for key, array in arrays.items():
         assert same_bits(backend.get(placed[key]), np.array(array)), f"{key} was overwritten"
     return y, gradients
@@ -90,7 +100,9 @@ def expected_gradients(leaves, y, normalized, dy, dtotal):
     """The gradients, and for those that pass through the norm, the size of r * g's share."""
 
     def gradients_of(output, cotangent, inputs):
-        found = torch.autograd.grad(output, list(inputs.values()), cotangent, retain_graph=True, allow_unused=True)
+        found = torch.autograd.grad(
+            output, list(inputs.values()), cotangent, retain_graph=True, allow_unused=True
+        )
         return dict(zip(inputs, found, strict=True))
 
     wanted, terms = gradients_of(y, as_double(dy), leaves), {}
@@ -138,8 +150,15 @@ def check_fp8(backend, name, arrays, fp8, **options):
     """The scales are the oracle's, and each value is the nearest that its format has."""
     arrays = {key: array for key, array in arrays.items() if array is not None}
     given, block = fp8.get("scale"), fp8.get("block")
-    quantize = nc.FP8(**fp8 | ({"scale": backend.put(given)} if isinstance(given, np.ndarray) else {}))
-    result = call(name, {key: backend.put(array) for key, array in arrays.items()}, quantize=quantize, **options)
+    quantize = nc.FP8(
+        **fp8 | ({"scale": backend.put(given)} if isinstance(given, np.ndarray) else {})
+    )
+    result = call(
+        name,
+        {key: backend.put(array) for key, array in arrays.items()},
+        quantize=quantize,
+        **options,
+    )
     doubles = {key: as_double(array) for key, array in arrays.items()}
     if "residual" in arrays:
         result, total = result
@@ -164,5 +183,7 @@ def check_fp8(backend, name, arrays, fp8, **options):
         np.testing.assert_array_equal(scale, np.float32(given))
     scale = scale[..., None].astype(F64)
     exact = (y.reshape(blocks) / scale).clip(float(limits.min), float(limits.max))
-    spacing = 2.0 ** np.floor(np.log2(np.maximum(np.abs(exact), float(limits.tiny)))) * float(limits.eps)
+    spacing = 2.0 ** np.floor(np.log2(np.maximum(np.abs(exact), float(limits.tiny)))) * float(
+        limits.eps
+    )
     assert (np.abs(values.reshape(blocks) - exact) <= spacing / 2 + noise / scale).all()

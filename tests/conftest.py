@@ -56,6 +56,8 @@ def real_backend(request):
     return backend_named(request.param)
 
 
-@pytest.fixture(params=[pytest.param("cpu", marks=NO_GPU), pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[pytest.param("cpu", marks=NO_GPU), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def device(request):
     return request.param

@@ -84,7 +84,9 @@ def evaluate(name, arrays, options):
         return group_norm(**arrays, **options)
     if name.endswith("norm"):
         centered = "layer" in name
-        return row_norm(**arrays, centered=centered, **{"eps": 1e-5 if centered else 1e-6, **options})
+        return row_norm(
+            **arrays, centered=centered, **{"eps": 1e-5 if centered else 1e-6, **options}
+        )
     activation = {"swiglu": "silu", "reglu": "relu"}.get(name)
     if name == "geglu":
         activation = "gelu" if options.pop("approximate", "tanh") == "none" else "gelu_tanh"

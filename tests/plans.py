@@ -23,7 +23,9 @@ def both_passes(op, inputs, options, card):
     plans = []
 
     def run(op, inputs, options, wanted):
-        results = {name: result.spec() for name, result in op.results(inputs, options, wanted).items()}
+        results = {
+            name: result.spec() for name, result in op.results(inputs, options, wanted).items()
+        }
         plans.append(op.plan(inputs | results, options, card))
         return results
 
@@ -40,9 +42,13 @@ def row_norm(card, shape, dtype="bfloat16", like_x=(), weight=None, **options):
     return both_passes(ROW_NORM, inputs, ROW_NORM.options_type(**options), card)
 
 
-def group_norm(card, shape, dtype="bfloat16", channels_last=False, pre_bias=False, groups=32, **options):
+def group_norm(
+    card, shape, dtype="bfloat16", channels_last=False, pre_bias=False, groups=32, **options
+):
     order = (0, *range(2, len(shape)), 1) if channels_last else None
-    inputs = {"x": spec(shape, dtype, order)} | dict.fromkeys(("weight", "bias"), spec(shape[1:2], dtype))
+    inputs = {"x": spec(shape, dtype, order)} | dict.fromkeys(
+        ("weight", "bias"), spec(shape[1:2], dtype)
+    )
     inputs |= {"pre_bias": spec(shape[:2], dtype)} if pre_bias else {}
     return both_passes(GROUP_NORM, inputs, GROUP_NORM.options_type(groups, **options), card)
 

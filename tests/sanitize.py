@@ -10,6 +10,7 @@ import sys
 import numpy as np
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
+OPTIONS = {"synccheck": ["--num-cuda-barriers=8"]}  # it cannot count the mailboxes itself
 
 
 def every_tier():
@@ -38,11 +39,21 @@ def every_tier():
     for packing in ("gate_up", "interleaved"):
         both_passes(lambda x, packing=packing: nc.swiglu(x, packing=packing), random(5, 222))
     nc.swiglu(random(2, 80_000), quantize=nc.FP8())
-    # One block, a cluster with loose ends, and the cooperative grid, in each layout.
-    for samples, channels, positions in ((2, 16, 24), (2, 64, 1021), (1, 16, 70_001)):
-        for axis, shape in ((1, (samples, channels, positions)), (-1, (samples, positions, channels))):
+    # One block, a cluster with loose ends, the cooperative grid and two launches, in each layout.
+    for samples, channels, positions in (
+        (2, 16, 24),
+        (2, 64, 1021),
+        (1, 16, 70_001),
+        (1, 420_000, 2),
+    ):
+        for axis, shape in (
+            (1, (samples, channels, positions)),
+            (-1, (samples, positions, channels)),
+        ):
             both_passes(
-                lambda x, w, t, axis=axis: nc.group_norm(x, 2, w, pre_bias=t, channel_axis=axis, activation="silu"),
+                lambda x, w, t, axis=axis: nc.group_norm(
+                    x, 2, w, pre_bias=t, channel_axis=axis, activation="silu"
+                ),
                 *(random(*shape), random(channels), random(samples, channels)),
             )
     cupy.cuda.Device().synchronize()
@@ -50,9 +61,25 @@ def every_tier():
 
 def under_every_tool():
     subprocess.run([sys.executable, __file__, "--plain"], check=True)  # compiles, once for all
-    command = ["compute-sanitizer", "--error-exitcode=1", "--print-limit=5", "--report-api-errors=no"]
+    command = [
+        "compute-sanitizer",
+        "--error-exitcode=1",
+        "--print-limit=5",
+        "--report-api-errors=no",
+    ]
     runs = [
-        subprocess.Popen([*command, f"--tool={tool}", sys.executable, __file__, "--plain"], stdout=subprocess.PIPE, text=True)
+        subprocess.Popen(
+            [
+                *command,
+                f"--tool={tool}",
+                *OPTIONS.get(tool, ()),
+                sys.executable,
+                __file__,
+                "--plain",
+            ],
+            stdout=subprocess.PIPE,
+            text=True,
+        )
         for tool in TOOLS
     ]
     for tool, run in zip(TOOLS, runs, strict=True):

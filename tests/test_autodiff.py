@@ -8,7 +8,7 @@ from checks import BF16, F32, F64, as_double, assert_close, normal, same_bits
 
 import normcupy as nc
 
-# a is (3, 4) and positive, b is (4,), c is (2, 4, 3). Each runs on our traced values and on torch's.
+# a is (3, 4) and positive, b is (4,), c is (2, 4, 3). Each runs on traced values and on tensors.
 EXPRESSIONS = [
     "a + b - (b - 2) * a / (3 + a) - 1 / a",
     "-(a**2) + a**b + 2**b + a**0",
@@ -38,7 +38,10 @@ def test_arithmetic_matches_torch(real_backend, expression):
         {key: real_backend.put(array) for key, array in host.items()},
     )
     leaves = {key: as_double(array).requires_grad_() for key, array in host.items()}
-    expected = eval(expression, {"xp": torch, "torch": torch} | leaves | {k: torch.tensor(v) for k, v in constants.items()})
+    expected = eval(
+        expression,
+        {"xp": torch, "torch": torch} | leaves | {k: torch.tensor(v) for k, v in constants.items()},
+    )
     dy = normal(y.shape, F64, seed=2)
     expected.backward(as_double(dy))
     assert_close(real_backend.get(y), expected)
@@ -104,7 +107,9 @@ def test_stop_gradient_and_custom_vjp():
     x = np.array([0.0, 1.0])
     with pytest.raises(TypeError, match="defvjp"):
         nc.grad(lambda x: sine(x, 2.0).sum())(x)
-    sine.defvjp(lambda x, factor: (sine(x, factor), np.cos(x) * factor), lambda slope, g: (g * slope, None))
+    sine.defvjp(
+        lambda x, factor: (sine(x, factor), np.cos(x) * factor), lambda slope, g: (g * slope, None)
+    )
     gradient = nc.grad(lambda x: (sine(x, factor=2.0) * nc.stop_gradient(x)).sum())(x)
     np.testing.assert_allclose(gradient, 2 * np.cos(x) * x)
     sine.defvjp(lambda x, factor: (x, None), lambda _, g: (g[:1], None))
@@ -115,16 +120,33 @@ def test_stop_gradient_and_custom_vjp():
 @pytest.mark.parametrize(
     "expression",
     [
-        "xp.tanh(x)", "xp.asarray(x)", "xp.concatenate([x, x])", "xp.exp(x, out=plain)", "float(x.sum())",
-        "x.copy()", "x.astype('int32')", "x > 0", "x == 0", "abs(x)", "bool(x[0])", "x.__setitem__(0, 1)",
-        "plain.__iadd__(x)", "plain.__setitem__(..., x)", "x * [1, 2, 3]", "x[x]",
-        "nc.grad(lambda y: y.sum())(x)", "nc.grad(lambda y: (y * x).sum())(plain)",
+        "xp.tanh(x)",
+        "xp.asarray(x)",
+        "xp.concatenate([x, x])",
+        "xp.exp(x, out=plain)",
+        "float(x.sum())",
+        "x.copy()",
+        "x.astype('int32')",
+        "x > 0",
+        "x == 0",
+        "abs(x)",
+        "bool(x[0])",
+        "x.__setitem__(0, 1)",
+        "plain.__iadd__(x)",
+        "plain.__setitem__(..., x)",
+        "x * [1, 2, 3]",
+        "x[x]",
+        "nc.grad(lambda y: y.sum())(x)",
+        "nc.grad(lambda y: (y * x).sum())(plain)",
     ],
-)  # fmt: skip
+)
 def test_anything_else_raises_so_that_no_gradient_is_lost(real_backend, expression):
     xp = __import__("cupy") if real_backend.name == "gpu" else np
     with pytest.raises(TypeError):
-        nc.vjp(lambda x: eval(expression, {"xp": xp, "nc": nc, "x": x, "plain": xp.ones(3)}), xp.ones(3))
+        nc.vjp(
+            lambda x: eval(expression, {"xp": xp, "nc": nc, "x": x, "plain": xp.ones(3)}),
+            xp.ones(3),
+        )
 
 
 def test_misuse():
@@ -156,7 +178,11 @@ LAYERS = {
 def test_layers_keep_their_own_copy(real_backend, name):
     make, options = LAYERS[name]
     layer, host = make(), {"x": normal((4, 8))}
-    host |= {key: getattr(layer, key).copy() for key in ("weight", "bias") if getattr(layer, key) is not None}
+    host |= {
+        key: getattr(layer, key).copy()
+        for key in ("weight", "bias")
+        if getattr(layer, key) is not None
+    }
     x = real_backend.put(host["x"])
     y = layer(x)
     x += 1

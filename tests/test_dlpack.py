@@ -44,7 +44,13 @@ def on_host(array):
 def each_kind(host, device):
     tensor = torch.tensor(host.astype("float32"), device=device).bfloat16()
     native = host if device == "cpu" else __import__("cupy").asarray(host)
-    return [native, tensor, jax.device_put(host, jax.devices(device)[0]), Producer(tensor), OldProducer(tensor)]
+    return [
+        native,
+        tensor,
+        jax.device_put(host, jax.devices(device)[0]),
+        Producer(tensor),
+        OldProducer(tensor),
+    ]
 
 
 def test_any_kind_of_x_with_any_kind_of_weight(device):
@@ -82,7 +88,9 @@ def test_nothing_is_kept_alive(device):
 def test_a_read_only_producer_is_not_written():
     x = normal((4, 8))
     x.flags.writeable = False
-    assert_close(nc.rms_norm(Producer(x)), oracle.row_norm(as_double(x), centered=False, eps=1e-6)[0])
+    assert_close(
+        nc.rms_norm(Producer(x)), oracle.row_norm(as_double(x), centered=False, eps=1e-6)[0]
+    )
     with pytest.raises(ValueError, match="out is read-only"):
         nc.rms_norm(x.copy(), out=Producer(x))
 

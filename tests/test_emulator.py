@@ -7,16 +7,55 @@ from checks import BF16, check, inputs
 
 pytestmark = pytest.mark.no_gpu
 
-ROWS, WIDE, IMAGE = ("layer_norm", (7, 1032)), ("rms_norm", (7, 40_000)), ("group_norm", (2, 16, 64, 64))
+ROWS, WIDE, IMAGE = (
+    ("layer_norm", (7, 1032)),
+    ("rms_norm", (7, 40_000)),
+    ("group_norm", (2, 16, 64, 64)),
+)
 FAULTS = {
     "a missing factor": (ROWS, "return rstd * (g -", "return (g -", "dx: error"),
-    "a variance merged without its cross term": (IMAGE, "gap * count, squares", "0 * count, squares", "y: error"),
-    "a dropped mask": (ROWS, "vector < FULL_VECTORS || column(vector) < WIDTH", "true", "out of bounds|outside"),
-    "a missing barrier": (ROWS, "WARPS] = value;\n      sync_block();", "WARPS] = value;", "y: error nan"),
-    "an unwritten result": (ROWS, "if (active) store_share(seat, T", "if (row > 0) store_share(seat, T", "y: error nan"),
-    "a load before the dependency wait": (ROWS, "  wait_for_earlier_kernels();\n", "", "dependency wait"),
-    "a misaligned access": (ROWS, "layout.views[VIEW].offset;", "layout.views[VIEW].offset + 2;", "misaligned"),
-    "no wait for the cluster to start": (WIDE, "!SPLIT) cluster_wait();", "!SPLIT);", "before its cluster"),
+    "a variance merged without its cross term": (
+        IMAGE,
+        "gap * count, squares",
+        "0 * count, squares",
+        "y: error",
+    ),
+    "a dropped mask": (
+        ROWS,
+        "vector < FULL_VECTORS || column(vector) < WIDTH",
+        "true",
+        "out of bounds|outside",
+    ),
+    "a missing barrier": (
+        ROWS,
+        "WARPS] = value;\n      sync_block();",
+        "WARPS] = value;",
+        "y: error nan",
+    ),
+    "an unwritten result": (
+        ROWS,
+        "if (active) store_share(seat, T",
+        "if (row > 0) store_share(seat, T",
+        "y: error nan",
+    ),
+    "a load before the dependency wait": (
+        ROWS,
+        "  wait_for_earlier_kernels();\n",
+        "",
+        "dependency wait",
+    ),
+    "a misaligned access": (
+        ROWS,
+        "layout.views[VIEW].offset;",
+        "layout.views[VIEW].offset + 2;",
+        "misaligned",
+    ),
+    "no wait for the cluster to start": (
+        WIDE,
+        "!SPLIT) cluster_wait();",
+        "!SPLIT);",
+        "before its cluster",
+    ),
     "no wait for the mailbox": (WIDE, "mailbox_wait(mailbox, round / 2);", "", "error|has ended"),
     "no wait for a copy": (IMAGE, "wait_for_copies<AHEAD - 1>();", ";", "y: error nan"),
 }

@@ -40,13 +40,22 @@ def test_with_the_other_options(backend, block):
     shape = (2, 32, 5, 8)
     arrays = {"x": normal(shape), "weight": normal((2, 32, 1, 1)), "gate": normal(shape, seed=1)}
     check_fp8(backend, "layer_norm", arrays, {"block": block}, axis=1, weight_offset=1.0)
-    check_fp8(backend, "swiglu", {"x": normal((3, 64))}, {"block": block}, packing="interleaved", limit=1.0)
+    check_fp8(
+        backend,
+        "swiglu",
+        {"x": normal((3, 64))},
+        {"block": block},
+        packing="interleaved",
+        limit=1.0,
+    )
 
 
 @pytest.mark.parametrize(("format", "dtype"), [("e4m3", E4M3), ("e5m2", E5M2)])
 def test_every_bfloat16_rounds_to_nearest_even_saturates_and_keeps_nan(backend, format, dtype):
     up = np.arange(1 << 16, dtype=np.uint16).view(BF16).reshape(64, -1)
-    values, _ = nc.reglu(backend.put(np.ones_like(up)), backend.put(up), quantize=nc.FP8(format, 1.0))
+    values, _ = nc.reglu(
+        backend.put(np.ones_like(up)), backend.put(up), quantize=nc.FP8(format, 1.0)
+    )
     largest = float(ml_dtypes.finfo(dtype).max)
     with np.errstate(invalid="ignore"):
         expected = up.astype(F32).clip(-largest, largest).astype(dtype)
@@ -69,7 +78,9 @@ def test_block_scales_are_column_major_and_out_takes_the_values(backend):
     values, scale = nc.rms_norm(x, quantize=nc.FP8(block=16), out=out)
     assert values is out
     assert scale.strides == (12, 4, 24)
-    assert same_bits(backend.get(out), backend.get(nc.rms_norm(x, quantize=nc.FP8(block=16))[0]).view(np.uint8))
+    assert same_bits(
+        backend.get(out), backend.get(nc.rms_norm(x, quantize=nc.FP8(block=16))[0]).view(np.uint8)
+    )
 
 
 def test_empty_input(backend):
@@ -85,7 +96,12 @@ def test_torchs_scaled_matmul_takes_the_results_as_they_come(fp8):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("torch's scaled matmul takes all three only on compute capability 9.0")
     x, weight = (torch.randn(rows, 512, device="cuda").bfloat16() for rows in (256, 128))
-    (a, a_scale), (b, b_scale) = (call("rms_norm", {"x": t}, quantize=nc.FP8(**fp8)) for t in (x, weight))
+    (a, a_scale), (b, b_scale) = (
+        call("rms_norm", {"x": t}, quantize=nc.FP8(**fp8)) for t in (x, weight)
+    )
     product = torch._scaled_mm(a, b.t(), a_scale, b_scale.t(), out_dtype=torch.bfloat16)
-    left, right = (oracle.row_norm(as_double(t.float().cpu().numpy()), centered=False, eps=1e-6)[0] for t in (x, weight))
+    left, right = (
+        oracle.row_norm(as_double(t.float().cpu().numpy()), centered=False, eps=1e-6)[0]
+        for t in (x, weight)
+    )
     assert (product.cpu() - left @ right.T).norm() < 0.05 * (left @ right.T).norm()

@@ -9,7 +9,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from checks import as_double, assert_close
+from checks import BOUND, as_double, assert_close
 
 import normcupy as nc
 from normcupy._cuda import compile, driver
@@ -36,7 +36,9 @@ def chain(x):
 
 
 def image(seed):
-    return torch.randn(2, 128, 96, 96, device="cuda", generator=torch.Generator("cuda").manual_seed(seed))
+    return torch.randn(
+        2, 128, 96, 96, device="cuda", generator=torch.Generator("cuda").manual_seed(seed)
+    )
 
 
 def test_a_torch_graph_captured_on_another_stream_sees_new_input():
@@ -99,7 +101,10 @@ def test_work_follows_a_slow_producer_on_a_side_stream(cupy, kind):
 
 
 def test_cooperative_launches_on_many_streams_at_once():
-    x, streams = torch.randn(1, 128, 512, 512, device="cuda"), [torch.cuda.Stream() for _ in range(6)]
+    x, streams = (
+        torch.randn(1, 128, 512, 512, device="cuda"),
+        [torch.cuda.Stream() for _ in range(6)],
+    )
     expected, found = nc.group_norm(x, 4), []
     torch.cuda.synchronize()
     for stream in streams * 3:
@@ -112,7 +117,9 @@ def test_cooperative_launches_on_many_streams_at_once():
 @pytest.mark.parametrize("rows", [4, 4096])
 def test_a_dependent_chain_is_as_when_serialised(rows):
     def run(enable_pdl):
-        x, residual = torch.randn(2, rows, 4096, device="cuda", generator=torch.Generator("cuda").manual_seed(0))
+        x, residual = torch.randn(
+            2, rows, 4096, device="cuda", generator=torch.Generator("cuda").manual_seed(0)
+        )
         weight, graph = torch.ones(4096, device="cuda"), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             for _ in range(50):
@@ -124,15 +131,22 @@ def test_a_dependent_chain_is_as_when_serialised(rows):
     assert torch.equal(run(True), run(False))
 
 
-@pytest.mark.parametrize(("asked", "variable", "expected"), [(None, "1", 1), (False, "1", 0), (True, "0", 0)])
+@pytest.mark.parametrize(
+    ("asked", "variable", "expected"), [(None, "1", 1), (False, "1", 0), (True, "0", 0)]
+)
 def test_dependent_launch_is_real(monkeypatch, asked, variable, expected):
     monkeypatch.setenv("NORMCUPY_PDL", variable)
-    x, graph = torch.ones(5 + int(variable), 24, device="cuda"), torch.cuda.CUDAGraph(keep_graph=True)
+    x, graph = (
+        torch.ones(5 + int(variable), 24, device="cuda"),
+        torch.cuda.CUDAGraph(keep_graph=True),
+    )
     with torch.cuda.graph(graph):
         for _ in range(2):
             flashinfer.rmsnorm(x, None, out=x, enable_pdl=asked)
     api = driver.api()
-    _, _, _, (edge,), _ = getattr(api, "cuGraphGetEdges_v2", api.cuGraphGetEdges)(graph.raw_cuda_graph(), 1)
+    _, _, _, (edge,), _ = getattr(api, "cuGraphGetEdges_v2", api.cuGraphGetEdges)(
+        graph.raw_cuda_graph(), 1
+    )
     assert edge.type == expected * (driver.device_facts(0).capability >= 90)
 
 
@@ -145,13 +159,18 @@ def assert_last_rows(name, x, y, dx, dy, **options):
     leaf = as_double(x[-2:].detach().cpu().numpy()).requires_grad_()
     expected = oracle.evaluate(name, {"x": leaf}, options)[0]
     assert_close(y[-2:].detach().cpu().numpy(), expected)
-    assert_close(dx[-2:].cpu().numpy(), torch.autograd.grad(expected, leaf, dy[-2:].cpu().double())[0])
+    assert_close(
+        dx[-2:].cpu().numpy(), torch.autograd.grad(expected, leaf, dy[-2:].cpu().double())[0]
+    )
 
 
 def test_more_than_two_to_the_31_elements(cupy):
     needs_gigabytes(24)
     buffer = torch.randn(4_194_305 * 512 + (1 << 20), device="cuda", dtype=torch.float16)
-    rows, images = buffer[: 4_194_305 * 512].view(-1, 512), buffer[: 65_537 << 15].view(-1, 32, 32, 32)
+    rows, images = (
+        buffer[: 4_194_305 * 512].view(-1, 512),
+        buffer[: 65_537 << 15].view(-1, 32, 32, 32),
+    )
     for name, x, options in (
         ("layer_norm", rows, {}),
         ("rms_norm", rows[:, :8], {}),
@@ -173,8 +192,37 @@ def test_more_than_two_to_the_31_elements(cupy):
     assert_close(nc.group_norm(long.view(1, 1, -1), 1)[0, 0, -(1 << 20) :].cpu().numpy(), expected)
 
     bias = torch.zeros(512, device="cuda", requires_grad=True)
-    nc.layer_norm(rows, None, bias).backward(torch.full((), 0.1, device="cuda").half().expand_as(rows))
-    assert_close(bias.grad.cpu().numpy(), torch.full((512,), float(np.float16(0.1)) * len(rows), dtype=torch.float64))
+    nc.layer_norm(rows, None, bias).backward(
+        torch.full((), 0.1, device="cuda").half().expand_as(rows)
+    )
+    assert_close(
+        bias.grad.cpu().numpy(),
+        torch.full((512,), float(np.float16(0.1)) * len(rows), dtype=torch.float64),
+    )
+
+
+@pytest.mark.parametrize("share", range(3))
+def test_every_benchmarked_call_is_right_at_full_size(cupy, share):
+    from benchmarks.cases import OPS, SUITES
+
+    needs_gigabytes(20)
+    for case in [*SUITES["targets"], *SUITES["sweep"], *SUITES["fusions"]][share::3]:
+        op, dtype = OPS[case.op], getattr(torch, case.dtype)
+        if "fp8" in case.op:
+            continue
+        x, *others = (torch.randn(s, device="cuda", dtype=dtype) for s in op.shapes(case.sizes))
+        tensors = [tensor.requires_grad_() for tensor in (op.layout(x), *others)]
+        doubles = [tensor.detach().double().requires_grad_() for tensor in tensors]
+        y, expected = op.ours(*tensors), op.torch(*doubles)
+        if case.op == "add_rms":
+            y, expected = y[0], expected[0]
+        dy = torch.randn_like(y)
+        ours = (y, *torch.autograd.grad(y, tensors, dy))
+        theirs = (expected, *torch.autograd.grad(expected, doubles, dy.double()))
+        for a, b in zip(ours, theirs, strict=True):
+            assert (a.detach() - b).norm() <= BOUND[np.dtype(case.dtype)] * b.norm(), case
+        del y, expected, theirs, doubles, b
+        torch.cuda.empty_cache()
 
 
 def test_running_out_of_memory_leaves_the_library_usable(cupy):
@@ -198,7 +246,10 @@ def test_ever_new_row_counts_leak_nothing(cupy, kind):
         used = torch.cuda.memory_allocated() + cupy.get_default_memory_pool().used_bytes()
         return len(compile._loaded), used, len(gc.get_objects())
 
-    before, after = footprint(range(1, 2 * gpu._PLANS_KEPT)), footprint(range(2 * gpu._PLANS_KEPT, 10_001))
+    before, after = (
+        footprint(range(1, 2 * gpu._PLANS_KEPT)),
+        footprint(range(2 * gpu._PLANS_KEPT, 10_001)),
+    )
     assert after[:2] == before[:2]
     assert after[2] < before[2] + 1000
 
@@ -224,7 +275,9 @@ print(nc.rms_norm(cupy.asarray(numpy.full((2, 40), 3, "float32")), eps=0).get().
 def start(cache, *arguments):
     environment = os.environ | {"CUPY_CACHE_DIR": str(cache)}
     command = [sys.executable, "-c", FIRST_CALL, *arguments]
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
 
 
 def test_eight_processes_compile_at_once_after_a_fork(tmp_path):

@@ -41,6 +41,7 @@ def test_activations(backend, layout, activation):
         ((2, 200, 3), 100),  # the last slab is short
         ((2, 1030, 5), 1),  # a group with more channels than a tile
         ((1, 5200, 9), 2),  # and more than a cluster's tiles
+        ((1, 150_000, 2), 1),  # and more than an H100's grid
     ],
     ids=str,
 )
@@ -61,14 +62,19 @@ def test_any_channel_and_group_count(backend, layout, shape, groups):
 )
 def test_groups_larger_than_a_block(any_card, layout, shape, groups):
     pre_bias = normal(shape[:2], seed=8)
-    check_image(any_card, layout, shape, groups, F16, extra={"pre_bias": pre_bias}, activation="silu")
+    check_image(
+        any_card, layout, shape, groups, F16, extra={"pre_bias": pre_bias}, activation="silu"
+    )
 
 
 @LAYOUTS
 @pytest.mark.parametrize("shapes", [[(3, 40)] * 3, [(3, 40), (40,), (1, 40)]], ids=["all", "mixed"])
 def test_parameters_for_each_sample(backend, layout, shapes):
     names = ("weight", "bias", "pre_bias")
-    extra = {name: normal(shape, seed=i) for i, (name, shape) in enumerate(zip(names, shapes, strict=True))}
+    extra = {
+        name: normal(shape, seed=i)
+        for i, (name, shape) in enumerate(zip(names, shapes, strict=True))
+    }
     check_image(backend, layout, (3, 40, 6, 4), 4, extra=extra, activation="silu", dtype=F32)
 
 
@@ -98,7 +104,9 @@ VIEWS = {
     "shifted": shifted,
     "cropped": lambda a: padded(a, 3),
     "some channels": lambda a: np.concatenate([a, a], 1)[:, : a.shape[1]],
-    "some channels, last": lambda a: channels_last(np.concatenate([a, a], 1))[:, 1 : a.shape[1] + 1],
+    "some channels, last": lambda a: channels_last(np.concatenate([a, a], 1))[
+        :, 1 : a.shape[1] + 1
+    ],
     "width before height": lambda a: a.swapaxes(2, 3).copy().swapaxes(2, 3),
     "reversed": lambda a: np.flip(np.flip(a).copy()),
     "column-major": np.asfortranarray,

@@ -26,7 +26,9 @@ def run(backend, name, arrays, dy=None, **options):
     placed = {key: backend.put(array) for key, array in arrays.items()}
     y, pullback = nc.vjp(lambda some: y_of(call(name, some, **options_of(name), **options)), placed)
     dy = normal(y.shape, y.dtype, seed=1) if dy is None else dy
-    return {"y": backend.get(y)} | {f"d{k}": backend.get(g) for k, g in pullback(backend.put(dy))[0].items()}
+    return {"y": backend.get(y)} | {
+        f"d{k}": backend.get(g) for k, g in pullback(backend.put(dy))[0].items()
+    }
 
 
 def test_a_gradient_worked_out_by_hand(backend):
@@ -43,13 +45,17 @@ def test_gradients_match_finite_differences(backend, name):
     for key, array in arrays.items():
         step = normal(array.shape, np.float64, 1e-6, seed=9)
         above, below = (run(backend, name, arrays | {key: array + s})["y"] for s in (step, -step))
-        assert ((above - below) * dy).sum() / 2 == pytest.approx((found[f"d{key}"] * step).sum(), rel=1e-6)
+        assert ((above - below) * dy).sum() / 2 == pytest.approx(
+            (found[f"d{key}"] * step).sum(), rel=1e-6
+        )
 
 
 @pytest.mark.parametrize("name", NORMS)
 def test_eps_counts_and_zeros_give_zeros(backend, name):
     arrays = inputs(name, (5, 320), scale=1e-4) | {"bias": None}
-    small, large = (check(backend, name, arrays, eps=eps, **options_of(name))[0] for eps in (1e-6, 1e-5))
+    small, large = (
+        check(backend, name, arrays, eps=eps, **options_of(name))[0] for eps in (1e-6, 1e-5)
+    )
     assert np.linalg.norm(small) > 3 * np.linalg.norm(large)
     zeros = {key: np.zeros_like(array) for key, array in inputs(name, (5, 320)).items()}
     assert not run(backend, name, zeros | {"weight": arrays["weight"]})["y"].any()
@@ -90,7 +96,8 @@ def test_a_large_mean_does_not_cancel_the_variance(backend, name, shape, layout)
 @pytest.mark.parametrize("poison", [np.inf, -np.inf, np.nan, 3e19, 3e38])
 @pytest.mark.parametrize(
     ("name", "options"),
-    [(name, {}) for name in NORMS] + [("group_norm", {"activation": a}) for a in ("relu", "silu", "gelu", "gelu_tanh")],
+    [(name, {}) for name in NORMS]
+    + [("group_norm", {"activation": a}) for a in ("relu", "silu", "gelu", "gelu_tanh")],
 )
 def test_a_statistic_that_is_not_finite_gives_nan_there_alone(backend, name, options, poison):
     arrays = inputs(name, (5, 320))
@@ -125,7 +132,8 @@ def test_a_row_does_not_depend_on_its_batch(backend, name, width):
 
 
 @pytest.mark.parametrize(
-    ("name", "shape"), [("layer_norm", (700, 64)), ("group_norm", (1, 16, 181, 183)), ("geglu", (5, 320))]
+    ("name", "shape"),
+    [("layer_norm", (700, 64)), ("group_norm", (1, 16, 181, 183)), ("geglu", (5, 320))],
 )
 def test_the_same_call_gives_the_same_bits(backend, name, shape):
     first, second = (run(backend, name, inputs(name, shape, F16)) for _ in range(2))
@@ -147,11 +155,22 @@ def test_empty_input(backend, name, shape):
 @pytest.mark.parametrize("width", [320, 270_000])
 @pytest.mark.parametrize("name", ALL)
 def test_in_place_on_part_of_a_buffer(backend, name, width):
-    arrays = inputs(name, (3, width), F16) | ({"up": normal((3, width), F16, seed=6)} if "glu" in name else {})
-    expected = call(name, {key: backend.put(array) for key, array in arrays.items()}, **options_of(name))
-    buffers = {key: backend.put(padded(array, 8).base) for key, array in arrays.items() if array.ndim == 2}
-    placed = {key: buffers[key][:, :width] if key in buffers else backend.put(arrays[key]) for key in arrays}
-    outs = {"out": placed.get("up", placed["x"])} | ({"residual_out": placed["residual"]} if "add" in name else {})
+    arrays = inputs(name, (3, width), F16) | (
+        {"up": normal((3, width), F16, seed=6)} if "glu" in name else {}
+    )
+    expected = call(
+        name, {key: backend.put(array) for key, array in arrays.items()}, **options_of(name)
+    )
+    buffers = {
+        key: backend.put(padded(array, 8).base) for key, array in arrays.items() if array.ndim == 2
+    }
+    placed = {
+        key: buffers[key][:, :width] if key in buffers else backend.put(arrays[key])
+        for key in arrays
+    }
+    outs = {"out": placed.get("up", placed["x"])} | (
+        {"residual_out": placed["residual"]} if "add" in name else {}
+    )
     result = call(name, placed, **outs, **options_of(name))
 
     pairs = zip(result, expected, strict=True) if "add" in name else [(result, expected)]
@@ -166,7 +185,9 @@ def test_in_place_on_part_of_a_buffer(backend, name, width):
 def test_out_may_be_strided_and_share_a_buffer_with_x(backend, name, cut):
     buffer = backend.put(normal((4, 48)))
     out = buffer[cut]
-    x = {2: buffer[:, 1::2] if cut[1].start is None else buffer[:, ::2], None: buffer[:, 24:]}[cut[1].step]
+    x = {2: buffer[:, 1::2] if cut[1].start is None else buffer[:, ::2], None: buffer[:, 24:]}[
+        cut[1].step
+    ]
     arguments = {"x": x} | ({"up": x} if name == "swiglu" else {})
     before, expected = backend.get(x), backend.get(call(name, arguments, **options_of(name)))
     call(name, arguments, out=out, **options_of(name))
@@ -177,7 +198,11 @@ def test_out_may_be_strided_and_share_a_buffer_with_x(backend, name, cut):
 def test_each_output_alone_and_the_two_crossed(backend):
     host = normal((3, 40)), normal((3, 40), seed=1)
     expected = [backend.get(a) for a in nc.add_rms_norm(*map(backend.put, host))]
-    for choose in (lambda x, r: {"out": x}, lambda x, r: {"residual_out": r}, lambda x, r: {"out": r, "residual_out": x}):
+    for choose in (
+        lambda x, r: {"out": x},
+        lambda x, r: {"residual_out": r},
+        lambda x, r: {"out": r, "residual_out": x},
+    ):
         x, residual = map(backend.put, host)
         found = nc.add_rms_norm(x, residual, **choose(x, residual))
         assert all(same_bits(backend.get(a), b) for a, b in zip(found, expected, strict=True))

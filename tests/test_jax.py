@@ -55,7 +55,11 @@ def scanned(function):
 
 
 @EACH_OP
-@pytest.mark.parametrize("transform", [lambda f: f, jax.jit, jax.checkpoint, scanned], ids=["eager", "jit", "checkpoint", "scan"])
+@pytest.mark.parametrize(
+    "transform",
+    [lambda f: f, jax.jit, jax.checkpoint, scanned],
+    ids=["eager", "jit", "checkpoint", "scan"],
+)
 def test_values_and_gradients(on_device, name, transform):
     ours, arrays, check = case(name)
     check(with_gradients(transform(ours))(*map(jnp.asarray, arrays)))
@@ -82,14 +86,20 @@ def test_grad_of_nested_vmap_sums_a_shared_weight(on_device):
     mapped = jax.vmap(jax.vmap(nc.rms_norm, (0, None)), (1, None), 1)
     leaves = [as_double(a).requires_grad_() for a in (x, weight)]
     y = oracle.row_norm(*leaves, centered=False, eps=1e-6)[0]
-    for a, b in zip(with_gradients(mapped)(x, weight), (y, *torch.autograd.grad(y.sin().sum(), leaves)), strict=True):
+    for a, b in zip(
+        with_gradients(mapped)(x, weight),
+        (y, *torch.autograd.grad(y.sin().sum(), leaves)),
+        strict=True,
+    ):
         assert_close(np.asarray(a), b)
 
 
 def test_each_gradient_has_its_inputs_dtype(on_device):
     arrays = [jnp.asarray(a) for a in (normal((4, 8), BF16), normal((4, 8)), normal(8, np.float16))]
     for pick in (0, 1):
-        gradients = jax.grad(lambda *a, pick=pick: nc.add_rms_norm(*a)[pick].sum(), (0, 1, 2))(*arrays)
+        gradients = jax.grad(lambda *a, pick=pick: nc.add_rms_norm(*a)[pick].sum(), (0, 1, 2))(
+            *arrays
+        )
         assert [g.dtype for g in gradients] == [a.dtype for a in arrays]
     assert [float(g.sum()) for g in gradients] == [32, 32, 0]
 
@@ -97,7 +107,10 @@ def test_each_gradient_has_its_inputs_dtype(on_device):
 def test_float64(on_device):
     with jax.enable_x64():
         x = normal((3, 8), np.float64)
-        assert_close(np.asarray(nc.layer_norm(jnp.asarray(x))), oracle.row_norm(as_double(x), centered=True, eps=1e-5)[0])
+        assert_close(
+            np.asarray(nc.layer_norm(jnp.asarray(x))),
+            oracle.row_norm(as_double(x), centered=True, eps=1e-5)[0],
+        )
 
 
 def test_empty_input(on_device):
@@ -111,7 +124,9 @@ def test_fp8(on_device):
         values, scale = jax.vmap(lambda x, q=quantize: nc.rms_norm(x, quantize=q))(x)
         assert values.dtype == (jnp.float8_e5m2 if quantize.format == "e5m2" else jnp.float8_e4m3fn)
         scale = scale.repeat(16, -1) if quantize.block else scale[:, None, None]
-        np.testing.assert_allclose(values.astype("float32") * scale, nc.rms_norm(x), rtol=0.13, atol=1e-3)
+        np.testing.assert_allclose(
+            values.astype("float32") * scale, nc.rms_norm(x), rtol=0.13, atol=1e-3
+        )
 
 
 def test_refusals(on_device):
@@ -143,7 +158,10 @@ def test_sharded_input_under_jit(name, kind, cut):
     mesh = mesh_of(kind)
     spec = P("data") if cut == "batch" else P(*[None] * (arrays[0].ndim - 1), "model")
     like_x = [len(a) == len(arrays[0]) and (cut == "batch" or a.ndim == len(spec)) for a in arrays]
-    placed = [jax.device_put(a, NamedSharding(mesh, spec if like else P())) for a, like in zip(arrays, like_x, strict=True)]
+    placed = [
+        jax.device_put(a, NamedSharding(mesh, spec if like else P()))
+        for a, like in zip(arrays, like_x, strict=True)
+    ]
     with jax.set_mesh(mesh):
         function = jax.jit(with_gradients(ours))
         found = function(*placed)
@@ -181,6 +199,8 @@ def test_the_persistent_compile_cache_works(device, tmp_path):
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
     for cached in (False, True):
-        printed = subprocess.check_output([sys.executable, "-c", CACHED_PROGRAM], env=environment).split()
+        printed = subprocess.check_output(
+            [sys.executable, "-c", CACHED_PROGRAM], env=environment
+        ).split()
         assert float(printed[0]) == pytest.approx(0.5 - 0.25 / 8)
         assert (int(printed[1]) > 0) == cached

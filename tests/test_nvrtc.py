@@ -15,7 +15,11 @@ SILU = {"activation": "silu"}
 COVERING = {
     "rows": (plans.row_norm, (64, 4096), {"stepwise": True}),
     "odd rows": (plans.row_norm, (64, 111), {"dtype": "float16", "centered": True}),
-    "wide rows": (plans.row_norm, (64, 40_000), {"like_x": ["residual", "gate"], "dtype": "float32"}),
+    "wide rows": (
+        plans.row_norm,
+        (64, 40_000),
+        {"like_x": ["residual", "gate"], "dtype": "float32"},
+    ),
     "split rows": (plans.row_norm, (4, 1_000_000), {"dtype": "float64", "centered": True}),
     "rows first": (plans.row_norm, (8, 96, 49), {"axis": (1,), "weight": (96, 1)}),
     "fp8 blocks": (plans.row_norm, (64, 1024), {"fp8": "e4m3", "fp8_block": 128}),
@@ -23,7 +27,11 @@ COVERING = {
     "gated": (plans.gated, (64, 6840), {"activation": "gelu", "packing": "interleaved"}),
     "ragged groups": (plans.group_norm, (2, 320, 61, 67), {"pre_bias": True, **SILU}),
     "huge groups": (plans.group_norm, (1, 128, 1024, 1024), {"channels_last": True, **SILU}),
-    "double groups": (plans.group_norm, (1, 320, 128, 128), {"channels_last": True, "dtype": "float64", "pre_bias": True}),
+    "double groups": (
+        plans.group_norm,
+        (1, 320, 128, 128),
+        {"channels_last": True, "dtype": "float64", "pre_bias": True},
+    ),
 }
 TUNED = [
     *((plans.row_norm, (4096, width), {}) for width in (128, 4095, 4096, 5120, 16384, 131072)),
@@ -80,7 +88,9 @@ def test_compiles_and_matches_its_plan(case, capability):
         assert resident * (shared + reserved) <= card.shared_bytes + reserved
 
 
-@pytest.mark.parametrize(("plan", "shape", "options"), TUNED, ids=lambda v: getattr(v, "__name__", str(v)))
+@pytest.mark.parametrize(
+    ("plan", "shape", "options"), TUNED, ids=lambda v: getattr(v, "__name__", str(v))
+)
 def test_tuned_plans_spill_no_registers(plan, shape, options):
     for launch in plans.launches(plan(plans.H100, shape, **options)):
         assert " 0 bytes stack frame, 0 bytes spill stores" in compiled(launch.kernel, 90)[1]

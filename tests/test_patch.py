@@ -145,10 +145,14 @@ def test_each_familys_rounding_and_result_dtype(device, family, weight_dtype):
     assert relative_error(module(x), before) < 4e-3
 
 
-@pytest.mark.parametrize(("family", "position"), [("qwen3_next", "after"), ("mamba2", "before"), ("zamba2", "before")])
+@pytest.mark.parametrize(
+    ("family", "position"), [("qwen3_next", "after"), ("mamba2", "before"), ("zamba2", "before")]
+)
 def test_gated_norms(device, family, position):
     kind = norm_class(family, "RMSNormGated")
-    module = scrambled(kind(32, 8) if "group_size" in kind.__init__.__code__.co_varnames else kind(32))
+    module = scrambled(
+        kind(32, 8) if "group_size" in kind.__init__.__code__.co_varnames else kind(32)
+    )
     x, gate = torch.randn(2, 5, 32, device=device)
     report = assert_patch_changes_nothing(module.to(device), lambda module: module(x, gate))
     assert f"gate {position}" in report.replaced[""]
@@ -175,7 +179,9 @@ IMPOSTORS = {
     "squared weight": lambda m, x, v: m.weight**2 * x / (v + m.eps).sqrt(),
     "no gradient through the statistic": lambda m, x, v: m.weight * x / (v.detach() + m.eps).sqrt(),
     "clamped": lambda m, x, v: m.weight * x.clamp(-500, 500) / (v + m.eps).sqrt(),
-    "dropout": lambda m, x, v: functional.dropout(m.weight * x / (v + m.eps).sqrt(), 0.1, m.training),
+    "dropout": lambda m, x, v: functional.dropout(
+        m.weight * x / (v + m.eps).sqrt(), 0.1, m.training
+    ),
     "raises": lambda m, x, v: x.missing,
 }
 
@@ -234,7 +240,9 @@ def test_copying_saving_and_unpatching():
 def assert_compiles_whole(model, run):
     torch.compiler.reset()
     graphs = []
-    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled = torch.compile(
+        model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
     assert relative_error(run(compiled), run(model)) < 1e-3
     assert "call_in_graph" in graphs[0].code
 
@@ -267,8 +275,13 @@ def test_a_unet(device, diffusers, time_embedding):
         down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
         up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"), resnet_time_scale_shift=time_embedding,
     )  # fmt: skip
-    inputs = [tensor.to(device) for tensor in (torch.randn(2, 4, 8, 8), torch.tensor([3, 700]), torch.randn(2, 3, 8))]
-    report = assert_patch_changes_nothing(scrambled(unet).to(device), lambda unet: unet(*inputs).sample)
+    inputs = [
+        tensor.to(device)
+        for tensor in (torch.randn(2, 4, 8, 8), torch.tensor([3, 700]), torch.randn(2, 3, 8))
+    ]
+    report = assert_patch_changes_nothing(
+        scrambled(unet).to(device), lambda unet: unet(*inputs).sample
+    )
     assert set(report.replaced.values()) == {
         "group_norm",
         "layer_norm",
@@ -286,7 +299,8 @@ def test_a_unet(device, diffusers, time_embedding):
 
 @pytest.mark.parametrize("kind", ["Zero", "ZeroSingle", "Continuous", "", "DiT"])
 def test_adaptive_layer_norms(device, diffusers, kind):
-    layers = diffusers.models.normalization
+    from diffusers.models import normalization as layers
+
     x, condition = torch.randn(2, 5, 16, device=device), torch.randn(2, 16, device=device)
     labels = torch.tensor([1, 2], device=device)
     module, arguments, keywords = {
@@ -294,7 +308,11 @@ def test_adaptive_layer_norms(device, diffusers, kind):
         "ZeroSingle": lambda: (layers.AdaLayerNormZeroSingle(16), (), {"emb": condition}),
         "Continuous": lambda: (layers.AdaLayerNormContinuous(16, 16, False), (condition,), {}),
         "": lambda: (layers.AdaLayerNorm(16, chunk_dim=1), (), {"temb": condition}),
-        "DiT": lambda: (layers.AdaLayerNormZero(16, 4).eval(), (labels, labels), {"hidden_dtype": x.dtype}),
+        "DiT": lambda: (
+            layers.AdaLayerNormZero(16, 4).eval(),
+            (labels, labels),
+            {"hidden_dtype": x.dtype},
+        ),
     }[kind]()
 
     def run(module):
@@ -320,13 +338,17 @@ def test_pretrained_models_say_the_same(name, loader):
         model = getattr(transformers, loader).from_pretrained(name, dtype=torch.float32)
     except OSError as error:
         pytest.skip(f"{name} could not be downloaded: {error}")
-    tokens = tokenizer("Answer the question: the capital of France is", return_tensors="pt").input_ids
+    tokens = tokenizer(
+        "Answer the question: the capital of France is", return_tensors="pt"
+    ).input_ids
 
     def text():
         return tokenizer.decode(model.generate(tokens, max_new_tokens=10, do_sample=False)[0])
 
     before = text()
-    report = assert_patch_changes_nothing(model, lambda model: model(tokens, labels=tokens).logits / 30)
+    report = assert_patch_changes_nothing(
+        model, lambda model: model(tokens, labels=tokens).logits / 30
+    )
     assert text() == before
     assert len(report.replaced) > 50
     assert not report.left

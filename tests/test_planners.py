@@ -65,7 +65,9 @@ FAMILIES = {
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_new_batch_size_compiles_nothing_new(family):
-    kernels = [{launch.kernel for launch in plans.launches(FAMILIES[family](n))} for n in (2, 3, 255, 4097)]
+    kernels = [
+        {launch.kernel for launch in plans.launches(FAMILIES[family](n))} for n in (2, 3, 255, 4097)
+    ]
     assert all(each == kernels[0] for each in kernels)
     for_one = {launch.kernel for launch in plans.launches(FAMILIES[family](1))}
     assert for_one == kernels[0]
@@ -103,7 +105,10 @@ def test_explain_shows_kernels_bytes_and_forced_copies():
     qkv, weight = np.empty((64, 3, 8, 128), np.float16), np.empty((8, 128), np.float32)
     read_in_place = nc.explain(nc.rms_norm, qkv[:, 0], weight, eps=1e-5)
     assert [step.kernel for step in read_in_place.steps] == ["row_norm_forward"]
-    assert (read_in_place.bytes_moved, read_in_place.copies) == (2 * qkv[:, 0].nbytes + weight.nbytes, [])
+    assert (read_in_place.bytes_moved, read_in_place.copies) == (
+        2 * qkv[:, 0].nbytes + weight.nbytes,
+        [],
+    )
 
     cropped = nc.explain(nc.group_norm, qkv[..., :100], 3)
     assert [step.kernel for step in cropped.steps] == ["copy", "group_norm_forward"]

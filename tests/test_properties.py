@@ -24,7 +24,9 @@ def arrays(draw, shape):
     starts = [draw(st.sampled_from([0, 0, 1, 8])) if n > 5 else 0 for n in shape]
     sizes = [start + n * abs(step) for n, step, start in zip(shape, steps, starts, strict=True)]
     buffer = normal([sizes[axis] for axis in order], dtype, seed=seed).transpose(np.argsort(order))
-    return buffer[tuple(slice(start, None) for start in starts)][tuple(slice(None, None, step) for step in steps)]
+    return buffer[tuple(slice(start, None) for start in starts)][
+        tuple(slice(None, None, step) for step in steps)
+    ]
 
 
 def check_somehow(draw, backend, name, given, shape, width, **options):
@@ -32,7 +34,10 @@ def check_somehow(draw, backend, name, given, shape, width, **options):
     given = {key: array for key, array in given.items() if array is not None}
     if width and draw(st.integers(0, 3)) == 0:
         blocks = [n for n in range(1, width + 1) if width % n == 0]
-        fp8 = {"format": draw(st.sampled_from(["e4m3", "e5m2"])), "block": draw(st.none() | st.sampled_from(blocks))}
+        fp8 = {
+            "format": draw(st.sampled_from(["e4m3", "e5m2"])),
+            "block": draw(st.none() | st.sampled_from(blocks)),
+        }
         options.pop("rounding", None)
         check_fp8(backend, name, given, fp8, **options)
         return
@@ -73,7 +78,11 @@ def test_group_norm(backend, data):
     draw = data.draw
     samples, groups = draw(st.integers(1, 3)), draw(st.sampled_from([1, 2, 3, 8, 35]))
     channels = groups * draw(st.sampled_from([4, 5, 8, 10, 50]))
-    spatial = draw(st.lists(st.sampled_from([1, 3, 8, 16, 21]), max_size=3).filter(lambda s: math.prod(s) * channels < 60_000))
+    spatial = draw(
+        st.lists(st.sampled_from([1, 3, 8, 16, 21]), max_size=3).filter(
+            lambda s: math.prod(s) * channels < 60_000
+        )
+    )
     channel_axis = draw(st.sampled_from([1, -1]))
     shape = [samples, channels, *spatial] if channel_axis == 1 else [samples, *spatial, channels]
     given = {"x": draw(arrays(shape))}

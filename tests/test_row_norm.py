@@ -124,7 +124,10 @@ VIEWS = {
 
 @pytest.mark.parametrize("view", VIEWS)
 def test_views_give_the_bits_of_dense_arrays(backend, view):
-    views = {key: VIEWS[view](array) for key, array in inputs("add_layer_norm", (3, 5, 320), BF16).items()}
+    views = {
+        key: VIEWS[view](array)
+        for key, array in inputs("add_layer_norm", (3, 5, 320), BF16).items()
+    }
     dy = VIEWS[view](normal((3, 5, 320), BF16, seed=1))
     y, gradients = check(backend, "add_layer_norm", views, dy=dy)
     dense = {key: np.ascontiguousarray(array) for key, array in views.items()}
@@ -140,7 +143,10 @@ def test_the_cotangent_of_a_plain_sum(backend):
 
 @pytest.mark.parametrize("view", ["shifted", "padded by one", "transposed"])
 def test_several_axes(backend, view):
-    arrays = {"x": VIEWS[view](normal((3, 4, 6, 10))), "weight": VIEWS[view](normal((6, 10), seed=1))}
+    arrays = {
+        "x": VIEWS[view](normal((3, 4, 6, 10))),
+        "weight": VIEWS[view](normal((6, 10), seed=1)),
+    }
     check(backend, "layer_norm", arrays, axis=(-2, -1))
 
 
@@ -157,7 +163,11 @@ def test_several_axes(backend, view):
     ],
 )
 def test_axes_that_are_not_trailing(backend, shape, axis, weight):
-    arrays = {"x": normal(shape, BF16), "weight": normal(weight, seed=1), "bias": normal(weight, seed=2)}
+    arrays = {
+        "x": normal(shape, BF16),
+        "weight": normal(weight, seed=1),
+        "bias": normal(weight, seed=2),
+    }
     check(backend, "layer_norm", arrays, axis=axis)
 
 

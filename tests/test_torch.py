@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+import sys
 
 import oracle
 import pytest
@@ -64,7 +65,9 @@ def test_gradcheck(device, name):
 def test_checkpointing(device, name, reentrant):
     ours, expected, tensors = case(name, device)
     checkpoint(ours, *tensors, use_reentrant=reentrant).sin().sum().backward()
-    for tensor, gradient in zip(tensors, torch.autograd.grad(expected(*tensors).sin().sum(), tensors), strict=True):
+    for tensor, gradient in zip(
+        tensors, torch.autograd.grad(expected(*tensors).sin().sum(), tensors), strict=True
+    ):
         assert_same(tensor.grad, gradient)
 
 
@@ -84,7 +87,9 @@ def test_vmap_of_grad_gives_each_element_its_own_gradients(device, name, mapped)
     tensors = [(t if dim == 0 else t[0]).detach() for t, dim in zip(tensors, dims, strict=True)]
 
     def per_element(function):
-        both = torch.func.grad_and_value(lambda *t: function(*t).sin().sum(), tuple(range(len(dims))))
+        both = torch.func.grad_and_value(
+            lambda *t: function(*t).sin().sum(), tuple(range(len(dims)))
+        )
         return torch.func.vmap(both, dims)(*tensors)[0]
 
     for pair in zip(per_element(ours), per_element(expected), strict=True):
@@ -118,9 +123,23 @@ def test_inductor_with_dynamic_shapes_compiles_once(device):
     compiled = torch.compile(lambda *tensors: block(nc, *tensors), fullgraph=True, dynamic=True)
     with torch._dynamo.config.patch(error_on_recompile=True):
         for samples, side in ((2, 5), (3, 7)):
-            x = torch.randn(samples, 8, side, side + 1, device=device).to(memory_format=torch.channels_last)
+            x = torch.randn(samples, 8, side, side + 1, device=device).to(
+                memory_format=torch.channels_last
+            )
             tensors = [x.requires_grad_(), torch.randn(8, device=device, requires_grad=True)]
-            assert_trains_alike(compiled, lambda *t: block(Reference, *(a.double() for a in t)), tensors)
+            assert_trains_alike(
+                compiled, lambda *t: block(Reference, *(a.double() for a in t)), tensors
+            )
+
+
+def test_a_later_import_does_not_recompile(device, monkeypatch):
+    torch.compiler.reset()
+    compiled = torch.compile(nc.rms_norm, fullgraph=True, backend="aot_eager")
+    x = torch.ones(2, 8, device=device)
+    compiled(x)
+    monkeypatch.setitem(sys.modules, "imported_later", io)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert_same(compiled(x), x)
 
 
 def test_compile_in_place_and_fp8(device):
@@ -133,7 +152,13 @@ def test_compile_in_place_and_fp8(device):
     values, scale = torch.compile(serve, fullgraph=True, backend="aot_eager")(*traced)
     expected_values, expected_scale = serve(*eager)
     assert scale.stride() == expected_scale.stride() == (1, 3)
-    assert all(map(torch.equal, (*traced, scale, values.float()), (*eager, expected_scale, expected_values.float())))
+    assert all(
+        map(
+            torch.equal,
+            (*traced, scale, values.float()),
+            (*eager, expected_scale, expected_values.float()),
+        )
+    )
 
 
 @EACH_OP
@@ -162,18 +187,26 @@ def test_opcheck(device, name):
         ours(*tensors).sum().backward()
     assert len(calls) == 2
     for trains, (operator, args) in zip((True, False), calls, strict=True):
-        fresh = [a.detach().clone().requires_grad_(trains) if torch.is_tensor(a) else a for a in args]
+        fresh = [
+            a.detach().clone().requires_grad_(trains) if torch.is_tensor(a) else a for a in args
+        ]
         torch.library.opcheck(operator, fresh)
 
 
 def test_stored_programs_keep_their_meaning():
     """These are the arguments that exported programs hold."""
     x = torch.tensor([[3.0, 4.0]])
-    y, *_ = torch.ops.normcupy.row_norm(x, None, x[0], None, None, None, '{"eps":0.0,"weight_offset":1.0,"wanted":["mean","rstd"]}')
+    y, *_ = torch.ops.normcupy.row_norm(
+        x, None, x[0], None, None, None, '{"eps":0.0,"weight_offset":1.0,"wanted":["mean","rstd"]}'
+    )
     assert_same(y, x / 12.5**0.5 * (1 + x))
-    y, *_ = torch.ops.normcupy.group_norm(x, None, None, None, '{"eps":0.0,"activation":"relu","wanted":[]}')
+    y, *_ = torch.ops.normcupy.group_norm(
+        x, None, None, None, '{"eps":0.0,"activation":"relu","wanted":[]}'
+    )
     assert_same(y, torch.tensor([[0.0, 1.0]]))
-    (y,) = torch.ops.normcupy.gated(x, None, None, '{"activation":"relu","packing":"up_gate","wanted":[]}')
+    (y,) = torch.ops.normcupy.gated(
+        x, None, None, '{"activation":"relu","packing":"up_gate","wanted":[]}'
+    )
     assert y.item() == 12
 
 
@@ -184,7 +217,10 @@ def test_no_derivative_is_silently_missing(device, name):
     with pytest.raises(NotImplementedError, match="second derivative"):
         gradient.square().sum().backward()
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        ours(torch.autograd.forward_ad.make_dual(tensors[0].detach(), tensors[0].detach()), *tensors[1:])
+        ours(
+            torch.autograd.forward_ad.make_dual(tensors[0].detach(), tensors[0].detach()),
+            *tensors[1:],
+        )
 
 
 def test_outputs_and_fp8_are_refused_under_differentiation(device):
@@ -250,7 +286,7 @@ def test_modules_stand_in_for_torchs(device, name, arguments):
     with torch.autocast(device, torch.bfloat16):
         assert ours(x.bfloat16()).dtype == theirs(x.bfloat16()).dtype
         assert nc.layer_norm(x.bfloat16()).dtype == torch.bfloat16
-    with pytest.raises(ValueError, match="shape|divide"):
+    with pytest.raises(ValueError, match=r"shape|divide"):
         ours(x[:, :3, :5])
 
 

@@ -17,11 +17,16 @@ def data_parallel(rank, mesh):
     from torch.distributed.fsdp import fully_shard
 
     torch.manual_seed(0)
-    reference = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.RMSNorm(8, 1e-6), nn.GroupNorm(2, 8))
+    reference = nn.Sequential(
+        nn.Linear(8, 8), nn.LayerNorm(8), nn.RMSNorm(8, 1e-6), nn.GroupNorm(2, 8)
+    )
     x = torch.randn(2, 3, 8)
     replicated, sharded = copy.deepcopy(reference), copy.deepcopy(reference)
     (reference.double()(x.double().flatten(0, 1)).sin().sum() / 2).backward()
-    for model, wrap in ((replicated, nn.parallel.DistributedDataParallel), (sharded, lambda m: fully_shard(m, mesh=mesh))):
+    for model, wrap in (
+        (replicated, nn.parallel.DistributedDataParallel),
+        (sharded, lambda m: fully_shard(m, mesh=mesh)),
+    ):
         assert len(nct.patch(model).replaced) == 3
         wrapped = wrap(model)
         wrapped(x[rank]).sin().sum().backward()
@@ -38,8 +43,16 @@ def dtensors(rank, mesh):
     cases = [
         (nc.rms_norm, lambda x, w: functional.rms_norm(x, (6,), w, 1e-6), (0, 1)),
         (lambda x, w: nc.group_norm(x, 2, w), lambda x, w: functional.group_norm(x, 2, w), (0,)),
-        (lambda x, w: nc.swiglu(nc.add_layer_norm(x, x, w)[0]), lambda x, w: swiglu(functional.layer_norm(2 * x, (6,), w)), (0, 1)),
-        (torch.compile(nc.layer_norm, fullgraph=True, backend="aot_eager"), lambda x, w: functional.layer_norm(x, (6,), w), None),
+        (
+            lambda x, w: nc.swiglu(nc.add_layer_norm(x, x, w)[0]),
+            lambda x, w: swiglu(functional.layer_norm(2 * x, (6,), w)),
+            (0, 1),
+        ),
+        (
+            torch.compile(nc.layer_norm, fullgraph=True, backend="aot_eager"),
+            lambda x, w: functional.layer_norm(x, (6,), w),
+            None,
+        ),
     ]
 
     def swiglu(x):
@@ -53,7 +66,9 @@ def dtensors(rank, mesh):
         expected_gradients = torch.autograd.grad(expected.sin().sum(), doubles)
         for axis in range(3) if independent else [1]:
             placements = zip(whole, (Shard(axis), Replicate()), strict=True)
-            tensors = [distribute_tensor(t.clone(), mesh, [p]).requires_grad_() for t, p in placements]
+            tensors = [
+                distribute_tensor(t.clone(), mesh, [p]).requires_grad_() for t, p in placements
+            ]
             if independent and axis in independent:
                 with CommDebugMode() as communication:
                     assert ours(*tensors).placements == (Shard(axis),)

@@ -1,10 +1,10 @@
-"""Runs a plan on a stream. All that can be worked out beforehand is, and a run changes no state."""
+"""Runs a plan on a stream. All that can be worked out beforehand is."""
 
 import ctypes
 import os
 import struct
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_char_p
+from typing import Any
 
 from normcupy._cuda import compile, driver
 from normcupy._cuda.plan import Fill, Launch, Plan
@@ -43,8 +43,16 @@ class _Configs(dict[int, bytes]):
         if len(self) >= _STREAMS_REMEMBERED:
             self.clear()
         attributes = ctypes.addressof(self._attributes)
-        config = self[stream] = _CONFIG.pack(*self._shape, stream, attributes, self._attribute_count)
+        config = self[stream] = _CONFIG.pack(
+            *self._shape, stream, attributes, self._attribute_count
+        )
         return config
+
+
+def _parameter(template: bytes) -> tuple[Any, Any]:
+    """A kernel's one parameter, and the list of pointers to it that the driver takes."""
+    memory = ctypes.create_string_buffer(template)
+    return memoryview(memory).cast("B"), ctypes.byref(ctypes.c_void_p(ctypes.addressof(memory)))
 
 
 def _fill(fill: Fill, address: int, stream: int, ordinal: int) -> None:
@@ -60,21 +68,31 @@ def _fill(fill: Fill, address: int, stream: int, ordinal: int) -> None:
 def load(plan: Plan, buffers: int, ordinal: int, dependent: bool = True) -> Program:
     """Compiles a plan's kernels on a device."""
     dependent &= driver.device_facts(ordinal).capability >= 90 and dependent_launch_allowed()
-    steps = [
-        (_Configs(each, dependent), ctypes.c_void_p(compile.load(each.kernel, ordinal)), each.arguments)
+    steps: list[tuple[_Configs, Any, bytes, list[Any]]] = [
+        (
+            _Configs(each, dependent),
+            ctypes.c_void_p.from_param(compile.load(each.kernel, ordinal)),
+            bytes(8 * buffers) + each.arguments,
+            [],  # parameters that no thread is using
+        )
         for each in plan.launches
     ]
     several_devices = driver.device_count() > 1
-    pack = struct.Struct(f"{buffers}Q").pack
+    pack_into = struct.Struct(f"{buffers}Q").pack_into
     launch_kernel, fills = driver.raw_function("cuLaunchKernelEx"), plan.fills
 
     def program(addresses: Sequence[int], stream: int) -> None:
         if several_devices and not driver.is_current(ordinal):
             with driver.on_device(ordinal):
                 return program(addresses, stream)
-        packed = pack(*addresses)
-        for configs, function, arguments in steps:
-            status = launch_kernel(configs[stream], function, byref(c_char_p(packed + arguments)), None)
+        for configs, function, template, spare in steps:
+            try:
+                parameter = spare.pop()
+            except IndexError:
+                parameter = _parameter(template)
+            pack_into(parameter[0], 0, *addresses)
+            status = launch_kernel(configs[stream], function, parameter[1], None)
+            spare.append(parameter)
             if status:
                 if status not in _NO_CONTEXT or driver.is_current(ordinal):
                     driver.raise_status(status)

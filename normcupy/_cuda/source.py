@@ -1,4 +1,4 @@
-"""Joins a kernel's files into one source string. CuPy's disk cache would not see an included file."""
+"""Joins a kernel's files into one string: CuPy's disk cache does not hash included files."""
 
 import functools
 import re
@@ -7,7 +7,12 @@ from importlib import resources
 
 from normcupy._cuda.plan import Kernel
 
-COMPILE_OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space", "--diag-suppress=177")
+COMPILE_OPTIONS = (
+    "--std=c++17",
+    "--fmad=false",
+    "--device-as-default-execution-space",
+    "--diag-suppress=177",
+)
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 
 

@@ -16,7 +16,6 @@ _FRAMEWORKS = (
     ("jax", ("Array", "core.Tracer"), "jax"),
 )
 _by_type: dict[type, Adapter] = {}
-_modules = sys.modules
 
 
 def register(kind: type, adapter: Adapter) -> None:
@@ -34,7 +33,7 @@ def adapter_for(name: str, array: Any) -> Adapter:
 def _adapter_name(name: str, array: Any) -> str:
     for framework, paths, adapter in _FRAMEWORKS:
         for path in paths:
-            kind: Any = _modules.get(framework)
+            kind: Any = sys.modules.get(framework)
             for part in path.split("."):
                 kind = getattr(kind, part, None)
             if kind is not None and isinstance(array, kind):
@@ -59,11 +58,13 @@ def call(
     Absent arrays are None. `outs` holds the caller's arrays for the first outputs, if any.
     """
     x = arrays[0]
-    torch = _modules.get("torch")
-    if torch is not None and torch.compiler.is_dynamo_compiling() and isinstance(x, torch.Tensor):
-        from normcupy._frameworks.torch.dynamo import call_in_graph
+    if hasattr(x, "__torch_function__"):
+        import torch  # Dynamo traces this far, and cannot be shown sys.modules
 
-        return call_in_graph(op.name, arrays, arguments, outs, wanted)  # type: ignore[no-any-return]
+        if torch.compiler.is_dynamo_compiling():
+            from normcupy._frameworks.torch.dynamo import call_in_graph
+
+            return call_in_graph(op.name, arrays, arguments, outs, wanted)
 
     try:
         options = op.cached_options(*arguments)
@@ -78,9 +79,14 @@ def call(
     )
 
 
-def call_mixed(op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs = None) -> Any:
+def call_mixed(
+    op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs = None
+) -> Any:
     """Brings every array into x's framework, unless one of them is traced by normcupy itself."""
-    named = [*zip(op.inputs, arrays, strict=True), *zip(OUT_ARGUMENTS.values(), outs or (), strict=False)]
+    named = [
+        *zip(op.inputs, arrays, strict=True),
+        *zip(OUT_ARGUMENTS.values(), outs or (), strict=False),
+    ]
     owners = [None if array is None else adapter_for(name, array) for name, array in named]
     tracer = next((owner for owner in owners if owner and owner.takes_any_array), None)
     if tracer:

@@ -103,7 +103,7 @@ class DlpackAdapter(Adapter):
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> Sequence[Any]:
         x = view("x", arrays[0])
-        return call_mixed(op, (x, *arrays[1:]), options, wanted, outs)  # type: ignore[no-any-return]
+        return call_mixed(op, (x, *arrays[1:]), options, wanted, outs)
 
     def lend(self, name: str, array: Any, writing: bool) -> Any:
         return view(name, array, writing)

@@ -40,6 +40,8 @@ def in_place(arrays: Sequence[Any], outs: tuple[Any, ...]) -> bool:
 
 
 class GpuRunner(ABC):
+    address: Callable[[Any], int]  # of an array that this runner has allocated
+
     def __init__(self) -> None:
         self._prepared = BoundedCache()
 
@@ -51,11 +53,6 @@ class GpuRunner(ABC):
         Gives up, and returns False, at an array that is not this framework's plain kind, or that
         asks for a gradient.
         """
-
-    @staticmethod
-    @abstractmethod
-    def address(result: Any) -> int:
-        """Of an array that this runner has allocated."""
 
     @staticmethod
     @abstractmethod
@@ -91,7 +88,13 @@ class GpuRunner(ABC):
         return prepared(addresses, outs) if prepared else None
 
     def find(
-        self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs, addresses: list[int]
+        self,
+        op: Op,
+        arrays: Sequence[Any],
+        options: Any,
+        wanted: Names,
+        outs: Outs,
+        addresses: list[int],
     ) -> Prepared | None:
         key: list[Any] = [op, options, wanted]
         if not self.describe(arrays, key, addresses):
@@ -126,7 +129,9 @@ class GpuRunner(ABC):
         plan = op.plan(specs, options, self.device(ordinal))
         program = self.load(plan, len(specs) + 1, ordinal, options.dependent_launch)
         allocations = [(op.outputs.index(n), self.allocator(r, ordinal)) for n, r in fresh.items()]
-        allocate_scratch = plan.scratch_bytes and self.scratch_allocator(plan.scratch_bytes, ordinal)
+        allocate_scratch = plan.scratch_bytes and self.scratch_allocator(
+            plan.scratch_bytes, ordinal
+        )
         absent = (None,) * (len(op.outputs) - len(outs or ()))
         address, stream = self.address, self.stream
 

@@ -5,6 +5,16 @@ from normcupy._ops.gated import GATED, GATED_BACKWARD
 from normcupy._ops.group_norm import GROUP_NORM, GROUP_NORM_BACKWARD
 from normcupy._ops.row_norm import ROW_NORM, ROW_NORM_BACKWARD
 
+__all__ = [
+    "GATED",
+    "GATED_BACKWARD",
+    "GROUP_NORM",
+    "GROUP_NORM_BACKWARD",
+    "OPS",
+    "ROW_NORM",
+    "ROW_NORM_BACKWARD",
+]
+
 OPS: dict[str, Op] = {
     op.name: op
     for op in (ROW_NORM, ROW_NORM_BACKWARD, GROUP_NORM, GROUP_NORM_BACKWARD, GATED, GATED_BACKWARD)

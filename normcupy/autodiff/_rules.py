@@ -68,7 +68,11 @@ def power(a: Any, b: Any) -> Ruled:
 
 def matmul(a: Any, b: Any) -> Ruled:
     left, right = (a[None] if a.ndim == 1 else a), (b[:, None] if b.ndim == 1 else b)
-    shape = (*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
+    shape = (
+        *np.broadcast_shapes(left.shape[:-2], right.shape[:-2]),
+        left.shape[-2],
+        right.shape[-1],
+    )
 
     def to_a(g: Any) -> Any:
         return _sum_to(_product(g.reshape(shape), right.swapaxes(-1, -2)), left).reshape(a.shape)
@@ -76,7 +80,9 @@ def matmul(a: Any, b: Any) -> Ruled:
     def to_b(g: Any) -> Any:
         if right.ndim == 2:  # one product, not one for each matrix in the batch
             rows = math.prod(shape[:-1])
-            return _product(left.reshape(rows, a.shape[-1]).T, g.reshape(rows, shape[-1])).reshape(b.shape)
+            return _product(left.reshape(rows, a.shape[-1]).T, g.reshape(rows, shape[-1])).reshape(
+                b.shape
+            )
         return _sum_to(_product(left.swapaxes(-1, -2), g.reshape(shape)), right)
 
     return _product(a, b), to_a, to_b

@@ -25,7 +25,9 @@ class Tape:
         self._count += 1
         return Node(self._count, dtype)
 
-    def record(self, inputs: Sequence[Node | None], results: Sequence[Node], back: Pullback) -> None:
+    def record(
+        self, inputs: Sequence[Node | None], results: Sequence[Node], back: Pullback
+    ) -> None:
         self._steps.append((inputs, results, back))
 
     def sweep(self, seeds: Sequence[tuple[Node, Any]]) -> dict[Node, Any]:

@@ -15,7 +15,17 @@ from normcupy.autodiff._tape import Pullback, Tape
 
 _UFUNCS = {
     name: getattr(_rules, name)
-    for name in ("add", "subtract", "multiply", "divide", "power", "matmul", "negative", "exp", "log")
+    for name in (
+        "add",
+        "subtract",
+        "multiply",
+        "divide",
+        "power",
+        "matmul",
+        "negative",
+        "exp",
+        "log",
+    )
 } | {"true_divide": _rules.divide}
 
 
@@ -52,7 +62,9 @@ def _apply(rule: Callable[..., Any], *operands: Any, **options: Any) -> "Traced"
         if not (is_plain_array(value) or isinstance(value, int | float)):
             raise TypeError(f"a traced value cannot be combined with a {type(value).__name__}")
     result, *backs = rule(*plain, **options)
-    needed = [back if isinstance(o, Traced) else None for back, o in zip(backs, operands, strict=True)]
+    needed = [
+        back if isinstance(o, Traced) else None for back, o in zip(backs, operands, strict=True)
+    ]
     return record(operands, [result], lambda g: [back and back(g[0]) for back in needed])[0]
 
 
@@ -61,7 +73,9 @@ def _operator(rule: Callable[..., Any], reflected: bool = False) -> Any:
 
 
 def _reduction(rule: Callable[..., Any]) -> Any:
-    return lambda self, axis=None, *, keepdims=False: _apply(rule, self, axis=axis, keepdims=keepdims)
+    return lambda self, axis=None, *, keepdims=False: _apply(
+        rule, self, axis=axis, keepdims=keepdims
+    )
 
 
 def _refuse(what: str) -> NoReturn:
@@ -124,7 +138,9 @@ class Traced:
             _refuse(f"{name}{' with ' + ', '.join(options) if options else ''}")
         return _apply(_UFUNCS[name], *operands)
 
-    def __cupy_override_elementwise_kernel__(self, kernel: Any, *operands: Any, **options: Any) -> Any:
+    def __cupy_override_elementwise_kernel__(
+        self, kernel: Any, *operands: Any, **options: Any
+    ) -> Any:
         return self.__array_ufunc__(kernel, "__call__", *operands, **options)
 
     def __array_function__(self, function: Any, *_: Any) -> NoReturn:
@@ -137,7 +153,11 @@ class Traced:
 
 
 for _name in ("array", "bool", "float", "int", "eq", "ne", "setitem", "dlpack"):
-    setattr(Traced, f"__{_name}__", functools.partialmethod(lambda _, what, *a, **k: _refuse(what), f"__{_name}__"))
+    setattr(
+        Traced,
+        f"__{_name}__",
+        functools.partialmethod(lambda _, what, *a, **k: _refuse(what), f"__{_name}__"),
+    )
 
 
 class _TracedAdapter(Adapter):
@@ -149,17 +169,25 @@ class _TracedAdapter(Adapter):
         op.check_differentiable(options, outs is not None)
         plain = [untraced(array) for array in arrays]
         if not is_plain_array(plain[0]):
-            raise TypeError(f"x is a {type(plain[0]).__name__}; beside traced values it must be CuPy or NumPy")
+            raise TypeError(
+                f"x is a {type(plain[0]).__name__}; beside traced values it must be CuPy or NumPy"
+            )
         results = _run(op, by_name(op.inputs, plain), options, wanted or op.statistics)
         kept, kept_options = op.keep(by_name(op.inputs, plain), results, options)
-        needed = [name for name, array in zip(op.inputs, arrays, strict=True) if isinstance(array, Traced)]
+        needed = [
+            name for name, array in zip(op.inputs, arrays, strict=True) if isinstance(array, Traced)
+        ]
         names = [name for name in results if name not in op.statistics]
 
         def back(cotangents: list[Any]) -> list[Any]:
-            found = op.pull_back(_run, kept, kept_options, by_name(tuple(names), cotangents), needed)
+            found = op.pull_back(
+                _run, kept, kept_options, by_name(tuple(names), cotangents), needed
+            )
             return [found.get(name) for name in op.inputs]
 
-        traced = dict(zip(names, record(arrays, [results[name] for name in names], back), strict=True))
+        traced = dict(
+            zip(names, record(arrays, [results[name] for name in names], back), strict=True)
+        )
         for result in traced.values():
             if any(result._value is array for array in kept.values()):
                 result._tape.kept_results.add(result._node)

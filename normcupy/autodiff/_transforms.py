@@ -62,7 +62,9 @@ def _checked_cotangent(value: Traced, cotangent: Any, name: str) -> Any:
 
 def _trace(array: Any, tape: Tape) -> Traced:
     if isinstance(array, Traced):
-        raise TypeError("the argument is already being differentiated; there is no second derivative")
+        raise TypeError(
+            "the argument is already being differentiated; there is no second derivative"
+        )
     if isinstance(array, float):
         array = np.float64(array)
     if not is_plain_array(array):
@@ -81,7 +83,7 @@ def vjp(f: Callable[..., Any], *arrays: Any, has_aux: bool = False) -> tuple[Any
     """Returns `(f(*arrays), pullback)`, and f's second result last if `has_aux`.
 
     `pullback(dy)` gives a tuple with a gradient for each argument, and may be called again. An
-    argument may be a dict, list or tuple of arrays. They must stay unchanged until the last pullback.
+    argument may be a dict, list or tuple of arrays. They must not change until the last pullback.
     """
     tape = Tape()
     arguments = _map(lambda array: _trace(array, tape), arrays)
@@ -112,7 +114,7 @@ def vjp(f: Callable[..., Any], *arrays: Any, has_aux: bool = False) -> tuple[Any
             taken.add(_owner(gradient))
             return gradient
 
-        return _map(gradient_of, arguments)  # type: ignore[no-any-return]
+        return _map(gradient_of, arguments)
 
     def release(leaf: Any) -> Any:
         kept = isinstance(leaf, Traced) and leaf._node in tape.kept_results
@@ -125,14 +127,18 @@ def vjp(f: Callable[..., Any], *arrays: Any, has_aux: bool = False) -> tuple[Any
 def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
-    """As `grad`, but the new function returns `(value, gradient)`, or `((value, aux), gradient)`."""
+    """As `grad`, but it gives `(value, gradient)`, or `((value, aux), gradient)`."""
     chosen = [argnums] if isinstance(argnums, int) else list(argnums)
 
     @functools.wraps(f)
     def evaluate(*arguments: Any, **keywords: Any) -> Any:
         count = len(arguments)
-        if not all(-count <= n < count for n in chosen) or len({n % count for n in chosen}) < len(chosen):
-            raise ValueError(f"argnums is {argnums}; name each of the {count} arguments at most once")
+        if not all(-count <= n < count for n in chosen) or len({n % count for n in chosen}) < len(
+            chosen
+        ):
+            raise ValueError(
+                f"argnums is {argnums}; name each of the {count} arguments at most once"
+            )
 
         def of_chosen(*traced: Any) -> Any:
             replaced = {n % count: value for n, value in zip(chosen, traced, strict=True)}
@@ -143,7 +149,9 @@ def value_and_grad(
             got = getattr(value, "shape", type(value).__name__)
             raise TypeError(f"f must return a scalar, got {got}; use vjp for anything else")
         gradients = pullback(1.0)
-        return (value, *aux) if has_aux else value, gradients[0] if isinstance(argnums, int) else gradients
+        return (value, *aux) if has_aux else value, gradients[0] if isinstance(
+            argnums, int
+        ) else gradients
 
     return evaluate
 
@@ -178,7 +186,7 @@ def stop_gradient(x: Any) -> Any:
     return _map(stop, x)
 
 
-class custom_vjp:  # noqa: N801 - JAX's name
+class custom_vjp:
     """A function with a hand-written derivative, given by `defvjp`."""
 
     def __init__(self, f: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> None:
@@ -188,7 +196,7 @@ class custom_vjp:  # noqa: N801 - JAX's name
         self._rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
 
     def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
-        """`fwd(*args)` returns `(result, saved)`; `bwd(*nondiff, saved, dy)` a gradient for each arg."""
+        """`fwd(*args)` returns `(result, saved)`; `bwd(*nondiff, saved, dy)`, the gradients."""
         self._rules = fwd, bwd
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -203,7 +211,9 @@ class custom_vjp:  # noqa: N801 - JAX's name
         varying = [value for n, value in enumerate(bound.args) if n not in self._fixed]
         result, saved = fwd(*_map(untraced, bound.args))
         if bound.kwargs or tape_of(_leaves((fixed, result, saved))):
-            raise TypeError("custom_vjp takes traced values only as its ordinary positional arguments")
+            raise TypeError(
+                "custom_vjp takes traced values only as its ordinary positional arguments"
+            )
         results = _leaves(result)
 
         def back(cotangents: list[Any]) -> list[Any]:

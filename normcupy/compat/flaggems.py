@@ -6,7 +6,13 @@ from typing import Any
 
 from normcupy import activations, norms
 from normcupy._frameworks.dispatch import call
-from normcupy._ops import GATED_BACKWARD, GROUP_NORM, GROUP_NORM_BACKWARD, ROW_NORM, ROW_NORM_BACKWARD
+from normcupy._ops import (
+    GATED_BACKWARD,
+    GROUP_NORM,
+    GROUP_NORM_BACKWARD,
+    ROW_NORM,
+    ROW_NORM_BACKWARD,
+)
 from normcupy._options import trailing_axes
 
 __all__ = [
@@ -115,13 +121,17 @@ def group_norm_backward(
         return None, None, None
     statistics = _reshaped("mean", mean, (N, group)), _reshaped("rstd", rstd, (N, group))
     arrays = (input, weight, bias, None, *statistics, grad_out)
-    dx, dweight, dbias, _ = call(GROUP_NORM_BACKWARD, arrays, (group, 0.0, None, 1, None), None, wanted)
+    dx, dweight, dbias, _ = call(
+        GROUP_NORM_BACKWARD, arrays, (group, 0.0, None, 1, None), None, wanted
+    )
     return dx, dweight, dbias
 
 
 def _refuse(quantizer: Any) -> None:
     if quantizer is not None:
-        raise ValueError("quantizer must be None; for FP8 use quantize= of normcupy's own functions")
+        raise ValueError(
+            "quantizer must be None; for FP8 use quantize= of normcupy's own functions"
+        )
 
 
 def _gated_backward(activation: str, grad_output: Any, input_tensor: Any, quantizer: Any) -> Any:

@@ -73,7 +73,8 @@ class Builder:
             target.transpose(order).shape, [v.transpose(order).strides for v in views.values()]
         )
         operands = {
-            name: Operand(view, each) for (name, view), each in zip(views.items(), strides, strict=True)
+            name: Operand(view, each)
+            for (name, view), each in zip(views.items(), strides, strict=True)
         }
         self.launch(
             "copy",
@@ -103,7 +104,9 @@ class Builder:
     ) -> None:
         """Mirrors `Layout` in operand.cuh; `scalars` are the rest of the kernel's `Arguments`."""
         if blocks > _LARGEST_GRID:
-            raise ValueError(f"x needs {blocks} blocks, more than a grid holds; call on it in parts")
+            raise ValueError(
+                f"x needs {blocks} blocks, more than a grid holds; call on it in parts"
+            )
         declared: dict[str, int | bool | str] = {}
         words: list[int] = []
         views = 0

@@ -88,7 +88,13 @@ def _launch(
         builder,
         name,
         tiling,
-        {**constants, **output, "MIN_BLOCKS": _RESIDENT_THREADS // threads if reduces and builder.real == "float32" else 1},
+        {
+            **constants,
+            **output,
+            "MIN_BLOCKS": _RESIDENT_THREADS // threads
+            if reduces and builder.real == "float32"
+            else 1,
+        },
         operands,
         extents,
         [rows, rows_ahead(builder.device, map(views.get, ("x", "up", "dy"))), *numbers],
@@ -114,10 +120,16 @@ def plan_forward(builder: Builder, views: dict[str, View], options: GatedOptions
     _launch(builder, "gated_forward", views, names, tiling, options, interleaved, output)
 
 
-def plan_quantize(builder: Builder, source: View, views: dict[str, View], options: GatedOptions) -> None:
+def plan_quantize(
+    builder: Builder, source: View, views: dict[str, View], options: GatedOptions
+) -> None:
     """Only the FP8 store, from an array that holds y."""
-    outputs = {name: views[name] for name in ("y", "scale", "found_scale") if name in views}
-    plan_forward(builder, {"x": replace(source, name="x"), **outputs}, options._replace(activation=None))
+    outputs: dict[str, View] = {
+        name: views[name] for name in ("y", "scale", "found_scale") if name in views
+    }
+    plan_forward(
+        builder, {"x": replace(source, name="x"), **outputs}, options._replace(activation=None)
+    )
 
 
 def plan_backward(builder: Builder, views: dict[str, View], options: GatedOptions) -> None:

@@ -5,7 +5,7 @@ import math
 from normcupy._dtypes import ITEMSIZE
 from normcupy._layout import VECTOR_BYTES, Shape
 from normcupy._options import GroupNormOptions
-from normcupy.kernels._builder import Builder, Operand
+from normcupy.kernels._builder import Builder, Constants, Operand
 from normcupy.kernels._group_tiling import Image, Tiling, tile_image
 from normcupy.kernels._sum import plan_sums
 from normcupy.kernels._view import View, merge_axes
@@ -30,7 +30,9 @@ def _in_one_layout(builder: Builder, views: dict[str, View], channel_axis: int) 
     for name, view in views.items():
         view = view.transpose(order)
         flat = view.flattened_from(channel_axis + 1)
-        if name in _IMAGES and not (flat and (flat.shape[dense_axis] == 1 or flat.strides[dense_axis] == 1)):
+        if name in _IMAGES and not (
+            flat and (flat.shape[dense_axis] == 1 or flat.strides[dense_axis] == 1)
+        ):
             staged = builder.staged(view, is_result=name in ("y", "dx"), order=memory_order)
             flat = staged.flattened_from(channel_axis + 1)
         assert flat is not None
@@ -79,8 +81,8 @@ def _summary(image: Image, tiling: Tiling) -> str:
         team = f"{tiling.parts} blocks of a cooperative grid"
     return (
         f"channels {'last' if image.channels_last else 'first'}, {tiling.slab_groups} group(s) to "
-        f"{team}, {tiling.columns} x {tiling.lanes} threads, {tiling.steps} x {tiling.vec} elements "
-        f"each, {min(tiling.depth / tiling.steps, 1):.0%} of them held on chip"
+        f"{team}, {tiling.columns} x {tiling.lanes} threads, {tiling.steps} x {tiling.vec} "
+        f"elements each, {min(tiling.depth / tiling.steps, 1):.0%} of them held on chip"
     )
 
 
@@ -125,7 +127,7 @@ def plan(builder: Builder, views: dict[str, View], options: GroupNormOptions) ->
             phases = [(True, False), (False, True)]
 
     cluster = tiling.parts if applies and not tiling.grid_wide else 1
-    constants = {
+    constants: Constants = {
         "CHANNELS_LAST": channels_last,
         "CHANNELS": channels,
         "GROUP_CHANNELS": image.group_channels,
@@ -140,7 +142,6 @@ def plan(builder: Builder, views: dict[str, View], options: GroupNormOptions) ->
         "IN_FLIGHT": tiling.in_flight,
         "ACTIVATION": f"Activation::{options.activation or 'none'}",
         "MIN_BLOCKS": tiling.resident,
-        "UNROLL": 2 if channels_last and not backward else 1,
         "FIRST_WAVE": _FIRST_WAVE_BLOCKS * builder.device.multiprocessors,
     }
     inverse_count = 1 / (image.group_channels * positions)

@@ -45,7 +45,6 @@ class _Style(NamedTuple):
     resident: int  # blocks on each multiprocessor
     overflow: float  # how far a tile may outgrow its ring before slabs take turns
     in_flight: int  # packs; fewer than the ring holds lets arithmetic start before all have come
-    deepest: int = _DEEPEST_RING
     row_bytes: int = 2 * _LINE_BYTES
 
 
@@ -53,8 +52,8 @@ class _Style(NamedTuple):
 _STYLES = {
     (False, False): _Style(128, 3, 1.0, _DEEPEST_RING),
     (False, True): _Style(128, 3, 1.4, _DEEPEST_RING),
-    (True, False): _Style(256, 3, 2.0, 4),
-    (True, True): _Style(512, 2, 2.0, 4, row_bytes=4 * _LINE_BYTES),
+    (True, False): _Style(384, 2, 2.0, 5),
+    (True, True): _Style(320, 2, 2.0, 4, row_bytes=4 * _LINE_BYTES),
 }
 # For a channels-last slab that outgrows all the rings: its forward pass only streams.
 _STREAMING = _Style(256, 2, 2.0, _DEEPEST_RING)
@@ -110,7 +109,9 @@ def _channels_last(image: Image, threads: int, row_bytes: int) -> Tiling:
     vec = min(image.vec, 4 if image.channel_sums else 8)
     threads = min(threads, 2048 // image.real_bytes)  # so that the block's table fits
     # Only a slab of one group may be wider than a tile.
-    while vec > 1 and math.lcm(vec, group_channels) > max(min(_MOST_TILE_CHANNELS, threads * vec), group_channels):
+    while vec > 1 and math.lcm(vec, group_channels) > max(
+        min(_MOST_TILE_CHANNELS, threads * vec), group_channels
+    ):
         vec //= 2
     widest = min(_MOST_TILE_CHANNELS, threads * vec)
     unit = math.lcm(vec, group_channels) // group_channels
@@ -118,11 +119,20 @@ def _channels_last(image: Image, threads: int, row_bytes: int) -> Tiling:
     # With few positions, only more channels can keep a block's threads busy.
     wanted = max(row_bytes // image.itemsize, threads * vec * _FEWEST_STEPS // lanes)
     most = min(_MOST_SLAB_GROUPS, widest // group_channels, image.groups) // unit
-    units = min(ceil_power_of_two(ceil_div(wanted, unit * group_channels)), floor_power_of_two(most))
+    units = min(
+        ceil_power_of_two(ceil_div(wanted, unit * group_channels)), floor_power_of_two(most)
+    )
     packs = units * unit * group_channels // vec
     columns = ceil_div(packs, ceil_div(packs, widest // vec))
     lanes = min(threads // columns, lanes)
-    return Tiling(vec, units * unit, columns, lanes, ceil_div(packs, columns), ceil_div(image.positions, lanes))
+    return Tiling(
+        vec,
+        units * unit,
+        columns,
+        lanes,
+        ceil_div(packs, columns),
+        ceil_div(image.positions, lanes),
+    )
 
 
 def _channels_first(image: Image, threads: int) -> Tiling:
@@ -130,27 +140,40 @@ def _channels_first(image: Image, threads: int) -> Tiling:
     group_channels, packs = image.group_channels, max(image.positions // image.vec, 1)
     fewest_lanes = min(8, ceil_power_of_two(packs))
     most_threads = threads * 3 // 2
-    columns = ceil_div(group_channels, ceil_div(group_channels * fewest_lanes, max(most_threads, 384)))
+    columns = ceil_div(
+        group_channels, ceil_div(group_channels * fewest_lanes, max(most_threads, 384))
+    )
     useful_lanes = ceil_power_of_two(ceil_div(packs, _FEWEST_STEPS))
     lanes = max(min(floor_power_of_two(most_threads // columns), useful_lanes), fewest_lanes)
     slab_groups = 1
     if columns == group_channels:
         slab_groups = max(min(threads // (columns * lanes), image.groups, _MOST_SLAB_GROUPS), 1)
     channel_parts = ceil_div(group_channels, columns)
-    return Tiling(image.vec, slab_groups, columns * slab_groups, lanes, channel_parts, ceil_div(packs, lanes))
+    return Tiling(
+        image.vec, slab_groups, columns * slab_groups, lanes, channel_parts, ceil_div(packs, lanes)
+    )
 
 
 def _in_cluster(image: Image, device: Device, tiling: Tiling, most_blocks: int) -> Tiling | None:
     most_parts = min(most_blocks, device.largest_cluster) // tiling.channel_parts
+    slab_bytes = tiling.all_steps * tiling.step_bytes(image)
     tile_bytes = _LARGEST_CLUSTER_TILE if image.channels_last else _CLUSTER_TILE_BYTES
-    wanted = ceil_power_of_two(ceil_div(tiling.all_steps * tiling.step_bytes(image), tile_bytes))
+    if image.channel_sums and not image.channels_last and slab_bytes > 4 * tile_bytes:
+        tile_bytes = tile_bytes * 3 // 2  # half of it is dy, which leaves a thread too few packs
+    wanted = ceil_power_of_two(ceil_div(slab_bytes, tile_bytes))
     parts = min(wanted, floor_power_of_two(min(most_parts, tiling.all_steps)))
     tiling = replace(tiling, position_parts=parts)
     held = tiling.steps * tiling.step_bytes(image)
-    if not most_parts or held > min(_LARGEST_CLUSTER_TILE, device.shared_bytes // 3) or tiling.steps > _DEEPEST_RING:
+    if (
+        not most_parts
+        or held > min(_LARGEST_CLUSTER_TILE, device.shared_bytes // 3)
+        or tiling.steps > _DEEPEST_RING
+    ):
         return None
     depth = ceil_power_of_two(tiling.steps)
-    resident = 1024 // max(tiling.threads, 256) if image.real_bytes == 4 and not image.channel_sums else 2
+    resident = (
+        1024 // max(tiling.threads, 256) if image.real_bytes == 4 and not image.channel_sums else 2
+    )
     return replace(tiling, depth=depth, in_flight=depth, resident=resident)
 
 
@@ -177,12 +200,15 @@ def _grid_wide(image: Image, device: Device, style: _Style) -> Tiling:
     most_threads = 4096 // image.real_bytes  # every card holds 1024, at 64 registers each
     for resident in range(max(min(style.resident, most_threads // tiling.threads), 1), 0, -1):
         share = (device.shared_bytes + _RESERVED_SHARED_BYTES) // resident - _RESERVED_SHARED_BYTES
-        depth = min((share - tiling.static_bytes(image)) // tiling.step_bytes(image), style.deepest)
+        depth = min((share - tiling.static_bytes(image)) // tiling.step_bytes(image), _DEEPEST_RING)
         if depth >= 2:
             break
     depth = max(depth, 1)
 
-    slabs, blocks = tiling.slabs(image), max(device.multiprocessors * resident // tiling.channel_parts, 1)
+    slabs, blocks = (
+        tiling.slabs(image),
+        max(device.multiprocessors * resident // tiling.channel_parts, 1),
+    )
     together = max(blocks // ceil_div(tiling.all_steps, int(depth * style.overflow)), 1)
     together = ceil_div(slabs, ceil_div(slabs, together))
     steps = ceil_div(tiling.all_steps, blocks // together)

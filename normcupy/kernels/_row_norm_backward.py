@@ -21,7 +21,7 @@ from normcupy.kernels._view import View, ceil_div
 
 _INPUTS = ("x", "weight", "bias", "gate", "mean", "rstd", "dy", "dtotal")
 _RESULTS = ("dx", "dresidual", "dweight", "dbias", "dgate")
-_STREAMED = ("x", "dy", "gate", "dtotal")
+_FIRST_PASS = ("x", "dy", "gate")  # what a row's reduction waits for
 
 _THREADS = 256
 _ELEMENTS = 16  # for each thread, in float32 arithmetic
@@ -47,7 +47,7 @@ def _registers(builder: Builder, views: dict[str, View], tiling: Tiling, lookahe
 
     words = ITEMSIZE[builder.real] // 4
     kept = sum(name in views for name in ("dweight", "dbias")) + (2 if "gate" in views else 0)
-    loaded = packed(*_STREAMED) * (1 + lookahead) + packed("weight")
+    loaded = packed(*_FIRST_PASS, "dtotal") * (1 + lookahead) + packed("weight")
     return tiling.vectors * (loaded + tiling.vec * words * kept) + _OTHER_REGISTERS * words
 
 
@@ -76,38 +76,49 @@ def _tile(builder: Builder, views: dict[str, View], trailing: bool) -> Tiling:
     tiling = holding(elements, _THREADS if "gate" in views else LARGEST_BLOCK)
     if tiling.split and "gate" not in views:
         fuller = holding(2 * elements, LARGEST_BLOCK)
-        if not fuller.split and _registers(builder, views, fuller, False) <= _register_limit(fuller.block):
+        if not fuller.split and _registers(builder, views, fuller, False) <= _register_limit(
+            fuller.block
+        ):
             tiling = fuller
     return with_rows(tiling, x, _THREADS)
 
 
 def _pace(builder: Builder, views: dict[str, View], tiling: Tiling) -> _Pace:
-    element_bytes = sum(views[name].itemsize for name in _STREAMED if name in views)
+    element_bytes = sum(views[name].itemsize for name in _FIRST_PASS if name in views)
     block_bytes = tiling.rows * tiling.width // tiling.parts * element_bytes
 
     def fits(blocks: int, lookahead: bool) -> bool:
-        # The compiler wants two more for each element, to keep what both passes use.
-        needed = _registers(builder, views, tiling, lookahead) + lookahead * tiling.vectors * tiling.vec
+        # It takes one more for each element to keep what both passes use.
+        needed = (
+            _registers(builder, views, tiling, lookahead) + lookahead * tiling.vectors * tiling.vec
+        )
         return needed <= _register_limit(blocks * tiling.block)
 
     # Narrow accesses are bound by instructions, not by memory, and want more warps.
     narrow = tiling.rows_first or tiling.vec * views["x"].itemsize < 8
     wants_two = narrow or 2 * block_bytes < _BYTES_IN_FLIGHT * 0.9
     resident = 2 if wants_two and fits(2, False) else 1
-    lookahead = not narrow and fits(resident, True)
+    lookahead = resident == 1 and not narrow and fits(1, True)  # a second block does as well
+    asked = resident * block_bytes / _BYTES_IN_FLIGHT  # by one row for each team
+    if tiling.rows_first or (lookahead and asked >= 1 and tiling.cluster <= 2):
+        return _Pace(resident, lookahead, 0)
     # Large clusters leave some multiprocessors idle, so the others must ask for more.
-    thirsty = resident * block_bytes <= _BYTES_IN_FLIGHT * (0.75 if lookahead else 0.65) or tiling.cluster > 4
-    return _Pace(resident, lookahead, 0 if tiling.rows_first else 2 if thirsty else 1)
+    thirsty = asked <= 0.65 or tiling.cluster > 4
+    return _Pace(resident, lookahead, 2 if thirsty else 1)
 
 
-def _splits(builder: Builder, views: dict[str, View], tiling: Tiling, blocks: int, segments: int) -> int:
+def _splits(
+    builder: Builder, views: dict[str, View], tiling: Tiling, blocks: int, segments: int
+) -> int:
     x = views["x"]
     segment_rows = x.size // tiling.width // segments
     turns = ceil_div(segment_rows, tiling.rows)
     splits = max(blocks // (tiling.parts * segments), 1)
     partial_bytes = ITEMSIZE[builder.real] * sum(name in views for name in ("dweight", "dbias"))
     if partial_bytes and x.size * x.itemsize > builder.device.l2_bytes:
-        splits = min(splits, max(int(_SCRATCH_SHARE * segment_rows * x.itemsize / partial_bytes), 1))
+        splits = min(
+            splits, max(int(_SCRATCH_SHARE * segment_rows * x.itemsize / partial_bytes), 1)
+        )
     return min(splits * ceil_div(turns, splits * _LONGEST_WALK), turns)
 
 

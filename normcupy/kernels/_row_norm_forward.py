@@ -25,7 +25,7 @@ _THREADS = 128  # small blocks leave the least idle while one waits at its barri
 
 
 def _stores_blocks(tiling: Tiling, block: int, finds_scale: bool) -> bool:
-    """Whether FP8 blocks are whole packs, and if their peak is needed, a run of one warp's lanes."""
+    """Whether FP8 blocks are whole packs, and where a peak is needed, lanes of one warp."""
     lanes, rest = divmod(block, tiling.vec)
     return rest == 0 and not (
         finds_scale and (tiling.rows_first or min(tiling.threads, WARP) % lanes)
@@ -45,7 +45,9 @@ def plan_forward(builder: Builder, views: dict[str, View], options: RowNormOptio
         plain = {name: view for name, view in views.items() if "scale" not in name}
         without_fp8 = options._replace(fp8=None, fp8_block=None, fp8_scale=None)
         _launch(builder, plain | {"y": unquantized}, tiling, without_fp8, y_dtype)
-        fp8 = GatedOptions(fp8=options.fp8, fp8_block=options.fp8_block, fp8_scale=options.fp8_scale)
+        fp8 = GatedOptions(
+            fp8=options.fp8, fp8_block=options.fp8_block, fp8_scale=options.fp8_scale
+        )
         plan_quantize(builder, unquantized, views, fp8)
     else:
         _launch(builder, views, tiling, options, y_dtype)

@@ -9,7 +9,14 @@ from normcupy._cuda.device import Device
 from normcupy._dtypes import FP8_DTYPES, ITEMSIZE
 from normcupy._layout import VECTOR_BYTES, Shape
 from normcupy.kernels._builder import Builder, Constants, Operand
-from normcupy.kernels._view import View, ceil_div, ceil_power_of_two, floor_power_of_two, merge_axes, slowest_first
+from normcupy.kernels._view import (
+    View,
+    ceil_div,
+    ceil_power_of_two,
+    floor_power_of_two,
+    merge_axes,
+    slowest_first,
+)
 
 WARP = 32
 LARGEST_BLOCK = 512
@@ -93,13 +100,21 @@ def tile_forward(builder: Builder, x: View, width: int, *, costly: bool) -> Tili
     most = _MOST_ELEMENTS // words
     preferred = most if costly or vec * x.itemsize < VECTOR_BYTES // 2 else most // 2
     return tile_row(
-        width, vec, builder.device, preferred=preferred, in_warp=most, most=most, block=LARGEST_BLOCK
+        width,
+        vec,
+        builder.device,
+        preferred=preferred,
+        in_warp=most,
+        most=most,
+        block=LARGEST_BLOCK,
     )
 
 
 def with_rows(tiling: Tiling, x: View, block: int) -> Tiling:
     """Fills a block with rows, across them where they and not the columns are adjacent."""
-    rows = min(floor_power_of_two(LARGEST_BLOCK // tiling.threads), max(WARP, block // tiling.threads))
+    rows = min(
+        floor_power_of_two(LARGEST_BLOCK // tiling.threads), max(WARP, block // tiling.threads)
+    )
     across = x.strides[-1] not in (0, 1) and 1 in x.strides[:-1]
     if across and tiling.parts == 1 and rows >= _FEWEST_ROWS_FIRST:
         return replace(tiling, rows=rows, rows_first=True)

@@ -39,7 +39,9 @@ def plan_sums(builder: Builder, jobs: Sequence[tuple[View, View]]) -> None:
         results = merge_axes(target.shape, [source_bytes, target_bytes])
         walks.append((results, merge_axes(summed, [source_bytes])))
     vec = VECTOR_BYTES // ITEMSIZE[builder.real]
-    for (source, target), ((extents, (from_bytes, to_bytes)), (_, (term_bytes,))) in zip(jobs, walks, strict=True):
+    for (source, target), ((extents, (from_bytes, to_bytes)), (_, (term_bytes,))) in zip(
+        jobs, walks, strict=True
+    ):
         adjacent = (from_bytes[-1], to_bytes[-1]) == (source.itemsize, target.itemsize)
         jumps = [n // source.itemsize for n in (*from_bytes[:-1], *term_bytes)]
         jumps += [n // target.itemsize for n in to_bytes[:-1]]

@@ -71,7 +71,9 @@ class View:
         return self.restrided(self.shape[:axis] + extents, self.strides[:axis] + strides)
 
 
-def merge_axes(extents: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[Shape, list[Shape]]:
+def merge_axes(
+    extents: Sequence[int], strides: Sequence[Sequence[int]]
+) -> tuple[Shape, list[Shape]]:
     """The fewest axes, at least one, that walk every operand in the same order."""
     merged: list[int] = []
     columns: list[Shape] = []

@@ -16,10 +16,16 @@ INLINE float inverse_root(float x) { return fast_rsqrt(x); }
 INLINE double inverse_root(double x) { return 1 / sqrt(x); }
 
 template <class T>
-__device__ constexpr T lesser(T a, T b) { return b < a ? b : a; }
+__device__ constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
 template <class T>
-__device__ constexpr T greater(T a, T b) { return b > a ? b : a; }
-__device__ constexpr int floor_power_of_two(int n) { return n < 2 ? 1 : 2 * floor_power_of_two(n / 2); }
+__device__ constexpr T greater(T a, T b) {
+  return b > a ? b : a;
+}
+__device__ constexpr int floor_power_of_two(int n) {
+  return n < 2 ? 1 : 2 * floor_power_of_two(n / 2);
+}
 __device__ constexpr int ceil_power_of_two(int n) { return floor_power_of_two(2 * n - 1); }
 
 // NaN where the variance is not finite: an overflow would otherwise give silent zeros.

@@ -32,6 +32,7 @@ struct Halves {
     if (gate_clamped) gate = limit;
     if (up_clamped) up = up < 0 ? -limit : limit;
     if constexpr (OFFSET) up += args.up_offset.value;
-    return {activate<ACTIVATION>(gate, SCALED ? args.alpha.value : 1), up, gate_clamped, up_clamped};
+    return {activate<ACTIVATION>(gate, SCALED ? args.alpha.value : 1), up, gate_clamped,
+            up_clamped};
   }
 };

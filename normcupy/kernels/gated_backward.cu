@@ -17,7 +17,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
   for (int i = 0; i < HELD; ++i) {
     const Factors factors = halves.factors(args, i);
     dup[i] = factors.up_clamped ? 0 : dy[i] * factors.gate.value;
-    dx[INTERLEAVED ? 2 * i : i] = factors.gate_clamped ? 0 : dy[i] * factors.gate.slope * factors.up;
+    dx[INTERLEAVED ? 2 * i : i] =
+        factors.gate_clamped ? 0 : dy[i] * factors.gate.slope * factors.up;
     if (INTERLEAVED) dx[INTERLEAVED ? 2 * i + 1 : i] = dup[i];
   }
   store_share<X_VEC>(seat, DX(args, index), dx);

@@ -24,7 +24,8 @@ INLINE void run(const Arguments& args, const Tile& tile) {
     const real mean = tile.at_group<MEAN>(tile.group_of_run(run)).get();
     rstd[run] = tile.at_group<RSTD>(tile.group_of_run(run)).get();
 #pragma unroll
-    for (int c = run * RUN; c < (run + 1) * RUN; ++c) center[c] = PRE_BIAS::PRESENT ? mean - center[c] : mean;
+    for (int c = run * RUN; c < (run + 1) * RUN; ++c)
+      center[c] = PRE_BIAS::PRESENT ? mean - center[c] : mean;
   }
 
   const auto normalized = [&](real x, int c) { return (x - center[c]) * rstd[c / RUN]; };
@@ -47,10 +48,12 @@ INLINE void run(const Arguments& args, const Tile& tile) {
     TileChannels& shared = block_shared<TileChannels>();
     if (tile.lane == 0 && tile.column < COLUMNS) {
 #pragma unroll
-      for (int c = 0; c < THREAD_CHANNELS; ++c) shared.weight[tile.column * THREAD_CHANNELS + c] = weight[c];
+      for (int c = 0; c < THREAD_CHANNELS; ++c)
+        shared.weight[tile.column * THREAD_CHANNELS + c] = weight[c];
     }
     reduce_tile<1>(channels, [&](int channel, const Sums<2>& sums) {
-      shared.sums[channel] = {shared.weight[channel] * sums.of[0], shared.weight[channel] * sums.of[1]};
+      shared.sums[channel] = {shared.weight[channel] * sums.of[0],
+                              shared.weight[channel] * sums.of[1]};
       store_partial<DWEIGHT>(tile, channel, sums.of[0]);
       store_partial<DBIAS>(tile, channel, sums.of[1]);
     });

@@ -17,7 +17,8 @@ INLINE void run(const Arguments& args, const Tile& tile) {
       constexpr int N = decltype(x)::SIZE;
       real values[N];
 #pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = PRE_BIAS::PRESENT ? x[i] + pre_bias[channel_of(i)] : x[i];
+      for (int i = 0; i < N; ++i)
+        values[i] = PRE_BIAS::PRESENT ? x[i] + pre_bias[channel_of(i)] : x[i];
       const real count = runs[0].count;  // the same for all, which saves their reciprocals
 #pragma unroll
       for (int run = 0; run < RUNS; ++run) {

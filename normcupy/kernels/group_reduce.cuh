@@ -4,7 +4,8 @@
 // Reduces COUNT lists of LENGTH entries at once, a few lanes to each, and calls put(list, total).
 template <int COUNT, int LENGTH, class Get, class Put>
 INLINE void reduce_lists(Get get, Put put) {
-  constexpr int TEAM = lesser(floor_power_of_two(lesser(LENGTH, 32)), floor_power_of_two(BLOCK / COUNT));
+  constexpr int TEAM =
+      lesser(floor_power_of_two(lesser(LENGTH, 32)), floor_power_of_two(BLOCK / COUNT));
   const int member = threadIdx.x % TEAM, place = threadIdx.x % 32 / TEAM;
   for (int first = threadIdx.x / 32 * (32 / TEAM); first < COUNT; first += BLOCK / TEAM) {
     const int list = first + place;
@@ -90,7 +91,8 @@ class SlabReduction {
 
   // The record after a group's last part holds its total.
   INLINE char* record(int group, u32 part) const {
-    return EXCHANGE(args).start + ((i64(tile.slab) * SLAB_GROUPS + group) * (args.parts + 1) + part) * sizeof(T);
+    return EXCHANGE(args).start +
+           ((i64(tile.slab) * SLAB_GROUPS + group) * (args.parts + 1) + part) * sizeof(T);
   }
 
   INLINE T merge_posted(int group) const {
@@ -102,7 +104,8 @@ class SlabReduction {
       for (bool complete = false; !complete;) {
         complete = true;
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i) complete &= posted[i].poll(record(group, lesser(first + 32 * i, parts - 1)));
+        for (int i = 0; i < BATCH; ++i)
+          complete &= posted[i].poll(record(group, lesser(first + 32 * i, parts - 1)));
         if (!complete) pause();
       }
 #pragma unroll
@@ -143,7 +146,8 @@ class SlabReduction {
     Shared& shared = block_shared<Shared>();
     if constexpr (GRID_WIDE) {
       const u32 parts = u32(args.parts);
-      for (u32 group = tile.part + threadIdx.x / 32 * parts; group < SLAB_GROUPS; group += BLOCK / 32 * parts) {
+      for (u32 group = tile.part + threadIdx.x / 32 * parts; group < SLAB_GROUPS;
+           group += BLOCK / 32 * parts) {
         const T total = merge_posted(group);
         if (threadIdx.x % 32 == 0) Posted<T>::post(record(group, parts), total);
       }

@@ -33,7 +33,8 @@ INLINE constexpr int thread_at(int column, int lane) {
 
 class Tile {
   static constexpr int PACK_POSITIONS = CHANNELS_LAST ? 1 : VEC;
-  static constexpr int PREFETCHED = 4;  // more would delay the loads that are waited for
+  static constexpr int PREFETCHED =
+      GRID_WIDE && CHANNELS_LAST ? 2 : 4;  // more would delay the loads that are waited for
   static constexpr int X_BYTES = VEC * X::Element::BYTES;
   static constexpr int DY_BYTES = DY::PRESENT ? VEC * DY::Element::BYTES : 0;
 
@@ -48,13 +49,16 @@ class Tile {
     return array.start + position * (CHANNELS_LAST ? array.step : Array::Element::BYTES);
   }
 
-  INLINE i64 position_at(int step) const { return first_position + i64(step) * (LANES * PACK_POSITIONS); }
+  INLINE i64 position_at(int step) const {
+    return first_position + i64(step) * (LANES * PACK_POSITIONS);
+  }
 
   // A thread's place in the ring for x, or with SKIPPED = X_BYTES, for dy.
   template <int SKIPPED, int BYTES>
   static INLINE char* slot(u32 step) {
     const u32 place = GRID_WIDE ? step % DEPTH : step;
-    return dynamic_shared() + (place * (X_BYTES + DY_BYTES) + SKIPPED) * BLOCK + threadIdx.x * BYTES;
+    return dynamic_shared() + (place * (X_BYTES + DY_BYTES) + SKIPPED) * BLOCK +
+           threadIdx.x * BYTES;
   }
 
   template <int SKIPPED, int BYTES, class Array>
@@ -63,7 +67,8 @@ class Tile {
       constexpr int PIECE = lesser(BYTES, 16);
 #pragma unroll
       for (int byte = 0; byte < BYTES; byte += PIECE)
-        start_copy<PIECE>(slot<SKIPPED, BYTES>(step) + byte, address(array, position_at(step)) + byte);
+        start_copy<PIECE>(slot<SKIPPED, BYTES>(step) + byte,
+                          address(array, position_at(step)) + byte);
     }
   }
 
@@ -77,7 +82,8 @@ class Tile {
   static INLINE auto take(int step) {
     Pack<typename Array::Element, VEC> pack{};
     const char* place = slot<SKIPPED, pack.BYTES>(step);
-    if constexpr (Array::PRESENT && pack.BYTES < 4) pack.words[0] = *reinterpret_cast<const u16*>(place);
+    if constexpr (Array::PRESENT && pack.BYTES < 4)
+      pack.words[0] = *reinterpret_cast<const u16*>(place);
     else if constexpr (Array::PRESENT) pack = *reinterpret_cast<const decltype(pack)*>(place);
     return pack;
   }
@@ -112,7 +118,8 @@ class Tile {
     return first_in_slab + channel < SLAB_CHANNELS && first_channel + channel < CHANNELS;
   }
   INLINE int group_of_run(int run) const {
-    return SLAB_GROUPS == 1 || !active ? 0 : (column * THREAD_CHANNELS + run * RUN) / GROUP_CHANNELS;
+    return SLAB_GROUPS == 1 || !active ? 0
+                                       : (column * THREAD_CHANNELS + run * RUN) / GROUP_CHANNELS;
   }
 
   // An array at this sample, and at an index along its channel or group axis.
@@ -126,20 +133,25 @@ class Tile {
     return Array(args, index);
   }
   template <class Array>
-  INLINE Array at_channel(int channel) const { return in_sample<Array>(first_channel + channel); }
+  INLINE Array at_channel(int channel) const {
+    return in_sample<Array>(first_channel + channel);
+  }
   template <class Array>
   INLINE Array at_group(int group) const {
     return in_sample<Array>(slab % SLABS_PER_SAMPLE * SLAB_GROUPS + group);
   }
   template <class Array>
-  INLINE Array mine() const { return at_channel<Array>(column * THREAD_CHANNELS); }
+  INLINE Array mine() const {
+    return at_channel<Array>(column * THREAD_CHANNELS);
+  }
 
   // A parameter's values at the thread's channels.
   template <class Array>
   INLINE void load_parameter(real* values, real absent) const {
     Pack<typename Array::Element, THREAD_CHANNELS> pack{};
     if (active)
-      pack = in_sample<Array>(0).template load<THREAD_CHANNELS>(first_channel + column * THREAD_CHANNELS);
+      pack = in_sample<Array>(0).template load<THREAD_CHANNELS>(first_channel +
+                                                                column * THREAD_CHANNELS);
 #pragma unroll
     for (int i = 0; i < THREAD_CHANNELS; ++i) values[i] = Array::PRESENT ? pack[i] : absent;
   }
@@ -159,7 +171,8 @@ class Tile {
     const X x = mine<X>();
     const DY dy = mine<DY>();
 #pragma unroll
-    for (int i = 0; i < (SUMS ? IN_FLIGHT : DEPTH); ++i) request(x, dy, SUMS ? i : steps - 1 - i, i < steps);
+    for (int i = 0; i < (SUMS ? IN_FLIGHT : DEPTH); ++i)
+      request(x, dy, SUMS ? i : steps - 1 - i, i < steps);
   }
 
   // Calls visit(x, dy, position) with packs of all the thread's elements.
@@ -169,12 +182,14 @@ class Tile {
     const DY dy = mine<DY>();
     constexpr bool WAITS = GRID_WIDE || !BACKWARDS;
     constexpr int AHEAD = BACKWARDS ? DEPTH : IN_FLIGHT;
-#pragma unroll UNROLL
+#pragma unroll(CHANNELS_LAST && (GRID_WIDE || !DY::PRESENT) ? 2 : 1)
     for (int i = 0; i < steps; ++i) {
       const int step = BACKWARDS && GRID_WIDE ? steps - 1 - i : i;
       if constexpr (WAITS) wait_for_copies<AHEAD - 1>();
       visit(take<0, X>(step), take<X_BYTES, DY>(step), position_at(step));
-      if constexpr (WAITS) request(x, dy, BACKWARDS ? step - AHEAD : step + AHEAD, (GRID_WIDE || AHEAD < DEPTH) && i + AHEAD < steps);
+      if constexpr (WAITS)
+        request(x, dy, BACKWARDS ? step - AHEAD : step + AHEAD,
+                (GRID_WIDE || AHEAD < DEPTH) && i + AHEAD < steps);
     }
     if constexpr (RAGGED) {
       // The elements before the first aligned pack and after the last go one at a time.
@@ -190,7 +205,8 @@ class Tile {
   static INLINE void store(const Array& array, i64 position, const real* values) {
     using Values = Pack<typename Array::Element, N>;
     if constexpr (Array::PRESENT)
-      Values::rounded(values).template store<lesser(Values::BYTES, 16), GRID_WIDE>(address(array, position));
+      Values::rounded(values).template store<lesser(Values::BYTES, 16), GRID_WIDE>(
+          address(array, position));
   }
 };
 

@@ -107,7 +107,7 @@ struct Operand {
   using Element = T;
   static constexpr bool PRESENT = BUFFER >= 0, DENSE = ALIGN > 0;
   template <int N>
-  static constexpr int PIECE = DENSE ? lesser(ALIGN, N * T::BYTES) : T::BYTES;
+  static constexpr int PIECE = DENSE ? lesser(ALIGN, N* T::BYTES) : T::BYTES;
 
   char* start = nullptr;
   i64 step = 0;
@@ -145,7 +145,8 @@ struct Operand {
   template <int N>
   INLINE void store(i64 column, const real* values) const {
     if constexpr (PRESENT)
-      Pack<T, N>::rounded(values).template store<PIECE<N>>(address(column), DENSE ? PIECE<N> : step);
+      Pack<T, N>::rounded(values).template store<PIECE<N>>(address(column),
+                                                           DENSE ? PIECE<N> : step);
   }
 
   INLINE real get(i64 column = 0) const { return load<1>(column)[0]; }

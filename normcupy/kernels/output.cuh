@@ -5,8 +5,14 @@
 template <int ID, Scaling HOW = SCALING, class Target = Y>
 class Output {
   struct Unused {};
-  template <bool USED, class = void> struct Choose { using Type = Unused; };
-  template <class V> struct Choose<true, V> { using Type = RowReduction<Peak, ID>; };
+  template <bool USED, class = void>
+  struct Choose {
+    using Type = Unused;
+  };
+  template <class V>
+  struct Choose<true, V> {
+    using Type = RowReduction<Peak, ID>;
+  };
   typename Choose<HOW == Scaling::row>::Type reduce;
 
   template <int N>

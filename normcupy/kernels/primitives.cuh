@@ -35,7 +35,8 @@ INLINE void load_global(u32* words, const char* address) {
   if constexpr (BYTES == 16 && PINNED) {
     asm volatile("ld.relaxed.cta.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "l"(__cvta_generic_to_global(address)) : "memory");
+                 : "l"(__cvta_generic_to_global(address))
+                 : "memory");
   } else if constexpr (BYTES == 16) {
     const uint4 v = *reinterpret_cast<const uint4*>(address);
     words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
@@ -104,16 +105,19 @@ INLINE void start_copy(char* shared, const char* global) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (BYTES == 16) {
     // With an L2 cache hint, ptxas can turn this into an illegal instruction.
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-                 ::"r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+                 "l"(__cvta_generic_to_global(global))
+                 : "memory");
   } else if constexpr (BYTES >= 4) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
-                 ::"r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)), "n"(BYTES)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(shared)),
+                 "l"(__cvta_generic_to_global(global)), "n"(BYTES)
                  : "memory");
   } else
 #endif
   {
-    struct alignas(BYTES) Piece { u16 halves[BYTES / 2]; };
+    struct alignas(BYTES) Piece {
+      u16 halves[BYTES / 2];
+    };
     *reinterpret_cast<Piece*>(shared) = *reinterpret_cast<const Piece*>(global);
   }
 }
@@ -142,8 +146,10 @@ INLINE u32 shuffle_xor(u32 word, int mask) { return __shfl_xor_sync(0xffffffffu,
 
 #if __CUDA_ARCH__ >= 900
 INLINE void mailbox_open(u64& mailbox) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n"
-               "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&mailbox)) : "memory");
+  asm volatile(
+      "mbarrier.init.shared::cta.b64 [%0], 1;\n"
+      "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&mailbox))
+      : "memory");
 }
 
 INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
@@ -151,26 +157,33 @@ INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory");
 
 // `slot` and `mailbox` are this block's; their counterparts in block `rank` receive the word.
 INLINE void mailbox_send(u64& mailbox, u32 rank, u32* slot, u32 word) {
-  asm volatile("{ .reg .b32 slot, box;\n"
-               "mapa.shared::cluster.u32 slot, %0, %2;\n"
-               "mapa.shared::cluster.u32 box, %1, %2;\n"
-               "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [slot], %3, [box]; }"
-               ::"r"(shared_address(slot)), "r"(shared_address(&mailbox)), "r"(rank), "r"(word)
-               : "memory");
+  asm volatile(
+      "{ .reg .b32 slot, box;\n"
+      "mapa.shared::cluster.u32 slot, %0, %2;\n"
+      "mapa.shared::cluster.u32 box, %1, %2;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [slot], %3, [box]; }" ::"r"(
+          shared_address(slot)),
+      "r"(shared_address(&mailbox)), "r"(rank), "r"(word)
+      : "memory");
 }
 
 // One thread calls this once for each delivery.
 INLINE void mailbox_expect(u64& mailbox, u32 bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-               ::"r"(shared_address(&mailbox)), "r"(bytes) : "memory");
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&mailbox)),
+      "r"(bytes)
+      : "memory");
 }
 
 INLINE void mailbox_wait(u64& mailbox, u32 delivery) {
   for (u32 done = 0; !done;)
-    asm volatile("{ .reg .pred p;\n"
-                 "mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;\n"
-                 "selp.u32 %0, 1, 0, p; }"
-                 : "=r"(done) : "r"(shared_address(&mailbox)), "r"(delivery & 1) : "memory");
+    asm volatile(
+        "{ .reg .pred p;\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;\n"
+        "selp.u32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(shared_address(&mailbox)), "r"(delivery & 1)
+        : "memory");
 }
 #else  // Declared only: a plan that used them here would not link.
 __device__ void mailbox_open(u64&);
@@ -215,7 +228,8 @@ INLINE u32 float16_pair(float low, float high) {
   asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
 #else
   asm("{ .reg .b16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b}; }"
-      : "=r"(pair) : "f"(low), "f"(high));
+      : "=r"(pair)
+      : "f"(low), "f"(high));
 #endif
   return pair;
 }

@@ -36,7 +36,8 @@ struct Seat {
     return count;
   }
 
-  // Asks L2 for a row that will be read soon, every GAP bytes. Unlike a load, that holds no register.
+  // Asks L2 for a row that will be read soon, every GAP bytes. Unlike a load, that holds no
+  // register.
   template <int GAP, class Row>
   INLINE void prefetch(const Row& row) const {
     constexpr int STEP = GAP / Row::Element::BYTES;
@@ -49,7 +50,8 @@ struct Seat {
 #pragma unroll
       for (int first = 0; first < HELD; first += lesser(STEP, ROWS)) {
         const int i = first + threadIdx.x % lesser(STEP, ROWS);
-        if (i < HELD && column(i / VEC) < WIDTH) prefetch_to_l2(row.address(column(i / VEC) + i % VEC));
+        if (i < HELD && column(i / VEC) < WIDTH)
+          prefetch_to_l2(row.address(column(i / VEC) + i % VEC));
       }
     }
   }

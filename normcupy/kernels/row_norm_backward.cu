@@ -114,7 +114,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
     const i64 row = active ? first + place : last;
     const Index<RANK> index = index_of(row);
     const Inputs in = LOOKAHEAD ? next : Inputs(args, seat, index);
-    if (LOOKAHEAD && first + stride <= last) next = Inputs(args, seat, index_of(lesser(row + stride, last)));
+    if (LOOKAHEAD && first + stride <= last)
+      next = Inputs(args, seat, index_of(lesser(row + stride, last)));
     prefetch(row + PREFETCH_ROWS * stride);
     weight.forget_values(), bias.forget_values();  // packed, they take half the registers
 
@@ -149,7 +150,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
         const int i = vector * VEC + k;
         const Terms t(in, weight, args.weight_offset.value, i);
         dx[k] = normalize_backward(t.g, t.n, in.rstd, mean_g, mean_gn);
-        const real dopening = GATE_BEFORE ? dx[k] * in.x[i] : in.dy[i] * mul_add(t.n, t.scaling, bias[i]);
+        const real dopening =
+            GATE_BEFORE ? dx[k] * in.x[i] : in.dy[i] * mul_add(t.n, t.scaling, bias[i]);
         dgate[k] = dopening * t.opening.slope;
         if constexpr (GATE_BEFORE) dx[k] *= t.opening.value;
         if constexpr (DTOTAL::PRESENT) dx[k] += in.dtotal[i];

@@ -68,12 +68,14 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
   }
   const auto opening = [&](int i) { return activate<Activation::silu>(gate[i]).value; };
 #pragma unroll
-  for (int i = 0; i < HELD; ++i) y[i] = GATE::PRESENT && GATE_FIRST ? total[i] * opening(i) : total[i];
+  for (int i = 0; i < HELD; ++i)
+    y[i] = GATE::PRESENT && GATE_FIRST ? total[i] * opening(i) : total[i];
 
   // ---- Statistics.
   const Moments moments = as_moments(reduce(Statistic<CENTERED>::of(seat, y), args, row));
   if constexpr (reduce.ENDS_LAUNCH) return;
-  if constexpr (VECTORS > 2) {  // too many to hold through the reduction: this drops the first loads
+  if constexpr (VECTORS >
+                2) {  // too many to hold through the reduction: this drops the first loads
     weight = Share<WEIGHT>(seat, WEIGHT(args, index));
     bias = Share<BIAS>(seat, BIAS(args, index));
   }

@@ -3,7 +3,8 @@
 
 struct Job {
   i64 blocks, results, terms;
-  i64 column_bits;  // a block takes 2^column_bits packs of results; its other threads share the terms
+  i64 column_bits;  // a block takes 2^column_bits packs of results; its other threads share the
+                    // terms
   i64 result_extents[RESULT_RANK], source_strides[RESULT_RANK], target_strides[RESULT_RANK];
   i64 term_extents[TERM_RANK], term_strides[TERM_RANK];
 };
@@ -76,7 +77,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK) sum(const __grid_constant__ 
   if (block < args.jobs[0].blocks) return run<SOURCE0, TARGET0>(args, args.jobs[0], block);
   if constexpr (JOBS > 1) {
     block -= u32(args.jobs[0].blocks);
-    if (block < args.jobs[1 % JOBS].blocks) return run<SOURCE1, TARGET1>(args, args.jobs[1 % JOBS], block);
+    if (block < args.jobs[1 % JOBS].blocks)
+      return run<SOURCE1, TARGET1>(args, args.jobs[1 % JOBS], block);
   }
   if constexpr (JOBS > 2)
     run<SOURCE2, TARGET2>(args, args.jobs[2 % JOBS], block - u32(args.jobs[1 % JOBS].blocks));

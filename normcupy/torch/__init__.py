@@ -7,7 +7,16 @@ from normcupy._frameworks.torch import library as _library  # noqa: F401
 from normcupy.torch._modules import GeGLU, GroupNorm, LayerNorm, RMSNorm, SwiGLU
 from normcupy.torch._patch import PatchReport, patch, unpatch
 
-__all__ = ["GeGLU", "GroupNorm", "LayerNorm", "PatchReport", "RMSNorm", "SwiGLU", "patch", "unpatch"]
+__all__ = [
+    "GeGLU",
+    "GroupNorm",
+    "LayerNorm",
+    "PatchReport",
+    "RMSNorm",
+    "SwiGLU",
+    "patch",
+    "unpatch",
+]
 
 # A pickle names a class by its module, and only this name is promised to stay.
 for _class in (GeGLU, GroupNorm, LayerNorm, PatchReport, RMSNorm, SwiGLU):

@@ -16,7 +16,9 @@ from normcupy.torch._probe import Swap, Unrecognised
 _CONDITION_WIDTH = 8
 
 
-def _resnet_forward(block: Any, input_tensor: Any, temb: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _resnet_forward(
+    block: Any, input_tensor: Any, temb: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     projects = block.time_emb_proj is not None
     modulates = block.time_embedding_norm == "scale_shift"
     if args or kwargs or projects != (temb is not None) or (modulates and not projects):
@@ -27,7 +29,7 @@ def _resnet_forward(block: Any, input_tensor: Any, temb: Any = None, *args: Any,
         x = x.contiguous(memory_format=torch.channels_last)
 
     hidden = group_forward(block.norm1, x, activation="silu")
-    # The convolution's bias, like the time embedding, is a pass over memory that the norm can spare.
+    # The convolution's bias, like the time embedding, is a pass that the norm can spare.
     conv, options = block.conv1, {}
     if type(conv) is nn.Conv2d and conv.bias is not None and not _probe.is_observed(conv):
         hidden, options["pre_bias"] = conv._conv_forward(hidden, conv.weight, None), conv.bias
@@ -57,7 +59,10 @@ def is_resnet_candidate(module: nn.Module) -> bool:
 
 
 def recognise_resnet(module: Any) -> Swap:
-    if getattr(module, "upsample", None) is not None or getattr(module, "downsample", None) is not None:
+    if (
+        getattr(module, "upsample", None) is not None
+        or getattr(module, "downsample", None) is not None
+    ):
         raise Unrecognised("it resamples; its norms are patched alone")
     x = _probe.samples(module.norm1.num_channels, 3, 4)
     embeds = getattr(module, "time_emb_proj", None) is not None
@@ -80,17 +85,30 @@ class _AdaNorm(NamedTuple):
     def __call__(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(self.names, args, strict=False)) | kwargs
         x, condition = given.get(self.names[0]), given.get(self.names[-1])
-        if len(args) > len(self.names) or any(name not in self.names for name in kwargs) or x is None:
+        if (
+            len(args) > len(self.names)
+            or any(name not in self.names for name in kwargs)
+            or x is None
+        ):
             return NotImplemented
         if getattr(module, "emb", None) is not None:
-            options = {"hidden_dtype": given.get("hidden_dtype")} if "hidden_dtype" in self.names else {}
+            options = (
+                {"hidden_dtype": given.get("hidden_dtype")} if "hidden_dtype" in self.names else {}
+            )
             labels = [given.get(name) for name in self.names[1:-1] if name not in options]
             condition = module.emb(*labels, **options)
-        if condition is None or x.ndim != 3 or condition.ndim != 2 or len(condition) not in (1, len(x)):
+        if (
+            condition is None
+            or x.ndim != 3
+            or condition.ndim != 2
+            or len(condition) not in (1, len(x))
+        ):
             return NotImplemented
 
         condition = module.silu(condition)
-        first, second, *rest = module.linear(condition.to(x.dtype) if self.casts else condition).chunk(self.chunks, 1)
+        first, second, *rest = module.linear(
+            condition.to(x.dtype) if self.casts else condition
+        ).chunk(self.chunks, 1)
         scale, shift = (first, second) if self.scale_first else (second, first)
         dtype = torch.promote_types(result_dtype("layer_norm", x), scale.dtype)
         y = norms.layer_norm(
@@ -118,15 +136,21 @@ def recognise_ada(module: Any) -> Swap:
     names = tuple(inspect.signature(type(module).forward).parameters)[1:]
     x = _probe.samples(3, module.norm.normalized_shape[-1])
     used = [name for name in names[1:-1] if name != "hidden_dtype"] if embeds else names[-1:]
-    others = [_probe.random(len(x), _CONDITION_WIDTH) if name in used else None for name in names[1:]]
+    others = [
+        _probe.random(len(x), _CONDITION_WIDTH) if name in used else None for name in names[1:]
+    ]
 
     def swaps() -> Iterator[Swap]:
         for chunks, scale_first in itertools.product((2, 3, 6), (False, True)):
-            yield Swap(_AdaNorm(names, chunks, scale_first), "layer_norm with its modulation", ("norm",))
+            yield Swap(
+                _AdaNorm(names, chunks, scale_first), "layer_norm with its modulation", ("norm",)
+            )
 
     swap = _probe.first_match(twin, type(twin).forward, [x, *others], swaps())
     if swap is None:
-        raise Unrecognised("its results differ from an adaptive LayerNorm's; its norm is patched alone")
+        raise Unrecognised(
+            "its results differ from an adaptive LayerNorm's; its norm is patched alone"
+        )
     wider = [None if other is None else other.double() for other in others]
     ada: Any = swap.function
     casts = _probe.attempt(type(twin).forward, twin, x, *wider) is not None

@@ -28,7 +28,10 @@ class _Gate(NamedTuple):
         return getattr(activations, self.function)(*halves, **dict(self.options), **read)
 
     def describe(self, module: nn.Module) -> str:
-        options = (*self.options, *((option, getattr(module, name)) for option, name in self.attributes))
+        options = (
+            *self.options,
+            *((option, getattr(module, name)) for option, name in self.attributes),
+        )
         return f"{self.function}({', '.join(f'{key}={value}' for key, value in options)})"
 
 
@@ -36,7 +39,9 @@ def _gates(module: nn.Module, packed: bool) -> Iterator[_Gate]:
     numbers = [name for name, value in vars(module).items() if isinstance(value, int | float)]
     limits, alphas = ([((o, name),) for name in numbers if o in name] for o in ("limit", "alpha"))
     for packing in [(("packing", each),) for each in PACKINGS] if packed else [()]:
-        for limit, alpha, offset in itertools.product([*limits, ()], [*alphas, ()], [(), (("up_offset", 1),)]):
+        for limit, alpha, offset in itertools.product(
+            [*limits, ()], [*alphas, ()], [(), (("up_offset", 1),)]
+        ):
             yield _Gate("swiglu", packing + offset, limit + alpha)
         yield _Gate("geglu", (("approximate", "tanh"), *packing))
         yield _Gate("geglu", (("approximate", "none"), *packing))
@@ -66,13 +71,23 @@ def _children(module: nn.Module) -> tuple[list[str], list[str], tuple[str, ...]]
     children = dict(module.named_children())
     projections = [name for name, child in children.items() if _probe.is_projection(child)]
     dropouts = [name for name, child in children.items() if isinstance(child, nn.Dropout)]
-    return projections, dropouts, tuple(name for name in children if name not in projections + dropouts)
+    return (
+        projections,
+        dropouts,
+        tuple(name for name in children if name not in projections + dropouts),
+    )
 
 
 def is_mlp_candidate(module: nn.Module) -> bool:
     """Only projections, dropout and an activation, with widths that a gate would explain."""
     projections, dropouts, rest = _children(module)
-    if not projections or module._parameters or len(dropouts) > 1 or len(rest) > 1 or _probe.is_projection(module):
+    if (
+        not projections
+        or module._parameters
+        or len(dropouts) > 1
+        or len(rest) > 1
+        or _probe.is_projection(module)
+    ):
         return False
     if any(next(getattr(module, name).parameters(), None) is not None for name in rest):
         return False
@@ -83,7 +98,8 @@ def is_mlp_candidate(module: nn.Module) -> bool:
     if len(inner) == 1:
         return "glu" in type(module).__name__.lower()
     return len(inner) in (2, 3) and any(
-        sum(other.out_features for other in inner if other is not last) == 2 * getattr(last, "in_features", 0)
+        sum(other.out_features for other in inner if other is not last)
+        == 2 * getattr(last, "in_features", 0)
         for last in inner
     )
 
@@ -126,7 +142,9 @@ def recognise_experts(module: nn.Module) -> Swap:
         Swap(functools.partial(_apply_gate, gate), gate.describe(twin), absorbed)
         for gate in _gates(twin, packed=True)
     )
-    swap = _probe.first_match(twin, type(twin)._apply_gate, [_probe.samples(4 * _PROBE_WIDTH)], swaps)
+    swap = _probe.first_match(
+        twin, type(twin)._apply_gate, [_probe.samples(4 * _PROBE_WIDTH)], swaps
+    )
     if swap is None:
         raise Unrecognised("no gated activation of ours gives its results")
     return swap

@@ -36,7 +36,9 @@ def rms_forward(module: Any, input: torch.Tensor) -> Any:
 def layer_forward(module: Any, input: torch.Tensor) -> Any:
     axis = trailing_axes(input.shape, module.normalized_shape)
     dtype = result_dtype("layer_norm", input)
-    return norms.layer_norm(input, module.weight, module.bias, axis=axis, eps=module.eps, dtype=dtype)
+    return norms.layer_norm(
+        input, module.weight, module.bias, axis=axis, eps=module.eps, dtype=dtype
+    )
 
 
 def group_forward(module: Any, input: torch.Tensor, **options: Any) -> Any:

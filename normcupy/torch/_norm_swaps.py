@@ -31,7 +31,9 @@ class _Formula(NamedTuple):
     span: str  # "last" axis, all the "weight"'s axes, "channels", or "groups" of `group_size`
     gate_position: Any
 
-    def __call__(self, module: Any, x: Any, gate: Any = None, dtype: Any = None, rounding: Any = "once") -> Any:
+    def __call__(
+        self, module: Any, x: Any, gate: Any = None, dtype: Any = None, rounding: Any = "once"
+    ) -> Any:
         weight = getattr(module, self.weight) if self.weight else None
         operands = [x, weight, getattr(module, "bias", None), gate]
         axis: Any = -1
@@ -39,9 +41,13 @@ class _Formula(NamedTuple):
             axis = tuple(range(-weight.ndim, 0))  # type: ignore[union-attr]
         elif self.span == "channels":
             axis = 1
-            operands[1:3] = [p if p is None else p.reshape(-1, *[1] * (x.ndim - 2)) for p in operands[1:3]]
+            operands[1:3] = [
+                p if p is None else p.reshape(-1, *[1] * (x.ndim - 2)) for p in operands[1:3]
+            ]
         elif self.span == "groups":
-            operands = [t if t is None else t.unflatten(-1, (-1, module.group_size)) for t in operands]
+            operands = [
+                t if t is None else t.unflatten(-1, (-1, module.group_size)) for t in operands
+            ]
         y = (norms.layer_norm if self.centered else norms.rms_norm)(
             *operands[:3],
             axis=axis,
@@ -74,7 +80,12 @@ def _forward(formulas: Any, conventions: Any, module: Any, *args: Any, **kwargs:
 
 def _candidates(module: nn.Module, weight: str | None, gated: bool) -> Iterator[_Formula]:
     named = [k for k, value in vars(module).items() if "eps" in k and isinstance(value, float)]
-    spans = ["last", "channels", *["groups"] * hasattr(module, "group_size"), *["weight"] * bool(weight)]
+    spans = [
+        "last",
+        "channels",
+        *["groups"] * hasattr(module, "group_size"),
+        *["weight"] * bool(weight),
+    ]
     for span, eps, centered, offset, position in itertools.product(
         spans,
         [*named, 1e-5, 1e-6],
@@ -92,13 +103,17 @@ class _AsCudaAutocast(torch.overrides.TorchFunctionMode):
         name for name, device in _modules.WIDENED_BY_AUTOCAST if device == "cuda"
     }
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         def widen(value: Any) -> Any:
             return value.float() if isinstance(value, torch.Tensor) else value
 
         kwargs = kwargs or {}
         if getattr(function, "__name__", None) in self._WIDENED:
-            return function(*map(widen, args), **{key: widen(value) for key, value in kwargs.items()})
+            return function(
+                *map(widen, args), **{key: widen(value) for key, value in kwargs.items()}
+            )
         return function(*args, **kwargs)
 
 
@@ -107,8 +122,10 @@ def _conventions(twin: nn.Module, formula: _Formula, shape: Any, gated: bool) ->
     found = {}
     inputs = [_probe.random(4, *shape) for _ in range(1 + gated)]
     for x_dtype, weight_dtype, autocast in itertools.product(_DTYPES, _DTYPES, (False, True)):
-        cast = copy.copy(twin)
-        cast._parameters = {k: p if p is None else p.to(weight_dtype) for k, p in twin._parameters.items()}  # type: ignore[misc]
+        cast: Any = copy.copy(twin)
+        cast._parameters = {
+            k: p if p is None else p.to(weight_dtype) for k, p in twin._parameters.items()
+        }
         x, gate = [*(tensor.to(x_dtype) for tensor in inputs), None][:2]
         with _AsCudaAutocast() if autocast else contextlib.nullcontext():
             theirs = _probe.attempt(type(twin).forward, cast, x, *[gate] * gated)
@@ -123,7 +140,9 @@ def _conventions(twin: nn.Module, formula: _Formula, shape: Any, gated: bool) ->
     return found
 
 
-def _describe(module: nn.Module, formula: _Formula, conventions: dict[Any, Any], gated: bool) -> str:
+def _describe(
+    module: nn.Module, formula: _Formula, conventions: dict[Any, Any], gated: bool
+) -> str:
     eps = getattr(module, formula.eps) if isinstance(formula.eps, str) else formula.eps
     _, rounding = conventions.get((gated, torch.bfloat16, torch.bfloat16, False), (None, "once"))
     options = [
@@ -150,7 +169,11 @@ def recognise(module: nn.Module) -> Swap:
     if len(names) > 1:
         raise Unrecognised("it has more parameters than a weight and a bias")
     weight = names[0] if names else None
-    row = tuple(getattr(twin, weight).shape) if weight else getattr(twin, "normalized_shape", (_WIDTH_IF_UNKNOWN,))
+    row = (
+        tuple(getattr(twin, weight).shape)
+        if weight
+        else getattr(twin, "normalized_shape", (_WIDTH_IF_UNKNOWN,))
+    )
     row = (row,) if isinstance(row, int) else tuple(row)
 
     formulas: dict[tuple[int, bool], _Formula] = {}
@@ -161,7 +184,10 @@ def recognise(module: nn.Module) -> Swap:
         for extra in range(4):
             others = (2, 3, 5)[:extra]
             for shape in ((*others, *row), (*row, *others)):
-                arguments = [_probe.samples(*shape), *[3 * _probe.random(*_probe.samples(*shape).shape)] * gated]
+                arguments = [
+                    _probe.samples(*shape),
+                    *[3 * _probe.random(*_probe.samples(*shape).shape)] * gated,
+                ]
                 swaps = (Swap(formula, "") for formula in candidates)
                 if swap := _probe.first_match(twin, type(twin).forward, arguments, swaps):
                     formula: Any = swap.function

@@ -34,7 +34,9 @@ class PatchReport:
         lines = []
         for title, entries in (("Replaced", self.replaced), ("Left alone", self.left)):
             lines.append(f"{title}: {len(entries)}")
-            counts = Counter((self._classes.get(name, name), text) for name, text in entries.items())
+            counts = Counter(
+                (self._classes.get(name, name), text) for name, text in entries.items()
+            )
             lines += [f"  {count:4} x {kind}: {text}" for (kind, text), count in counts.items()]
         return "\n".join(lines)
 
@@ -77,7 +79,11 @@ def _fingerprint(module: Any) -> Any:
     attributes = _probe.own_attributes(module).items()
     return (
         type(module),
-        *((key, repr(value) if isinstance(value, plain) else id(value)) for key, value in attributes if key != "layer_idx"),
+        *(
+            (key, repr(value) if isinstance(value, plain) else id(value))
+            for key, value in attributes
+            if key != "layer_idx"
+        ),
         *((name, p if p is None else tuple(p.shape)) for name, p in module._parameters.items()),
         *module._buffers,
         *((name, _fingerprint(child)) for name, child in module._modules.items()),
@@ -140,4 +146,6 @@ def unpatch(model: nn.Module) -> None:
                 if name == value.method:
                     del vars(module)[name]
                 else:  # a later wrapper, such as accelerate's, has put it aside to call
-                    vars(module)[name] = types.MethodType(getattr(type(module), value.method), module)
+                    vars(module)[name] = types.MethodType(
+                        getattr(type(module), value.method), module
+                    )

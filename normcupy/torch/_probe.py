@@ -20,9 +20,9 @@ _MODULE_STATE = frozenset(vars(nn.Module())) | {"forward", "_apply_gate"}
 
 
 class Swap(NamedTuple):
-    """`function(module, *args)` gives the result, or NotImplemented for a call it does not cover."""
+    """`function(module, *args)` gives the result, or NotImplemented for a call beyond it."""
 
-    function: Callable[..., Any]
+    function: Any
     description: str
     absorbed: tuple[str, ...] = ()  # children that it no longer calls
 
@@ -40,7 +40,9 @@ def is_wrapped(module: nn.Module, method: str = "forward") -> bool:
     if method not in module.__dict__:
         return False
     own = module.__dict__[method]
-    return not isinstance(own, Replacement) and getattr(own, "__func__", None) is not getattr(type(module), method)
+    return not isinstance(own, Replacement) and getattr(own, "__func__", None) is not getattr(
+        type(module), method
+    )
 
 
 def is_observed(module: nn.Module) -> bool:
@@ -69,7 +71,7 @@ def isolated() -> Iterator[None]:
         torch.autocast("cpu", enabled=False),
         warnings.catch_warnings(action="ignore"),
     ):
-        torch.random.default_generator.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         yield
 
 
@@ -165,18 +167,26 @@ def close(ours: Any, theirs: Any, tolerance: float = _TOLERANCE) -> bool:
 
 
 def _gradients(result: Any, leaves: Sequence[torch.Tensor]) -> Sequence[Any]:
-    waves = (torch.arange(t.numel(), dtype=t.dtype).reshape(t.shape).sin() for t in _tensors(result))
+    waves = (
+        torch.arange(t.numel(), dtype=t.dtype).reshape(t.shape).sin() for t in _tensors(result)
+    )
     loss = sum((t * wave).sum() for t, wave in zip(_tensors(result), waves, strict=True))
     return torch.autograd.grad(loss, leaves, allow_unused=True, retain_graph=True)  # type: ignore[arg-type]
 
 
 def _agree(ours: Any, theirs: Any, leaves: Sequence[torch.Tensor]) -> bool:
-    if ours is None or type(ours) is not type(theirs) or len(_tensors(ours)) != len(_tensors(theirs)):
+    if (
+        ours is None
+        or type(ours) is not type(theirs)
+        or len(_tensors(ours)) != len(_tensors(theirs))
+    ):
         return False
     if not all(map(close, _tensors(ours), _tensors(theirs))):
         return False
     # Equal values leave only a stopped or altered gradient to find, and sums of gradients cancel.
-    found = attempt(lambda: list(zip(_gradients(ours, leaves), _gradients(theirs, leaves), strict=True)))
+    found = attempt(
+        lambda: list(zip(_gradients(ours, leaves), _gradients(theirs, leaves), strict=True))
+    )
     return bool(found) and all(close(a, b, 500 * _TOLERANCE) for a, b in found)
 
 

@@ -21,7 +21,15 @@ from normcupy._frameworks.numpy import strided_allocator
 
 HERE = Path(__file__).parent
 BUILT = HERE.parents[1] / "build" / "emulator"
-FLAGS = ("-std=c++17", "-shared", "-fPIC", "-w", "-ffp-contract=off", "-fno-strict-aliasing", "-pipe")
+FLAGS = (
+    "-std=c++17",
+    "-shared",
+    "-fPIC",
+    "-w",
+    "-ffp-contract=off",
+    "-fno-strict-aliasing",
+    "-pipe",
+)
 
 
 class KernelFault(AssertionError):
@@ -63,7 +71,11 @@ def load(kernel, edits):
         extern "C" int argument_bytes() {{ return sizeof(Arguments); }}
     """
     # Without the last two, every library would share the first one's templates and statics.
-    return ctypes.CDLL(build(text, "-O0", "-nostdlib", "-lm", "-fno-exceptions", "-fno-gnu-unique", "-Wl,-Bsymbolic"))
+    return ctypes.CDLL(
+        build(
+            text, "-O0", "-nostdlib", "-lm", "-fno-exceptions", "-fno-gnu-unique", "-Wl,-Bsymbolic"
+        )
+    )
 
 
 def poisoned(shape, dtype):
@@ -97,7 +109,9 @@ class Emulator(GpuRunner, Adapter):
     @staticmethod
     def describe(arrays, key, addresses):
         addresses += [a.ctypes.data for a in arrays if a is not None]
-        key += [None if a is None else (a.shape, a.strides, a.dtype, a.ctypes.data % 16) for a in arrays]
+        key += [
+            None if a is None else (a.shape, a.strides, a.dtype, a.ctypes.data % 16) for a in arrays
+        ]
         return True
 
     @staticmethod

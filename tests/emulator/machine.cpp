@@ -1,4 +1,5 @@
-// Runs a grid on the CPU, a cluster at a time (a cooperative grid all at once), with a fibre for each thread.
+// Runs a grid on the CPU, a cluster at a time (a cooperative grid all at once), with a fibre for
+// each thread.
 //
 // Each warp runs as far as it can before the next starts, in an order that alternates, and shared
 // memory starts as NaN. So a missing barrier reads poison instead of a lucky value.
@@ -156,7 +157,8 @@ void run_cluster(bool backwards) {
       } while (launch.progressed);
     }
     for (const Block& block : launch.blocks) busy |= block.running > 0;
-    if (busy && !any_progress && !launch.error) launch.error = "deadlock: a barrier is never complete";
+    if (busy && !any_progress && !launch.error)
+      launch.error = "deadlock: a barrier is never complete";
   }
 }
 
@@ -173,7 +175,8 @@ void check_access(const char* address, int bytes, bool writing) {
   if (!current->may_access) fail("global memory was used before the dependency wait");
   if (reinterpret_cast<uintptr_t>(address) % bytes) fail("misaligned global access");
   for (const Span* span = launch.spans; span < launch.spans + launch.span_count; ++span)
-    if (span->low <= address && address + bytes <= span->high && (span->writable || !writing)) return;
+    if (span->low <= address && address + bytes <= span->high && (span->writable || !writing))
+      return;
   fail(writing ? "write outside the results" : "read out of bounds");
 }
 
@@ -201,7 +204,8 @@ char* dynamic_shared() { return current->block->shared.data() + STATIC_SHARED_BY
 void start_copy(char* shared, const char* global, int bytes) {
   check_access(global, bytes, false);
   const size_t offset = shared_offset(shared);
-  if (offset % bytes || offset < STATIC_SHARED_BYTES || offset + bytes > current->block->shared.size())
+  if (offset % bytes || offset < STATIC_SHARED_BYTES ||
+      offset + bytes > current->block->shared.size())
     fail("a copy to shared memory is misaligned or out of bounds");
   memset(shared, POISON, bytes);
   current->copies.push_back({shared, global, bytes, current->copy_groups});

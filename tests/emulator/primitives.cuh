@@ -54,10 +54,14 @@ T& block_shared() {
 }
 
 template <int BYTES>
-void start_copy(char* shared, const char* global) { machine::start_copy(shared, global, BYTES); }
+void start_copy(char* shared, const char* global) {
+  machine::start_copy(shared, global, BYTES);
+}
 
 template <int PENDING>
-void wait_for_copies() { machine::wait_for_copies(PENDING); }
+void wait_for_copies() {
+  machine::wait_for_copies(PENDING);
+}
 
 inline void mailbox_open(u64& mailbox) { machine::mailbox_open(&mailbox); }
 inline void mailbox_send(u64& mailbox, u32 rank, u32* slot, u32 word) {

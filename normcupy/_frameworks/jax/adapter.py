@@ -68,14 +68,18 @@ def _differentiable(request: Request) -> Callable[..., tuple[Any, ...]]:
         inputs, visible = by_name(names, arrays), tuple(request.results(arrays))
         results = _run(op, inputs, options, wanted or op.statistics)
         kept, kept_options = op.keep(inputs, results, options)
-        needed = tuple(name for name, primal in zip(names, primals, strict=True) if primal.perturbed)
+        needed = tuple(
+            name for name, primal in zip(names, primals, strict=True) if primal.perturbed
+        )
         static = _Static(kept_options, visible, needed, tuple(array.dtype for array in arrays))
         return tuple(results[name] for name in visible), (kept, static)
 
     def backward(saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
         kept, static = saved
         present = [None if isinstance(each, SymbolicZero) else each for each in cotangents]
-        found = op.pull_back(_run, kept, static.options, by_name(static.results, present), static.needed)
+        found = op.pull_back(
+            _run, kept, static.options, by_name(static.results, present), static.needed
+        )
         return tuple(
             found[name].astype(dtype) if name in found else None
             for name, dtype in zip(names, static.dtypes, strict=True)
@@ -89,7 +93,9 @@ def _differentiable(request: Request) -> Callable[..., tuple[Any, ...]]:
 def _jitted(request: Request) -> Callable[..., dict[str, Any]]:
     def call(*arrays: Any) -> dict[str, Any]:
         names = tuple(request.results(arrays))
-        return by_name(names, sharding.over_explicit_mesh(request, _differentiable(request), arrays))
+        return by_name(
+            names, sharding.over_explicit_mesh(request, _differentiable(request), arrays)
+        )
 
     call.__name__ = f"normcupy_{request.op.name}"
     return jax.jit(call)
@@ -100,7 +106,9 @@ class JaxAdapter(Adapter):
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> list[Any]:
         for name in by_name(op.outputs, outs or ()):
-            raise not_writable(OUT_ARGUMENTS[name], "given with a JAX x, whose arrays are immutable")
+            raise not_writable(
+                OUT_ARGUMENTS[name], "given with a JAX x, whose arrays are immutable"
+            )
         inputs = by_name(op.inputs, arrays)
         results = _jitted(Request(op, tuple(inputs), options, wanted))(*inputs.values())
         return [results.get(name) for name in op.outputs]

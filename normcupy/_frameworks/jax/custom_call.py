@@ -46,7 +46,9 @@ def _scratch_bytes(op: Op, specs: dict[str, Spec], options: Any) -> int:
     """Enough for any GPU here: where the program will run is not known while it is traced."""
     # With no GPU none is needed; with no CuPy, the handler will say what to install.
     with contextlib.suppress(RuntimeError, ImportError):
-        cards = {driver.device_facts(d.local_hardware_id) for d in jax.local_devices(backend="cuda")}
+        cards = {
+            driver.device_facts(d.local_hardware_id) for d in jax.local_devices(backend="cuda")
+        }
         return max(op.plan(specs, options, card).scratch_bytes for card in cards)
     return 0
 
@@ -79,7 +81,7 @@ def _run_on_host(call: ffi.Call) -> None:
     views = {}
     for name, (address, shape, dtype) in zip(names, call.buffers, strict=False):
         memory = (ctypes.c_char * (math.prod(shape) * ITEMSIZE[dtype])).from_address(address)
-        views[name] = np.frombuffer(memory, NUMPY_DTYPES[dtype]).reshape(shape)
+        views[name] = np.frombuffer(memoryview(memory), NUMPY_DTYPES[dtype]).reshape(shape)
     op.run_on_host(views, options)
 
 

@@ -43,7 +43,9 @@ def vary_like(arrays: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, ...]:
     )
 
 
-def over_explicit_mesh(request: Request, function: Callable[..., Any], arrays: Sequence[Any]) -> Any:
+def over_explicit_mesh(
+    request: Request, function: Callable[..., Any], arrays: Sequence[Any]
+) -> Any:
     """Where the arrays' types say how they are sharded, that becomes a shard_map."""
     shardings = [jax.typeof(array).sharding for array in arrays]
     mesh = next((s.mesh for s in shardings if _mesh_axes(s.spec)), None)
@@ -63,7 +65,9 @@ def over_explicit_mesh(request: Request, function: Callable[..., Any], arrays: S
     )(*placed)
 
 
-def _summed(request: Request, results: Any, shards: Any, in_specs: Any, out_specs: Any) -> tuple[Any, ...]:
+def _summed(
+    request: Request, results: Any, shards: Any, in_specs: Any, out_specs: Any
+) -> tuple[Any, ...]:
     """Completes the results that each device holds a partial sum of, or a copy of."""
     complete = []
     for name, result, spec in zip(request.results(shards), results, out_specs, strict=True):
@@ -81,7 +85,9 @@ def partitioned(request: Request, *arrays: Any) -> tuple[Any, ...]:
     inputs, results = _labels(request, arrays)
 
     def partition(mesh: Any, arguments: Any, _: Any) -> tuple[Any, ...]:
-        in_specs, out_specs = (_specs(side, arguments[0].sharding.spec) for side in (inputs, results))
+        in_specs, out_specs = (
+            _specs(side, arguments[0].sharding.spec) for side in (inputs, results)
+        )
         shardings = (tuple(NamedSharding(mesh, s) for s in side) for side in (out_specs, in_specs))
 
         def on_shards(*shards: Any) -> tuple[Any, ...]:
@@ -94,7 +100,9 @@ def partitioned(request: Request, *arrays: Any) -> tuple[Any, ...]:
 
     def factors(side: Labels, prefix: str) -> str:
         return ", ".join(
-            " ".join(f"{prefix}{i}_{a}" if label is None else f"x{label}" for a, label in enumerate(each))
+            " ".join(
+                f"{prefix}{i}_{a}" if label is None else f"x{label}" for a, label in enumerate(each)
+            )
             for i, each in enumerate(side)
         )
 

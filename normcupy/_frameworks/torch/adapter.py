@@ -37,11 +37,15 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        return None, None, *ctx.rule.gradients(ADAPTER.call, ctx, cotangents, ctx.needs_input_grad[2:])
+        return (
+            None,
+            None,
+            *ctx.rule.gradients(ADAPTER.call, ctx, cotangents, ctx.needs_input_grad[2:]),
+        )
 
 
 # Function.apply adds only what torch.func needs, and that goes another way.
-_apply_eager = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
+_apply_eager = super(torch.autograd.Function, _Eager).apply
 
 
 def _records_gradient(tensors: Iterable[Any]) -> bool:
@@ -52,7 +56,12 @@ class TorchAdapter(Adapter):
     def call_directly(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> Sequence[Any] | None:
-        if _transforms_active() or _dispatch_modes() or _jit_tracing() or forward_ad._current_level >= 0:
+        if (
+            _transforms_active()
+            or _dispatch_modes()
+            or _jit_tracing()
+            or forward_ad._current_level >= 0
+        ):
             return None
         x = arrays[0]
         results = None

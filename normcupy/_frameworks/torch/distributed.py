@@ -33,7 +33,11 @@ def call(call_locally: Call, op: Op, inputs: Arrays, options: Any, wanted: Names
 
     def placements(name: str, lacking: Any) -> list[Any]:
         return [
-            Replicate() if cut is None else Shard(labels[name].index(cut)) if cut in labels[name] else lacking
+            Replicate()
+            if cut is None
+            else Shard(labels[name].index(cut))
+            if cut in labels[name]
+            else lacking
             for cut in cuts
         ]
 

@@ -21,7 +21,7 @@ def _concrete(argument: Any) -> Any:
     return float(argument) if isinstance(argument, torch.SymFloat) else argument
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def call_in_graph(
     name: str, tensors: Sequence[Any], arguments: tuple[Any, ...], outs: Outs, wanted: Names
 ) -> Any:

@@ -36,7 +36,9 @@ class Rule:
         self._saved_names = tuple(kept)
         self._backwards: dict[tuple[bool, ...], _Backward] = {}
 
-    def gradients(self, call: Call, ctx: Any, cotangents: Sequence[Any], needs: Sequence[bool]) -> list[Any]:
+    def gradients(
+        self, call: Call, ctx: Any, cotangents: Sequence[Any], needs: Sequence[bool]
+    ) -> list[Any]:
         """`cotangents` follow the op's outputs, and may stop short; `needs` follow its inputs."""
         key = (*needs, *[cotangent is None for cotangent in cotangents])
         if key not in self._backwards:

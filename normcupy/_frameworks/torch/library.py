@@ -13,7 +13,7 @@ from normcupy._layout import Result
 from normcupy._ops import OPS
 from normcupy._ops.base import OUT_ARGUMENTS, Arrays, Names, Op, by_name
 
-_LIBRARY = torch.library.Library("normcupy", "DEF")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("normcupy", "DEF")
 _for_transforms: dict[Op, Any] = {}
 
 
@@ -37,7 +37,9 @@ def _compute(op: Op, *arguments: Any) -> list[torch.Tensor]:
 
 
 def _fake(op: Op, *arguments: Any) -> list[torch.Tensor]:
-    return [storage.empty(result, arguments[0].device) for result in _described(op, arguments).values()]
+    return [
+        storage.empty(result, arguments[0].device) for result in _described(op, arguments).values()
+    ]
 
 
 def _batched(op: Op, info: Any, in_dims: Sequence[int | None], *arguments: Any) -> Any:
@@ -108,4 +110,6 @@ def check_outs(op: Op, given: Arrays, options: Any, wanted: Names) -> None:
     for name, argument in OUT_ARGUMENTS.items():
         for other, tensor in given.items():
             if tensor is given.get(name) and other != name and other not in op.overwritable:
-                raise ValueError(f"{argument} overlaps {OUT_ARGUMENTS.get(other, other)}; give it its own memory")
+                raise ValueError(
+                    f"{argument} overlaps {OUT_ARGUMENTS.get(other, other)}; give it its own memory"
+                )

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from normcupy._cuda import driver
 from normcupy._dtypes import NUMPY_DTYPES, dtype_name
@@ -56,9 +57,11 @@ def _empty_on(ordinal: int) -> Callable[..., torch.Tensor]:
     """empty(shape, strides, dtype). torch.compile's own allocator costs half of the public one."""
     quick = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
     if quick and driver.device_count() == 1:
-        return quick  # type: ignore[no-any-return]
+        return quick
     device = torch.device("cuda", ordinal)
-    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    return lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device=device
+    )
 
 
 class _Runner(GpuRunner):
@@ -70,11 +73,19 @@ class _Runner(GpuRunner):
         for tensor in arrays:
             if tensor is None:
                 key.append(None)
-            elif type(tensor) in PLAIN and not (tensor.is_neg() or (tensor.requires_grad and _grad_enabled())):
+            elif type(tensor) in PLAIN and not (
+                tensor.is_neg() or (tensor.requires_grad and _grad_enabled())
+            ):
                 try:
                     # The address that DLPack would give, for a tenth of what asking it costs.
                     addresses.append(address := tensor.data_ptr())
-                    key += (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address & 15)
+                    key += (
+                        tensor.shape,
+                        tensor.stride(),
+                        tensor.dtype,
+                        tensor.get_device(),
+                        address & 15,
+                    )
                 except RuntimeError:  # it has no memory of its own
                     return False
             else:
@@ -106,7 +117,11 @@ class _Runner(GpuRunner):
         if prepared is None:
             return None
         positions = [i for i, tensor in enumerate(tensors) if tensor is not None]
-        if _Guards and gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES and len(recent) < _LAYOUTS_GUARDED:
+        if (
+            _Guards
+            and gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES
+            and len(recent) < _LAYOUTS_GUARDED
+        ):
             pick = itemgetter(*positions) if len(positions) > 1 else itemgetter(slice(1))
             guards = _Guards(*pick(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None)
             if guards.check(*pick(tensors)):  # they refuse a tensor that is passed twice
@@ -127,7 +142,9 @@ class _Runner(GpuRunner):
 run_on_gpu = _Runner().run
 
 
-def _run_on_host(op: Op, tensors: Sequence[Any], options: Any, wanted: Names, outs: Outs) -> list[Any]:
+def _run_on_host(
+    op: Op, tensors: Sequence[Any], options: Any, wanted: Names, outs: Outs
+) -> list[Any]:
     given = by_name(op.slots, (*tensors, *(outs or ())))
     check_devices(given)
     if given["x"].device.type != "cpu":
@@ -155,5 +172,5 @@ def from_view(name: str, array: Any) -> torch.Tensor:
         array = array.copy()
     if isinstance(array, np.ndarray):
         array = np.require(array, requirements="W").view(f"i{array.itemsize}")
-        return torch.from_dlpack(array).view(getattr(torch, dtype))
-    return torch.from_dlpack(array)
+        return from_dlpack(array).view(getattr(torch, dtype))
+    return from_dlpack(array)

@@ -1,0 +1,42 @@
+# Each target sets up what it needs in .venv. To use an environment of your own instead, name its
+# Python: make test PYTHON=python
+CUDA ?= cuda12
+VENV := .venv
+PYTHON ?= $(VENV)/bin/python
+
+ifeq ($(PYTHON),$(VENV)/bin/python)
+DEMO_READY := $(VENV)/demo-installed
+DEV_READY := $(VENV)/dev-installed
+endif
+
+.PHONY: demo test test-gpu sanitize lint
+
+demo: $(DEMO_READY)
+	$(PYTHON) -m examples.train_characters
+
+test: $(DEV_READY)
+	$(PYTHON) -m pytest -n auto --maxprocesses 12 --dist worksteal $(ARGS)
+
+test-gpu: $(DEV_READY)
+	$(MAKE) test ARGS="--require-gpu -m gpu $(ARGS)"
+
+sanitize: $(DEV_READY)
+	PYTHONPATH=. $(PYTHON) tests/sanitize.py
+
+lint: $(DEV_READY)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(PYTHON) -c "from importlinter.cli import lint_imports_command as lint; lint()"
+
+$(VENV)/bin/python:
+	python3 -m venv $(VENV)
+
+# The demo needs CUDA's packages only where there is a GPU; the tests compile kernels anywhere.
+$(VENV)/demo-installed: pyproject.toml | $(VENV)/bin/python
+	$(PYTHON) -m pip install --quiet -e ".[demo$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,$(CUDA))]"
+	touch $@
+
+$(VENV)/dev-installed: pyproject.toml | $(VENV)/bin/python
+	$(PYTHON) -m pip install --quiet -e ".[dev,$(CUDA)]"
+	touch $@
