@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import statistics
+import time
 
 import torch
 
@@ -24,6 +25,13 @@ def pool_owner():
     torch.zeros(1, device="cuda")
     graph.capture_end()
     return graph
+
+
+def release_memory():
+    """The driver clears freed memory in the background, which slows kernels by a sixth."""
+    pool_owner.cache_clear()
+    torch.cuda.empty_cache()
+    time.sleep(0.4)
 
 
 def microseconds(calls):
@@ -114,6 +122,8 @@ class KernelJob:
                 "pass": name,
                 "floor_us": floor(bytes_moved),
             }
+            if self.suite == "scale":
+                release_memory()
             for function in self.functions:
                 calls = [self._call(function, name == "bwd") for _ in range(calls_for(bytes_moved))]
                 row[function] = microseconds(calls) / row["floor_us"]

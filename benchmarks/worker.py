@@ -1,11 +1,10 @@
 """One process: it prepares jobs beside the others, then measures them alone."""
 
-import time
 import traceback
 
 import torch
 
-from benchmarks.kernels import pool_owner
+from benchmarks.kernels import pool_owner, release_memory
 
 SPARE_BYTES = 20 << 30
 
@@ -21,13 +20,6 @@ def autotune_in_turn(gpu):
             return choose(*args, **kwargs)
 
     CachingAutotuner.autotune_to_one_config = choose_alone
-
-
-def release_memory():
-    """The driver clears freed memory in the background, which slows kernels by a sixth."""
-    pool_owner.cache_clear()
-    torch.cuda.empty_cache()
-    time.sleep(0.4)
 
 
 def work(jobs, taken, gpu, compiled, rows):

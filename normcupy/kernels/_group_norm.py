@@ -139,6 +139,7 @@ def plan(builder: Builder, views: dict[str, View], options: GroupNormOptions) ->
         "CLUSTER": cluster,
         "GRID_WIDE": tiling.grid_wide or not applies,
         "DEPTH": tiling.depth,
+        "INTERLEAVED": tiling.interleaved,
         "IN_FLIGHT": tiling.in_flight,
         "ACTIVATION": f"Activation::{options.activation or 'none'}",
         "MIN_BLOCKS": tiling.resident,

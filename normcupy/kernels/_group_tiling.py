@@ -12,6 +12,7 @@ _MOST_TILE_CHANNELS = 512
 _FEWEST_STEPS = 4  # below this a thread spends more on its reductions than on its packs
 _DEEPEST_RING = 32
 _LINE_BYTES = 128
+_LONGEST_INTERLEAVED = 2**31  # a tile's span is counted in 32 bits
 # Tiles in a cluster are best at about 32 KB, so that blocks in different phases share a
 # multiprocessor. Channels-last threads have more to reduce, and want twice that.
 _CLUSTER_TILE_BYTES, _LARGEST_CLUSTER_TILE = 32 << 10, 64 << 10
@@ -46,6 +47,7 @@ class _Style(NamedTuple):
     overflow: float  # how far a tile may outgrow its ring before slabs take turns
     in_flight: int  # packs; fewer than the ring holds lets arithmetic start before all have come
     row_bytes: int = 2 * _LINE_BYTES
+    interleaved: bool = False
 
 
 # By (channels last, backward).
@@ -56,7 +58,7 @@ _STYLES = {
     (True, True): _Style(320, 2, 2.0, 4, row_bytes=4 * _LINE_BYTES),
 }
 # For a channels-last slab that outgrows all the rings: its forward pass only streams.
-_STREAMING = _Style(256, 2, 2.0, _DEEPEST_RING)
+_STREAMING = _Style(256, 2, 2.0, _DEEPEST_RING, interleaved=True)
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Tiling:
     in_flight: int = 1
     resident: int = 2
     grid_wide: bool = False
+    interleaved: bool = False
 
     @property
     def threads(self) -> int:
@@ -218,6 +221,7 @@ def _grid_wide(image: Image, device: Device, style: _Style) -> Tiling:
         depth=depth,
         in_flight=min(depth, style.in_flight),
         resident=resident,
+        interleaved=style.interleaved and image.positions < _LONGEST_INTERLEAVED,
     )
 
 

@@ -49,8 +49,12 @@ class Tile {
     return array.start + position * (CHANNELS_LAST ? array.step : Array::Element::BYTES);
   }
 
+  // Packs from one of a thread's steps to the next. INTERLEAVED tiles take turns along the positions,
+  // so that the whole grid moves through memory as one front.
+  INLINE u32 stride() const { return INTERLEAVED ? u32(args.parts) / CHANNEL_PARTS * LANES : LANES; }
+
   INLINE i64 position_at(int step) const {
-    return first_position + i64(step) * (LANES * PACK_POSITIONS);
+    return first_position + i64(step) * stride() * PACK_POSITIONS;
   }
 
   // A thread's place in the ring for x, or with SKIPPED = X_BYTES, for dy.
@@ -106,10 +110,10 @@ class Tile {
     if constexpr (RAGGED)
       head = lesser(args.positions, i64(-(u64(mine<X>().start) / X::Element::BYTES) % VEC));
     packs = u64(args.positions - head) / PACK_POSITIONS;
-    const u32 tile_packs = u32(args.steps) * LANES;
-    const i64 first_pack = u64(position_part) * tile_packs;
+    const u32 tile_packs = u32(args.steps) * stride();
+    const i64 first_pack = u64(position_part) * (INTERLEAVED ? LANES : tile_packs);
     const u32 held = u32(greater(i64(0), lesser(i64(tile_packs), packs - first_pack)));
-    steps = active ? (held + LANES - 1 - lane) / LANES : 0;
+    steps = active ? (held + stride() - 1 - lane) / stride() : 0;
     first_position = head + (first_pack + lane) * PACK_POSITIONS;
   }
 
