@@ -99,7 +99,9 @@ def float_dtype(value: Any) -> str | None:
 
 def trailing_axes(shape: Sequence[int], normalized_shape: int | Sequence[int]) -> tuple[int, ...]:
     """The axes that a `normalized_shape` argument names."""
-    sizes = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
+    sizes = (
+        tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+    )
     if not sizes or tuple(shape[-len(sizes) :]) != sizes:
         raise ValueError(f"x has shape {tuple(shape)}; it must end in normalized_shape, {sizes}")
     return tuple(range(-len(sizes), 0))

@@ -19,6 +19,7 @@ EXPRESSIONS = [
     "a[rows] * b[2]",
     "a[rows, rows]",
     "a.T.reshape(2, -1) * c.reshape((4, 6))[:2]",
+    "c.transpose(np.argsort([2, 0, 1])) if xp is not torch else c.permute(1, 2, 0)",
     "c.transpose(2, 0, 1) if xp is not torch else c.permute(2, 0, 1)",
     "c.sum(1) + c.mean((0, 2), keepdims=True).sum() + a.mean()",
     "c.max(1) + a.max() if xp is not torch else c.amax(1) + a.max()",
@@ -34,7 +35,7 @@ def test_arithmetic_matches_torch(real_backend, expression):
     placed = {key: real_backend.put(array) for key, array in constants.items()}
     xp = __import__("cupy") if real_backend.name == "gpu" else np
     y, pullback = nc.vjp(
-        lambda traced: eval(expression, {"xp": xp, "torch": torch} | placed | traced),
+        lambda traced: eval(expression, {"xp": xp, "np": np, "torch": torch} | placed | traced),
         {key: real_backend.put(array) for key, array in host.items()},
     )
     leaves = {key: as_double(array).requires_grad_() for key, array in host.items()}
@@ -85,6 +86,24 @@ def test_results_and_gradients_can_be_changed_in_place():
     assert not np.shares_memory(dx, dresidual)
     assert not any(np.shares_memory(g, dy) for g in pullback((None, dy)))
     assert nc.grad(lambda x: x.sum())(x).flags.writeable
+
+
+def test_a_result_that_was_also_used_can_be_changed():
+    def f(x):
+        hidden = x * 2
+        return hidden.reshape(-1), nc.rms_norm(hidden)
+
+    (hidden, y), pullback = nc.vjp(f, normal((4, 16)))
+    before = pullback((None, y))[0]
+    hidden += 1
+    assert same_bits(pullback((None, y))[0], before)
+
+
+def test_an_inner_differentiation_passes_an_outer_value_through():
+    def doubled(x):
+        return nc.grad(lambda y: (y.sum(), x * 2), has_aux=True)(np.ones(2))[1]
+
+    assert nc.grad(lambda x: doubled(x).sum())(np.ones(1)) == 2
 
 
 def test_grad_with_containers_argnums_and_aux():
@@ -156,6 +175,8 @@ def test_misuse():
         (lambda: escaped[0] * 2, TypeError, "outlived"),
         (lambda: pullback(x), TypeError, "a tuple of 2"),
         (lambda: pullback((x[:2], None)), ValueError, "has shape"),
+        (lambda: nc.vjp(lambda x: iter([x]), x), TypeError, "returned a list_iterator"),
+        (lambda: nc.custom_vjp(abs)(torch.ones(1, requires_grad=True)), TypeError, "would ignore"),
         (lambda: nc.grad(lambda x: x)(x), TypeError, "scalar"),
         (lambda: nc.grad(lambda x: x, 1)(x), ValueError, "argnums"),
         (lambda: nc.vjp(nc.rms_norm, np.arange(3)), TypeError, "int64"),

@@ -201,12 +201,12 @@ def test_more_than_two_to_the_31_elements(cupy):
     )
 
 
-@pytest.mark.parametrize("share", range(3))
+@pytest.mark.parametrize("share", range(2))
 def test_every_benchmarked_call_is_right_at_full_size(cupy, share):
     from benchmarks.cases import OPS, SUITES
 
     needs_gigabytes(20)
-    for case in [*SUITES["targets"], *SUITES["sweep"], *SUITES["fusions"]][share::3]:
+    for case in [*SUITES["targets"], *SUITES["sweep"], *SUITES["fusions"]][share::2]:
         op, dtype = OPS[case.op], getattr(torch, case.dtype)
         if "fp8" in case.op:
             continue

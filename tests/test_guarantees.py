@@ -61,6 +61,11 @@ def test_eps_counts_and_zeros_give_zeros(backend, name):
     assert not run(backend, name, zeros | {"weight": arrays["weight"]})["y"].any()
 
 
+def test_a_group_made_constant_by_pre_bias_centres_to_zero(backend):
+    x, pre_bias = backend.put(np.array([[0.3, 1.7]], F32)), backend.put(np.array([100, -50], F32))
+    assert not backend.get(nc.group_norm(x, 2, pre_bias=pre_bias)).any()
+
+
 def test_the_two_gelus_differ_as_they_should(backend):
     x = backend.put(np.array([-2.7, 1], F32))
     assert backend.get(nc.geglu(x, approximate="none")) == pytest.approx(-0.00936083, abs=1e-7)

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import io
 import warnings
 
@@ -182,6 +183,7 @@ IMPOSTORS = {
     "dropout": lambda m, x, v: functional.dropout(
         m.weight * x / (v + m.eps).sqrt(), 0.1, m.training
     ),
+    "clamped weight": lambda m, x, v: m.weight.clamp(max=8) * x / (v + m.eps).sqrt(),
     "raises": lambda m, x, v: x.missing,
 }
 
@@ -200,6 +202,15 @@ def test_an_mlp_with_another_activation_is_left():
     model = small_model("llama")
     model.model.layers[0].mlp.act_fn = nn.Mish()
     assert list(nct.patch(model).left) == ["model.layers.0.mlp"]
+
+
+def test_what_worked_on_torchs_modules_still_does():
+    layer, group = nn.LayerNorm(8), nn.GroupNorm(2, 8)
+    nct.patch(nn.Sequential(layer, group))
+    jagged = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(3, 8)], layout=torch.jagged)
+    assert layer(jagged).is_nested
+    assert group(torch.randn(2, 5, 8).transpose(1, 2)).is_contiguous()
+    assert list(inspect.signature(layer.forward).parameters) == ["input"]
 
 
 def test_hooks_still_run():

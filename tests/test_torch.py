@@ -248,6 +248,26 @@ def test_a_lazily_negated_tensor(device):
     assert torch.equal(nc.rms_norm(z.imag), -nc.rms_norm(z.conj().imag))
 
 
+@EACH_OP
+def test_a_cotangent_of_zeros_that_has_no_memory(device, name):
+    ours, _, tensors = case(name, device)
+    assert_trains_alike(*case(name, device))  # so that a cached plan is met too
+    assert not any(g.any() for g in torch.autograd.grad(ours(*tensors).sgn().sum(), tensors))
+
+
+def test_overlapping_outputs_are_refused_when_compiling(device):
+    def into(buffer, start):
+        x = torch.ones(3, 8, device=device)
+        nc.add_rms_norm(x, x + 1, eps=0, out=buffer[:3], residual_out=buffer[start : start + 3])
+
+    torch.compiler.reset()
+    compiled, buffer = torch.compile(into, backend="aot_eager"), torch.zeros(6, 8, device=device)
+    compiled(buffer, 3)
+    with pytest.raises(Exception, match="residual_out overlaps out"):
+        compiled(buffer, 1)
+    assert buffer[:, 0].tolist() == pytest.approx([1, 1, 1, 3, 3, 3])
+
+
 def test_bad_tensors(device):
     x = torch.ones(2, 8, device=device)
     with pytest.raises(TypeError, match="sparse"):

@@ -7,6 +7,11 @@ from typing import Any, NamedTuple
 Pullback = Callable[[list[Any]], Sequence[Any]]
 
 
+def owner(array: Any) -> int:
+    """The same for all views of one buffer."""
+    return id(array if array.base is None else array.base)
+
+
 class Node(NamedTuple):
     """A traced array's place on the tape. It does not keep the array alive."""
 
@@ -17,7 +22,7 @@ class Node(NamedTuple):
 class Tape:
     def __init__(self) -> None:
         self.open = True
-        self.kept_results: set[Node] = set()  # those that a pullback will read
+        self.read_later: set[int] = set()  # the `owner` of each array that a pullback may read
         self._steps: list[tuple[Sequence[Node | None], Sequence[Node], Pullback]] = []
         self._count = 0
 

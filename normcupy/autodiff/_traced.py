@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,7 +12,7 @@ from normcupy._frameworks import dispatch
 from normcupy._frameworks.base import Adapter, Outs, run_by
 from normcupy._ops.base import Names, Op, by_name
 from normcupy.autodiff import _rules
-from normcupy.autodiff._tape import Pullback, Tape
+from normcupy.autodiff._tape import Pullback, Tape, owner
 
 _UFUNCS = {
     name: getattr(_rules, name)
@@ -52,6 +53,7 @@ def record(inputs: Sequence[Any], results: Sequence[Any], back: Pullback) -> lis
     assert tape is not None
     traced = [Traced(result, tape) for result in results]
     nodes = [value._node if isinstance(value, Traced) else None for value in inputs]
+    tape.read_later.update(owner(value._value) for value in inputs if isinstance(value, Traced))
     tape.record(nodes, [result._node for result in traced], back)
     return traced
 
@@ -129,8 +131,12 @@ class Traced:
         return _apply(_rules.reshape, self, shape=shape)
 
     def transpose(self, *axes: Any) -> "Traced":
-        order = axes[0] if len(axes) == 1 and not isinstance(axes[0], int) else axes
-        return _apply(_rules.transpose, self, axes=order or range(self.ndim)[::-1])
+        order = axes[0] if len(axes) == 1 and not isinstance(axes[0], Integral) else axes
+        return _apply(
+            _rules.transpose,
+            self,
+            axes=range(self.ndim)[::-1] if order is None or not len(order) else order,
+        )
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> "Traced":
         name = ufunc.__name__.removeprefix("cupy_")
@@ -188,9 +194,9 @@ class _TracedAdapter(Adapter):
         traced = dict(
             zip(names, record(arrays, [results[name] for name in names], back), strict=True)
         )
-        for result in traced.values():
-            if any(result._value is array for array in kept.values()):
-                result._tape.kept_results.add(result._node)
+        next(iter(traced.values()))._tape.read_later.update(
+            owner(array) for array in kept.values() if is_plain_array(array)
+        )
         return [traced.get(name, results.get(name)) for name in op.outputs]
 
 

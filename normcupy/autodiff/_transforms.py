@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from normcupy.autodiff._rules import array_module
-from normcupy.autodiff._tape import Tape
+from normcupy.autodiff._tape import Tape, owner
 from normcupy.autodiff._traced import Traced, is_plain_array, record, tape_of, untraced
 
 
@@ -75,10 +75,6 @@ def _trace(array: Any, tape: Tape) -> Traced:
     return Traced(array, tape)
 
 
-def _owner(array: Any) -> int:
-    return id(array if array.base is None else array.base)
-
-
 def vjp(f: Callable[..., Any], *arrays: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """Returns `(f(*arrays), pullback)`, and f's second result last if `has_aux`.
 
@@ -94,6 +90,12 @@ def vjp(f: Callable[..., Any], *arrays: Any, has_aux: bool = False) -> tuple[Any
                 raise TypeError("with has_aux=True, f must return a pair: (result, aux)")
             result, aux = result
         tape_of([*_leaves(arguments), *_leaves(result)])
+        for leaf in _leaves(result):
+            if not (is_plain_array(untraced(leaf)) or isinstance(leaf, int | float)):
+                raise TypeError(
+                    f"f returned a {type(leaf).__name__}; return arrays, alone or in dicts, "
+                    "lists and tuples"
+                )
     finally:
         tape.open = False
 
@@ -101,7 +103,7 @@ def vjp(f: Callable[..., Any], *arrays: Any, has_aux: bool = False) -> tuple[Any
         pairs = zip(_leaves(result), _matched(result, dy, "the cotangent"), strict=True)
         seeds = [(leaf._node, cotangent) for leaf, cotangent in pairs if cotangent is not None]
         gradients = tape.sweep(seeds)
-        taken = {_owner(cotangent) for _, cotangent in seeds}
+        taken = {owner(cotangent) for _, cotangent in seeds}
 
         def gradient_of(argument: Traced) -> Any:
             """An array of its own, so that it can be updated in place."""
@@ -109,16 +111,18 @@ def vjp(f: Callable[..., Any], *arrays: Any, has_aux: bool = False) -> tuple[Any
             if argument._node not in gradients:
                 return xp.zeros_like(argument._value)
             gradient = xp.asanyarray(gradients[argument._node])
-            if _owner(gradient) in taken or 0 in gradient.strides:
+            if owner(gradient) in taken or 0 in gradient.strides:
                 return gradient.copy()
-            taken.add(_owner(gradient))
+            taken.add(owner(gradient))
             return gradient
 
         return _map(gradient_of, arguments)
 
     def release(leaf: Any) -> Any:
-        kept = isinstance(leaf, Traced) and leaf._node in tape.kept_results
-        return untraced(leaf).copy() if kept else untraced(leaf)
+        """The caller may change it, so it must not be what a pullback reads."""
+        if not isinstance(leaf, Traced) or leaf._tape is not tape:
+            return leaf
+        return leaf._value.copy("K") if owner(leaf._value) in tape.read_later else leaf._value
 
     value = _map(release, result)
     return (value, pullback, _map(release, aux)) if has_aux else (value, pullback)
@@ -128,7 +132,7 @@ def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
     """As `grad`, but it gives `(value, gradient)`, or `((value, aux), gradient)`."""
-    chosen = [argnums] if isinstance(argnums, int) else list(argnums)
+    chosen = list(argnums) if isinstance(argnums, Sequence) else [argnums]
 
     @functools.wraps(f)
     def evaluate(*arguments: Any, **keywords: Any) -> Any:
@@ -149,9 +153,8 @@ def value_and_grad(
             got = getattr(value, "shape", type(value).__name__)
             raise TypeError(f"f must return a scalar, got {got}; use vjp for anything else")
         gradients = pullback(1.0)
-        return (value, *aux) if has_aux else value, gradients[0] if isinstance(
-            argnums, int
-        ) else gradients
+        found = gradients if isinstance(argnums, Sequence) else gradients[0]
+        return (value, *aux) if has_aux else value, found
 
     return evaluate
 
@@ -173,11 +176,15 @@ def grad(
     return evaluate
 
 
+def _is_jax(value: Any) -> bool:
+    return type(value).__module__.startswith("jax")
+
+
 def stop_gradient(x: Any) -> Any:
     """x as a plain array (or a dict, list or tuple of them), through which no gradient flows."""
 
     def stop(leaf: Any) -> Any:
-        if type(leaf).__module__.startswith("jax"):
+        if _is_jax(leaf):
             import jax
 
             return jax.lax.stop_gradient(leaf)
@@ -200,7 +207,10 @@ class custom_vjp:
         self._rules = fwd, bwd
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if tape_of(_leaves((arguments, keywords))) is None:
+        given = _leaves((arguments, keywords))
+        if any(getattr(leaf, "requires_grad", False) or _is_jax(leaf) for leaf in given):
+            raise TypeError("torch and JAX would ignore this custom_vjp's derivative; use theirs")
+        if tape_of(given) is None:
             return self._f(*arguments, **keywords)
         if self._rules is None:
             raise TypeError("this custom_vjp function has no derivative; call its defvjp first")
@@ -226,6 +236,6 @@ class custom_vjp:
 
         traced = record(_leaves(varying), results, back)
         for leaf in traced:
-            leaf._tape.kept_results.add(leaf._node)  # `saved` may hold it
+            leaf._tape.read_later.add(owner(leaf._value))  # `saved` may hold it
         remaining = iter(traced)
         return _map(lambda _: next(remaining), result)

@@ -10,6 +10,8 @@ INLINE void run(const Arguments& args, const Tile& tile) {
   tile.load_parameter<BIAS>(bias, 0);
   tile.load_parameter<PRE_BIAS>(pre_bias, 0);
 
+  const auto source = [&](real x, int c) { return PRE_BIAS::PRESENT ? x + pre_bias[c] : x; };
+
   // ---- Sum.
   if constexpr (SUMS) {
     Moments runs[RUNS] = {};
@@ -17,8 +19,7 @@ INLINE void run(const Arguments& args, const Tile& tile) {
       constexpr int N = decltype(x)::SIZE;
       real values[N];
 #pragma unroll
-      for (int i = 0; i < N; ++i)
-        values[i] = PRE_BIAS::PRESENT ? x[i] + pre_bias[channel_of(i)] : x[i];
+      for (int i = 0; i < N; ++i) values[i] = source(x[i], channel_of(i));
       const real count = runs[0].count;  // the same for all, which saves their reciprocals
 #pragma unroll
       for (int run = 0; run < RUNS; ++run) {
@@ -35,17 +36,15 @@ INLINE void run(const Arguments& args, const Tile& tile) {
   // ---- Apply.
   prefetch_next(args, tile);
   const Moments* totals = reduction.totals();
-  real center[THREAD_CHANNELS];
+  real mean[RUNS];
 #pragma unroll
   for (int run = 0; run < RUNS; ++run) {
     const int group = tile.group_of_run(run);
     const Moments moments = totals[group];
     const real rstd = inverse_deviation(moments.squares * args.inverse_count.value, args.eps.value);
+    mean[run] = moments.mean;
 #pragma unroll
-    for (int i = run * RUN; i < (run + 1) * RUN; ++i) {
-      center[i] = PRE_BIAS::PRESENT ? moments.mean - pre_bias[i] : moments.mean;
-      weight[i] *= rstd;
-    }
+    for (int c = run * RUN; c < (run + 1) * RUN; ++c) weight[c] *= rstd;
     const bool opens_group = (tile.column * THREAD_CHANNELS + run * RUN) % GROUP_CHANNELS == 0;
     if (tile.active && tile.part == 0 && tile.lane == 0 && opens_group) {
       tile.at_group<MEAN>(group).set(0, moments.mean);
@@ -59,7 +58,8 @@ INLINE void run(const Arguments& args, const Tile& tile) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const int c = channel_of(i);
-      values[i] = activate<ACTIVATION>(mul_add(x[i] - center[c], weight[c], bias[c])).value;
+      values[i] =
+          activate<ACTIVATION>(mul_add(source(x[i], c) - mean[c / RUN], weight[c], bias[c])).value;
     }
     Tile::store<N>(y, position, values);
   });

@@ -49,9 +49,11 @@ class Tile {
     return array.start + position * (CHANNELS_LAST ? array.step : Array::Element::BYTES);
   }
 
-  // Packs from one of a thread's steps to the next. INTERLEAVED tiles take turns along the positions,
-  // so that the whole grid moves through memory as one front.
-  INLINE u32 stride() const { return INTERLEAVED ? u32(args.parts) / CHANNEL_PARTS * LANES : LANES; }
+  // Packs from one of a thread's steps to the next. INTERLEAVED tiles take turns along the
+  // positions, so that the whole grid moves through memory as one front.
+  INLINE u32 stride() const {
+    return INTERLEAVED ? u32(args.parts) / CHANNEL_PARTS * LANES : LANES;
+  }
 
   INLINE i64 position_at(int step) const {
     return first_position + i64(step) * stride() * PACK_POSITIONS;
@@ -186,7 +188,7 @@ class Tile {
     const DY dy = mine<DY>();
     constexpr bool WAITS = GRID_WIDE || !BACKWARDS;
     constexpr int AHEAD = BACKWARDS ? DEPTH : IN_FLIGHT;
-#pragma unroll(CHANNELS_LAST && (GRID_WIDE || !DY::PRESENT) ? 2 : 1)
+#pragma unroll(CHANNELS_LAST && (DY::PRESENT ? GRID_WIDE : !PRE_BIAS::PRESENT) ? 2 : 1)
     for (int i = 0; i < steps; ++i) {
       const int step = BACKWARDS && GRID_WIDE ? steps - 1 - i : i;
       if constexpr (WAITS) wait_for_copies<AHEAD - 1>();

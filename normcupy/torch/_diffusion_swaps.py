@@ -24,6 +24,8 @@ def _resnet_forward(
     if args or kwargs or projects != (temb is not None) or (modulates and not projects):
         return NotImplemented
     x = input_tensor
+    if projects and (temb.ndim != 2 or len(temb) not in (1, len(x))):
+        return NotImplemented
     if x.is_cuda and torch.compiler.is_compiling():
         # The compiler runs convolutions channels-last, and would transpose around each norm.
         x = x.contiguous(memory_format=torch.channels_last)

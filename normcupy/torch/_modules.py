@@ -44,7 +44,9 @@ def layer_forward(module: Any, input: torch.Tensor) -> Any:
 def group_forward(module: Any, input: torch.Tensor, **options: Any) -> Any:
     options = {"weight": module.weight, "bias": module.bias, **options}
     dtype = result_dtype("group_norm", input)
-    return norms.group_norm(input, module.num_groups, eps=module.eps, dtype=dtype, **options)
+    y = norms.group_norm(input, module.num_groups, eps=module.eps, dtype=dtype, **options)
+    # torch keeps a layout only for images, and its callers may count on that to take a view.
+    return y if y.ndim in (4, 5) and y.stride(1) == 1 else y.contiguous()
 
 
 class RMSNorm(nn.RMSNorm):

@@ -1,6 +1,7 @@
 """patch and unpatch. A patched module keeps its class and state; only its `forward` is shadowed."""
 
 import copy
+import inspect
 import types
 from collections import Counter
 from collections.abc import Callable
@@ -56,10 +57,15 @@ class _Patched(_probe.Replacement):
             if type(child) is not kind or _probe.is_observed(child):
                 break
         else:
-            result = self.function(module, *args, **kwargs)
+            nested = args and getattr(args[0], "is_nested", False)
+            result = NotImplemented if nested else self.function(module, *args, **kwargs)
             if result is not NotImplemented:
                 return result
         return getattr(type(module), self.method)(module, *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(getattr(type(self.module), self.method).__get__(self.module))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Patched":
         duplicate = object.__new__(_Patched)

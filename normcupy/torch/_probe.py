@@ -111,6 +111,14 @@ class _Dropout(nn.Module):
         return 0.7 * x.flip(-1) + 0.2 * x.abs()
 
 
+def _parameter_values(shape: Sequence[int]) -> torch.Tensor:
+    """Near 1, with the outliers that trained weights have."""
+    values = 1 + random(*shape) / 2
+    values.view(-1)[3::16] *= 40
+    values.view(-1)[7::16] *= -10
+    return values
+
+
 def own_attributes(module: nn.Module) -> dict[str, Any]:
     return {key: value for key, value in vars(module).items() if key not in _MODULE_STATE}
 
@@ -123,8 +131,9 @@ def twin(module: nn.Module, **stand_ins: nn.Module) -> nn.Module:
     vars(copy).update(own_attributes(module))
     for name, parameter in module._parameters.items():
         # An experts' module has huge parameters that the probed method does not read.
-        usable = parameter is not None and parameter.numel() < 1 << 22
-        copy._parameters[name] = nn.Parameter(1 + random(*parameter.shape) / 2) if usable else None  # type: ignore[union-attr]
+        copy._parameters[name] = None
+        if parameter is not None and parameter.numel() < 1 << 22:
+            copy._parameters[name] = nn.Parameter(_parameter_values(parameter.shape))
     for name, child in module._modules.items():
         copy._modules[name] = None if child is None else stand_ins.get(name) or _stand_in(child)
     return copy

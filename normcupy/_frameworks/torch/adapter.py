@@ -71,7 +71,7 @@ class TorchAdapter(Adapter):
             needs_gradient = False
             for tensor in (*arrays, *outs) if outs else arrays:
                 if tensor is not None:
-                    if type(tensor) not in _PLAIN or tensor.is_neg() or tensor.is_meta:
+                    if not storage.is_plain(tensor):
                         return None
                     needs_gradient |= tensor.requires_grad
             if needs_gradient and _grad_enabled():
@@ -116,7 +116,7 @@ class TorchAdapter(Adapter):
             raise lost_gradient(name, "torch")
         if writing:
             _bump_versions([array])
-        return storage.view(name, array if writing else array.resolve_neg())
+        return storage.view(name, array if writing or storage.is_plain(array) else array.clone())
 
     def layout(self, name: str, array: Any) -> tuple[Spec, int | None]:
         return storage.placed_spec(name, array), array.device.index if array.is_cuda else None

@@ -1,17 +1,20 @@
 """Each op as a registered operator: `normcupy::name(*inputs, options) -> the results present`."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
+from normcupy._dtypes import dtype_name
 from normcupy._frameworks.torch import ADAPTER, storage
 from normcupy._frameworks.torch.gradients import save
-from normcupy._layout import Result
+from normcupy._layout import Result, Spec
 from normcupy._ops import OPS
-from normcupy._ops.base import OUT_ARGUMENTS, Arrays, Names, Op, by_name
+from normcupy._ops.base import Arrays, Names, Op, by_name
+from normcupy._ops.overlap import OverlapCheck
 
 _LIBRARY = torch.library.Library("normcupy", "DEF")
 _for_transforms: dict[Op, Any] = {}
@@ -104,12 +107,26 @@ def call(op: Op, tensors: Sequence[Any], options: Any, wanted: Names) -> dict[st
     return by_name(names, (_for_transforms[op].apply if transformed else _operator(op))(*arguments))
 
 
+def _memory_of(tensor: torch.Tensor) -> int:
+    try:
+        return tensor.untyped_storage()._cdata
+    except RuntimeError:  # a transform's wrapper shows none
+        return id(tensor)
+
+
 def check_outs(op: Op, given: Arrays, options: Any, wanted: Names) -> None:
-    """Results are copied into place afterwards, so only overlaps that lose one need refusing."""
+    """Traced tensors have no addresses, so overlaps are found from offsets into one storage."""
     _results(op, given, options, wanted)
-    for name, argument in OUT_ARGUMENTS.items():
-        for other, tensor in given.items():
-            if tensor is given.get(name) and other != name and other not in op.overwritable:
-                raise ValueError(
-                    f"{argument} overlaps {OUT_ARGUMENTS.get(other, other)}; give it its own memory"
+    for (other, first), (name, second) in itertools.combinations(given.items(), 2):
+        in_place = first is second and other in op.overwritable
+        if name in op.outputs and not in_place and _memory_of(first) == _memory_of(second):
+            pair = {other: first, name: second}
+            specs = {
+                key: Spec(
+                    tuple(map(int, t.shape)), tuple(map(int, t.stride())), dtype_name(t.dtype)
                 )
+                for key, t in pair.items()
+            }
+            OverlapCheck(op, specs).check(
+                [int(t.storage_offset()) * t.itemsize for t in pair.values()]
+            )

@@ -25,6 +25,13 @@ _LAYOUTS_GUARDED = 6
 PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
+def is_plain(tensor: Any) -> bool:
+    """Whether its values are simply what its memory holds."""
+    return type(tensor) in PLAIN and not (
+        tensor.is_neg() or tensor._is_zerotensor() or tensor.is_meta
+    )
+
+
 def spec_of(name: str, tensor: torch.Tensor) -> Spec:
     """Sizes are symbolic if the tensor's are."""
     if tensor.layout != torch.strided or tensor.is_nested:
@@ -73,9 +80,7 @@ class _Runner(GpuRunner):
         for tensor in arrays:
             if tensor is None:
                 key.append(None)
-            elif type(tensor) in PLAIN and not (
-                tensor.is_neg() or (tensor.requires_grad and _grad_enabled())
-            ):
+            elif is_plain(tensor) and not (tensor.requires_grad and _grad_enabled()):
                 try:
                     # The address that DLPack would give, for a tenth of what asking it costs.
                     addresses.append(address := tensor.data_ptr())
