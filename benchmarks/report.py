@@ -83,7 +83,7 @@ def plot(results, path):
         panel.minorticks_off()
         panel.invert_yaxis()
         panel.grid(axis="y", alpha=0.25)
-    panels[0].legend(loc="upper right")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.suptitle(results["device"])
     figure.savefig(path, dpi=90)
 

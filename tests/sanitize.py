@@ -10,7 +10,7 @@ import sys
 import numpy as np
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
-OPTIONS = {"synccheck": ["--num-cuda-barriers=8"]}  # it cannot count the mailboxes itself
+OPTIONS = {"synccheck": ["--num-cuda-barriers=8192"]}  # 1024 overflows on the mailboxes
 
 
 def every_tier():

@@ -85,6 +85,7 @@ def test_work_follows_a_slow_producer_on_a_side_stream(cupy, kind):
 
     x, expected, side = torch.zeros_like(image(0)), chain(image(1)), torch.cuda.Stream()
     source, view = image(1), cupy.from_dlpack(x)
+    nc.rms_norm(source)  # loading a new kernel would wait for the GPU
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
         torch.cuda._sleep(200_000_000)

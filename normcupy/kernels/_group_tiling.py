@@ -55,10 +55,10 @@ _STYLES = {
     (False, False): _Style(128, 3, 1.0, _DEEPEST_RING),
     (False, True): _Style(128, 3, 1.4, _DEEPEST_RING),
     (True, False): _Style(384, 2, 2.0, 5),
-    (True, True): _Style(320, 2, 2.0, 4, row_bytes=4 * _LINE_BYTES),
+    (True, True): _Style(320, 2, 2.0, 3, row_bytes=4 * _LINE_BYTES, interleaved=True),
 }
 # For a channels-last slab that outgrows all the rings: its forward pass only streams.
-_STREAMING = _Style(256, 2, 2.0, _DEEPEST_RING, interleaved=True)
+_STREAMING = _Style(512, 1, 2.0, 8, interleaved=True)
 
 
 @dataclass(frozen=True)
