@@ -2,6 +2,7 @@
 # Python: make test PYTHON=python
 CUDA ?= cuda12
 VENV := .venv
+HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 PYTHON ?= $(VENV)/bin/python
 
 ifeq ($(PYTHON),$(VENV)/bin/python)
@@ -34,9 +35,11 @@ $(VENV)/bin/python:
 
 # The demo needs CUDA's packages only where there is a GPU; the tests compile kernels anywhere.
 $(VENV)/demo-installed: pyproject.toml | $(VENV)/bin/python
-	$(PYTHON) -m pip install --quiet -e ".[demo$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,$(CUDA))]"
+	$(PYTHON) -m pip install --quiet -e $(if $(HAS_GPU),".[demo,$(CUDA)]",".[demo]")
 	touch $@
 
+# In two steps, since torch may ask for the other CUDA version's bindings.
 $(VENV)/dev-installed: pyproject.toml | $(VENV)/bin/python
-	$(PYTHON) -m pip install --quiet -e ".[dev,$(CUDA)]"
+	$(PYTHON) -m pip install --quiet -e ".[dev]" $(if $(HAS_GPU),"jax[$(CUDA)]")
+	$(PYTHON) -m pip install --quiet -e ".[$(CUDA)]"
 	touch $@
