@@ -35,7 +35,8 @@ $(VENV)/bin/python:
 
 # The demo needs CUDA's packages only where there is a GPU; the tests compile kernels anywhere.
 $(VENV)/demo-installed: pyproject.toml | $(VENV)/bin/python
-	$(PYTHON) -m pip install --quiet -e $(if $(HAS_GPU),".[demo,$(CUDA)]",".[demo]")
+	$(PYTHON) -m pip install --quiet -e ".[demo]"
+	$(if $(HAS_GPU),$(PYTHON) -m pip install --quiet -e ".[$(CUDA)]")
 	touch $@
 
 # In two steps, since torch may ask for the other CUDA version's bindings.
