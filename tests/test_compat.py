@@ -1,9 +1,12 @@
 import itertools
 
+import jax
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
+import normcupy as nc
 from normcupy.compat import flaggems, flashinfer
 
 
@@ -137,3 +140,16 @@ def test_flaggems_gated(device, name, activation):
     )
     with pytest.raises(ValueError, match="quantizer"):
         getattr(flaggems, name)(x, quantizer=object())
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("grad", [nc.grad, jax.grad], ids=["normcupy", "jax"])
+def test_flaggems_statistics_refuse_a_gradient(grad):
+    def gradient(result):
+        return grad(lambda x: flaggems.rms_norm_forward(x, [2], None, 0.0)[result][0].sum())(
+            np.float32([3, 4])
+        )
+
+    np.testing.assert_allclose(gradient(0), [0.181019, -0.135764], atol=1e-6)
+    with pytest.raises(TypeError, match="statistics have no gradient"):
+        gradient(1)

@@ -111,6 +111,10 @@ class Op(ABC):
                 "quantize= has no gradient; drop it, or call where no gradient is recorded"
             )
 
+    def check_cotangents(self, cotangents: Arrays) -> None:
+        if any(name in cotangents for name in self.statistics):
+            raise TypeError("a norm's statistics have no gradient; stop it where they are used")
+
     def shard_labels(
         self, shapes: Mapping[str, Shape], options: Any
     ) -> dict[str, tuple[int | None, ...]]:

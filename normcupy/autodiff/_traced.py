@@ -183,9 +183,10 @@ class _TracedAdapter(Adapter):
         needed = [
             name for name, array in zip(op.inputs, arrays, strict=True) if isinstance(array, Traced)
         ]
-        names = [name for name in results if name not in op.statistics]
+        names = [name for name in results if name not in op.statistics or name in wanted]
 
         def back(cotangents: list[Any]) -> list[Any]:
+            op.check_cotangents(by_name(tuple(names), cotangents))
             found = op.pull_back(
                 _run, kept, kept_options, by_name(tuple(names), cotangents), needed
             )

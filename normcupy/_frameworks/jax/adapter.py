@@ -77,6 +77,7 @@ def _differentiable(request: Request) -> Callable[..., tuple[Any, ...]]:
     def backward(saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
         kept, static = saved
         present = [None if isinstance(each, SymbolicZero) else each for each in cotangents]
+        op.check_cotangents(by_name(static.results, present))
         found = op.pull_back(
             _run, kept, static.options, by_name(static.results, present), static.needed
         )
