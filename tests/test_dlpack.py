@@ -11,6 +11,7 @@ from checks import BF16, as_double, assert_close, normal
 
 import normcupy as nc
 from normcupy._frameworks import dlpack
+from normcupy._straight_line import StraightLine
 
 
 class Producer:
@@ -71,6 +72,14 @@ def test_nothing_is_copied(device):
     expected = nc.rms_norm(tensor)
     assert address(nc.rms_norm(producer, out=producer)) == tensor.data_ptr()
     assert torch.equal(tensor, expected)
+
+
+def test_the_exchange_api_gives_a_views_own_address(device):
+    code, tensor = StraightLine("x"), torch.ones(4, 8, device=device, dtype=torch.bfloat16)
+    dlpack.write_addresses(code, torch.Tensor, ["x"])
+    code.add("return x_at")
+    for view in (tensor, tensor[1:, 3::2], torch.nn.Parameter(tensor[2])):
+        assert code.function()(view) == view.data_ptr()
 
 
 def test_nothing_is_kept_alive(device):

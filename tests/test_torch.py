@@ -1,7 +1,9 @@
 import copy
 import io
+import itertools
 import pickle
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import oracle
 import pytest
@@ -9,6 +11,7 @@ import torch
 from cases import CASES
 from checks import assert_close
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -243,6 +246,66 @@ def test_autograd_notices_a_write_through_out(device):
         product.sum().backward()
 
 
+@pytest.mark.parametrize("guards", [True, False])
+def test_a_repeat_call_notices_every_change(device, monkeypatch, guards):
+    if not guards:
+        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+    buffer, eps = torch.randn(3, 65, device=device), 1e-3 + guards  # an eps with no routines yet
+    x, weight, bias = (row[:64].clone().view(8, 8) for row in buffer)
+    variants = [
+        (x, weight),
+        (x, weight, bias),
+        (x, None, bias),
+        (x, x),
+        (x.T, weight),
+        (x, weight[0]),
+        (x, weight.double()),
+        (buffer[0, 1:].view(8, 8), weight),
+        (x, torch._neg_view(weight)),
+        (x, nn.Parameter(weight)),
+        (x, weight.clone().requires_grad_()),
+        (x.clone().requires_grad_(), weight),
+    ]
+    for records, tensors in itertools.product((False, True, False), variants * 2):
+        with torch.set_grad_enabled(records):
+            y = nc.rms_norm(*tensors, eps=eps)
+            doubles = [t if t is None else t.double().cpu() for t in tensors]
+            expected = oracle.row_norm(*doubles, centered=False, eps=eps)[0]
+        assert_same(y, expected)
+        assert y.requires_grad == expected.requires_grad
+
+
+def test_a_repeat_call_is_still_seen_by_tracers_and_forward_mode(device):
+    x, other = torch.randn(2, 3, 8, device=device)
+    expected = nc.layer_norm(other)
+    for trace in (lambda f: make_fx(f)(x), lambda f: torch.jit.trace(f, x)):
+        assert torch.equal(trace(lambda x: nc.layer_norm(x))(other), expected)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        nc.layer_norm(torch.autograd.forward_ad.make_dual(other, x))
+
+
+def test_threads_that_share_a_routine(device):
+    xs = torch.randn(8, 3, 16, device=device)
+    expected, interval = [nc.rms_norm(x) for x in xs], sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(8) as pool:
+            found = list(pool.map(lambda x: [nc.rms_norm(x) for _ in range(100)], xs))
+    finally:
+        sys.setswitchinterval(interval)
+    assert all((torch.stack(ys) == y).all() for ys, y in zip(found, expected, strict=True))
+
+
+def test_a_subclass_and_a_pullback_that_outlives_its_transform(device):
+    ours, expected, tensors = case("layer_norm", device)
+    subclass = type("Subclass", (torch.Tensor,), {})
+    assert_same(ours(tensors[0].as_subclass(subclass), *tensors[1:]), expected(*tensors))
+    (y, pullback), (_, expected_pullback) = (torch.func.vjp(f, *tensors) for f in (ours, expected))
+    with torch.no_grad():
+        for pair in zip(pullback(y.cos()), expected_pullback(y.cos().double().cpu()), strict=True):
+            assert_same(*pair)
+
+
 def test_a_lazily_negated_tensor(device):
     z = torch.randn(3, 8, dtype=torch.complex64, device=device)
     assert torch.equal(nc.rms_norm(z.imag), -nc.rms_norm(z.conj().imag))
@@ -270,8 +333,10 @@ def test_overlapping_outputs_are_refused_when_compiling(device):
 
 def test_bad_tensors(device):
     x = torch.ones(2, 8, device=device)
-    with pytest.raises(TypeError, match="sparse"):
-        nc.rms_norm(x.to_sparse())
+    with pytest.raises(TypeError, match="weight is a sparse"):
+        nc.rms_norm(x, x.to_sparse())
+    with pytest.raises(TypeError, match="x is a sparse or nested"):
+        nc.rms_norm(torch.nested.nested_tensor([x, x[:1]]))
     with pytest.raises(TypeError, match="int64"):
         nc.rms_norm(x.long())
     with pytest.raises(ValueError, match="weight is on meta"):

@@ -1,14 +1,15 @@
 """Compiles kernels on first use, through CuPy and its disk cache, and keeps them loaded."""
 
+import contextlib
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from normcupy._cuda import driver, source
+from normcupy._cuda.device import PORTABLE_CLUSTER
 from normcupy._cuda.plan import Kernel
 
-_PORTABLE_CLUSTER = 8
-
-_lock = threading.Lock()
+_locks: dict[tuple[int, Kernel], threading.Lock] = {}
 # Never emptied: a captured graph may hold any of these functions.
 _loaded: dict[tuple[int, Kernel], Any] = {}
 
@@ -37,18 +38,31 @@ def _lift_limits(function: int, ordinal: int) -> None:
     )
     dynamic = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     driver.checked(api.cuFuncSetAttribute(function, dynamic, device.shared_bytes - static))
-    if device.largest_cluster > _PORTABLE_CLUSTER:
+    if device.largest_cluster > PORTABLE_CLUSTER:
         large = attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
         driver.checked(api.cuFuncSetAttribute(function, large, 1))
 
 
-def load(kernel: Kernel, ordinal: int) -> int:
-    """The kernel's CUfunction on a device."""
+def _load(kernel: Kernel, ordinal: int) -> int:
     key = (ordinal, kernel)
     if key not in _loaded:
-        with _lock, driver.on_device(ordinal):
+        with _locks.setdefault(key, threading.Lock()), driver.on_device(ordinal):
             if key not in _loaded:
                 function = _compile(kernel)
                 _lift_limits(function.ptr, ordinal)
                 _loaded[key] = function
     return int(_loaded[key].ptr)
+
+
+def _load_ahead(kernel: Kernel, ordinal: int) -> None:
+    with contextlib.suppress(Exception):  # the caller tries again, and so sees the error
+        _load(kernel, ordinal)
+
+
+def load(kernels: Sequence[Kernel], ordinal: int) -> list[int]:
+    """The kernels' CUfunctions on a device. New ones are compiled side by side."""
+    new = [kernel for kernel in dict.fromkeys(kernels) if (ordinal, kernel) not in _loaded]
+    with contextlib.suppress(RuntimeError):  # no thread can start while Python shuts down
+        for kernel in new[1:]:
+            threading.Thread(target=_load_ahead, args=(kernel, ordinal)).start()
+    return [_load(kernel, ordinal) for kernel in kernels]

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+PORTABLE_CLUSTER = 8  # blocks; every card with clusters takes this many
+
 
 class Device(NamedTuple):
     name: str

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from normcupy._cuda.device import Device
+from normcupy._cuda.device import PORTABLE_CLUSTER, Device
 
 INSTALL_ADVICE = (
     'in a checkout of normcupy, run `pip install ".[cuda12]"`, or ".[cuda13]" beside a framework '
@@ -108,8 +108,8 @@ def device_facts(ordinal: int) -> Device:
     multiprocessors = attribute("MULTIPROCESSOR_COUNT")
     largest_cluster = 1
     if capability >= 90 and attribute("CLUSTER_LAUNCH"):
-        # Every card with clusters takes 8. Data-centre cards take 16, unless they are partitioned.
-        largest_cluster = 16 if capability < 110 and multiprocessors >= 100 else 8
+        # Data-centre cards take 16, unless they are partitioned.
+        largest_cluster = 16 if capability < 110 and multiprocessors >= 100 else PORTABLE_CLUSTER
     return Device(
         name,
         capability,

@@ -4,10 +4,12 @@ import ctypes
 import os
 import struct
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from normcupy._cuda import compile, driver
 from normcupy._cuda.plan import Fill, Launch, Plan
+from normcupy._straight_line import StraightLine
 
 # CUlaunchConfig (grid, block, shared bytes, stream, attributes) and CUlaunchAttribute.
 _CONFIG = struct.Struct("7I4xQQI4x")
@@ -15,9 +17,6 @@ _ATTRIBUTE = struct.Struct("I4x3I52x")
 _COOPERATIVE, _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 4, 6
 _NO_CONTEXT = (201, 400)  # CUDA_ERROR_INVALID_CONTEXT and _INVALID_HANDLE
 _STREAMS_REMEMBERED = 64
-
-# Takes the buffers' addresses and a stream.
-Program = Callable[[Sequence[int], int], None]
 
 
 def dependent_launch_allowed() -> bool:
@@ -55,7 +54,7 @@ def _parameter(template: bytes) -> tuple[Any, Any]:
     return memoryview(memory).cast("B"), ctypes.byref(ctypes.c_void_p(ctypes.addressof(memory)))
 
 
-def _fill(fill: Fill, address: int, stream: int, ordinal: int) -> None:
+def _fill(fill: Fill, ordinal: int, address: int, stream: int) -> None:
     api = driver.api()
     with driver.on_device(ordinal):
         if any(fill.element):
@@ -65,41 +64,52 @@ def _fill(fill: Fill, address: int, stream: int, ordinal: int) -> None:
             driver.checked(api.cuMemsetD8Async(address, 0, fill.size * len(fill.element), stream))
 
 
-def load(plan: Plan, buffers: int, ordinal: int, dependent: bool = True) -> Program:
-    """Compiles a plan's kernels on a device."""
+def _launch_on_device(ordinal: int, *arguments: Any) -> int:
+    launch_kernel = driver.raw_function("cuLaunchKernelEx")
+    if driver.is_current(ordinal):
+        return launch_kernel(*arguments)
+    with driver.on_device(ordinal):
+        return launch_kernel(*arguments)
+
+
+def _recover(ordinal: int, status: int, *arguments: Any) -> None:
+    """A new thread has no context; with one device that is cheapest to learn by failing."""
+    if status in _NO_CONTEXT and not driver.is_current(ordinal):
+        status = _launch_on_device(ordinal, *arguments)
+    driver.raise_status(status)
+
+
+def write(
+    code: StraightLine, plan: Plan, buffers: Sequence[str], ordinal: int, dependent: bool
+) -> None:
+    """Compiles a plan's kernels on a device, and writes their launches on the variable `stream`.
+
+    `buffers` are the variables that hold the buffers' addresses.
+    """
     dependent &= driver.device_facts(ordinal).capability >= 90 and dependent_launch_allowed()
-    steps: list[tuple[_Configs, Any, bytes, list[Any]]] = [
-        (
-            _Configs(each, dependent),
-            ctypes.c_void_p.from_param(compile.load(each.kernel, ordinal)),
-            bytes(8 * buffers) + each.arguments,
-            [],  # parameters that no thread is using
-        )
-        for each in plan.launches
-    ]
-    several_devices = driver.device_count() > 1
-    pack_into = struct.Struct(f"{buffers}Q").pack_into
-    launch_kernel, fills = driver.raw_function("cuLaunchKernelEx"), plan.fills
+    functions = compile.load([each.kernel for each in plan.launches], ordinal)
+    if driver.device_count() == 1:
+        code.bind("launch", driver.raw_function("cuLaunchKernelEx"))
+    else:
+        code.bind("launch", partial(_launch_on_device, ordinal))
+    code.bind("recover", partial(_recover, ordinal))
+    code.bind("pack_into", struct.Struct(f"{len(buffers)}Q").pack_into)
+    for number, (each, function) in enumerate(zip(plan.launches, functions, strict=True)):
+        configs = code.bind(f"configs_{number}", _Configs(each, dependent))
+        handle = code.bind(f"function_{number}", ctypes.c_void_p.from_param(function))
+        arguments = f"{configs}[stream], {handle}, parameter, None"
+        template = bytes(8 * len(buffers)) + each.arguments
+        with code.borrowing("memory, parameter", partial(_parameter, template)):
+            code.add(f"pack_into(memory, 0, {', '.join(buffers)})")
+            code.add(f"if status := launch({arguments}): recover(status, {arguments})")
+    for number, fill in enumerate(plan.fills):
+        set_to_value = code.bind(f"fill_{number}", partial(_fill, fill, ordinal))
+        code.add(f"{set_to_value}({buffers[fill.buffer]}, stream)")
 
-    def program(addresses: Sequence[int], stream: int) -> None:
-        if several_devices and not driver.is_current(ordinal):
-            with driver.on_device(ordinal):
-                return program(addresses, stream)
-        for configs, function, template, spare in steps:
-            try:
-                parameter = spare.pop()
-            except IndexError:
-                parameter = _parameter(template)
-            pack_into(parameter[0], 0, *addresses)
-            status = launch_kernel(configs[stream], function, parameter[1], None)
-            spare.append(parameter)
-            if status:
-                if status not in _NO_CONTEXT or driver.is_current(ordinal):
-                    driver.raise_status(status)
-                # A new thread has no context; with one device that is cheaper to learn this way.
-                with driver.on_device(ordinal):
-                    return program(addresses, stream)
-        for fill in fills:
-            _fill(fill, addresses[fill.buffer], stream, ordinal)
 
-    return program
+def load(plan: Plan, buffers: int, ordinal: int, dependent: bool) -> Callable[..., None]:
+    """A function of a stream and the buffers' addresses."""
+    names = [f"buffer_{number}" for number in range(buffers)]
+    code = StraightLine("stream", *names)
+    write(code, plan, names, ordinal, dependent)
+    return code.function()

@@ -1,20 +1,21 @@
 """CuPy arrays."""
 
-import operator
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from normcupy._cuda import driver
 from normcupy._dtypes import NUMPY_DTYPES
-from normcupy._frameworks.base import Adapter, strided_spec
-from normcupy._frameworks.gpu import GpuRunner
+from normcupy._frameworks.base import Adapter, Outs, strided_spec
+from normcupy._frameworks.gpu import GpuRunner, Routine
 from normcupy._frameworks.numpy import strided_allocator
 from normcupy._layout import Result, Spec
+from normcupy._ops.base import Arrays, Names, Op
+from normcupy._straight_line import StraightLine
 
 cupy = driver.import_cupy()
-_ndarray = cupy.ndarray
 _current_stream = cupy.cuda.get_current_stream
 
 
@@ -23,20 +24,22 @@ class CupyAdapter(GpuRunner, Adapter):
         super().__init__()
         self._captured_scratch: dict[tuple[int, int, int], Any] = {}
 
-    address = staticmethod(operator.attrgetter("data.ptr"))
+    address = staticmethod(attrgetter("data.ptr"))
 
-    @staticmethod
-    def describe(arrays: Sequence[Any], key: list[Any], addresses: list[int]) -> bool:
-        for array in arrays:
-            if array is None:
-                key.append(None)
-            elif isinstance(array, _ndarray):
-                data = array.data
-                addresses.append(address := data.ptr)
-                key += (array.shape, array.strides, array.dtype, data.device_id, address & 15)
-            else:
-                return False
-        return True
+    def prepare(
+        self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
+    ) -> Routine | None:
+        if all(a is None or isinstance(a, cupy.ndarray) for a in (*arrays, *(outs or ()))):
+            return super().prepare(op, arrays, options, wanted, outs)
+        return None
+
+    def write_tests(self, code: StraightLine, arrays: Arrays) -> None:
+        for name, array in arrays.items():
+            code.require(f"type({name}) is {code.bind(f'{name}_type', type(array))}")
+            for trait in ("shape", "strides", "dtype", "data.device_id"):
+                expected = code.bind(f"{name}_{trait.replace('.', '_')}", attrgetter(trait)(array))
+                code.require(f"{name}.{trait} == {expected}")
+            code.add(f"{name}_at = {name}.data.ptr")
 
     @staticmethod
     def stream(ordinal: int) -> int:

@@ -1,7 +1,8 @@
 """Any producer of DLPack, as a NumPy or CuPy view of its memory."""
 
 import ctypes
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ from normcupy._dtypes import NUMPY_DTYPES
 from normcupy._frameworks.base import Adapter, Outs, not_writable
 from normcupy._frameworks.dispatch import call_mixed
 from normcupy._ops.base import Names, Op
+from normcupy._straight_line import StraightLine
 
 _HOST_DEVICES, _CUDA_DEVICES = (1, 3), (2, 13)  # CPU and pinned; CUDA and managed
 _UNSIGNED = 1
 _AS_INTEGERS = {4: "bfloat16", 10: "float8_e4m3fn", 12: "float8_e5m2"}  # NumPy refuses these
+_MAJOR_VERSION = 1
 _VERSIONED = b"dltensor_versioned"
 _READ_ONLY_OR_COPIED = 0b11
 
@@ -43,12 +46,49 @@ class _VersionedTensor(ctypes.Structure):
     )
 
 
+class _ExchangeApi(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("older", ctypes.c_void_p),
+        ("managed_tensor_functions", ctypes.c_void_p * 3),
+        ("describe", ctypes.PYFUNCTYPE(ctypes.c_int)),  # (object, _Tensor*), owning nothing
+    )
+
+
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+
+
+@functools.cache
+def _describer(kind: Any) -> Any:
+    table = _capsule_pointer(kind.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+    api = _ExchangeApi.from_address(table)
+    while api.version[0] != _MAJOR_VERSION and api.older:
+        api = _ExchangeApi.from_address(api.older)
+    if api.version[0] != _MAJOR_VERSION or not api.describe:
+        raise ImportError(f"{kind.__name__} lacks DLPack {_MAJOR_VERSION}'s C exchange API")
+    return api.describe
+
+
+def _blank_description() -> tuple[Any, memoryview]:
+    memory = ctypes.create_string_buffer(ctypes.sizeof(_Tensor))
+    return ctypes.byref(memory), memoryview(memory).cast("B").cast("Q")
+
+
+def write_addresses(code: StraightLine, kind: type, names: Iterable[str]) -> None:
+    """Sets `<name>_at` to the address of each named array of this type, through the C exchange
+    API. That costs a fortieth of what `__dlpack__` does, and orders no streams."""
+    code.bind("describe", _describer(kind))
+    code.bind("pointer", ctypes.c_void_p.from_param)
+    data, byte_offset = _Tensor.data.offset // 8, _Tensor.byte_offset.offset // 8
+    with code.borrowing("description, words", _blank_description):
+        for name in names:
+            code.add(f"describe(pointer(id({name})), description)")
+            code.add(f"{name}_at = words[{data}] + words[{byte_offset}]")
 
 
 class _Export:

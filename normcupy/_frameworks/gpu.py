@@ -1,25 +1,35 @@
-"""Runs ops on a framework's GPU arrays. A repeat call is one key, one look-up, allocate, launch.
+"""Runs ops on a framework's GPU arrays.
 
-This is the path whose cost on the host is measured in microseconds, so it is written for speed.
+A repeat call may cost the host only microseconds, and loops over operands would double that. So the
+first call with some layouts is checked and planned, and then written out as a routine, like this:
+
+    x, residual, weight, bias, gate, scale = arrays
+    if not (residual is None): return None
+    ...  # the framework's own tests of x and weight, which also find x_at and weight_at
+    y = allocate_y()
+    ...  # the launches
+    return (y, None, None, None, None)
 """
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from normcupy._cuda import driver, launch
 from normcupy._cuda.device import Device
-from normcupy._cuda.plan import Plan
 from normcupy._frameworks.base import Outs, mixed_devices
-from normcupy._layout import Result, Spec
-from normcupy._ops.base import Names, Op, by_name
+from normcupy._layout import VECTOR_BYTES, Result, Spec
+from normcupy._ops.base import Arrays, Names, Op, Specs, by_name
 from normcupy._ops.overlap import OverlapCheck
+from normcupy._straight_line import StraightLine, listed
 
 _PLANS_KEPT = 2048
+_LAYOUTS_KEPT = 32  # for each shape of x; they are tried in turn
 
-# Takes the addresses of the inputs and of `outs`, allocates the other results, and launches.
-Prepared = Callable[[list[int], Outs], list[Any]]
+# Takes a call's arrays and outs. It gives the op's outputs, or None, with nothing done, if the
+# arrays are not like those that it was written for.
+Routine = Callable[[Sequence[Any], Outs], Sequence[Any] | None]
 
 
 class BoundedCache(dict[Any, Any]):
@@ -29,30 +39,25 @@ class BoundedCache(dict[Any, Any]):
 
     def add(self, key: Any, value: Any) -> None:
         with self._lock:
-            if len(self) >= _PLANS_KEPT:
+            if len(self) >= _PLANS_KEPT and key not in self:
                 del self[next(iter(self))]
             self[key] = value
 
 
-def in_place(arrays: Sequence[Any], outs: tuple[Any, ...]) -> bool:
-    """Whether the outputs are the very first inputs, x and perhaps the residual."""
-    return outs[0] is arrays[0] and outs[-1] is arrays[len(outs) - 1] is not None
+def variables(names: Iterable[str], present: Container[str]) -> str:
+    return listed(name if name in present else "None" for name in names)
 
 
 class GpuRunner(ABC):
     address: Callable[[Any], int]  # of an array that this runner has allocated
 
     def __init__(self) -> None:
-        self._prepared = BoundedCache()
+        self._routines = BoundedCache()
 
-    @staticmethod
     @abstractmethod
-    def describe(arrays: Sequence[Any], key: list[Any], addresses: list[int]) -> bool:
-        """Adds each array's address, and to the key all that `spec` and `device_name` read of it.
-
-        Gives up, and returns False, at an array that is not this framework's plain kind, or that
-        asks for a gradient.
-        """
+    def write_tests(self, code: StraightLine, arrays: Arrays) -> None:
+        """Writes tests that the variables of these names, whatever they hold, have these arrays'
+        types, layouts and device. Then `<name>_at` must hold each one's address."""
 
     @staticmethod
     @abstractmethod
@@ -76,84 +81,99 @@ class GpuRunner(ABC):
     def device(self, ordinal: int) -> Device:
         return driver.device_facts(ordinal)
 
-    def load(self, plan: Plan, buffers: int, ordinal: int, dependent: bool) -> launch.Program:
-        return launch.load(plan, buffers, ordinal, dependent)
+    write_launches = staticmethod(launch.write)
 
     def run(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
-    ) -> list[Any] | None:
-        """The op's outputs, or None, with nothing done, if `describe` gives up."""
-        addresses: list[int] = []
-        prepared = self.find(op, arrays, options, wanted, outs, addresses)
-        return prepared(addresses, outs) if prepared else None
-
-    def find(
-        self,
-        op: Op,
-        arrays: Sequence[Any],
-        options: Any,
-        wanted: Names,
-        outs: Outs,
-        addresses: list[int],
-    ) -> Prepared | None:
-        key: list[Any] = [op, options, wanted]
-        if not self.describe(arrays, key, addresses):
+    ) -> Sequence[Any] | None:
+        """The op's outputs, or None, with nothing done, if `prepare` declines."""
+        try:
+            key = (op, options, wanted, arrays[0].shape)
+            known = self._routines.get(key, ())
+        except (TypeError, RuntimeError):  # sizes that are symbolic or ragged
             return None
-        if outs:
-            if in_place(arrays, outs):
-                key.append(len(outs))
-                addresses += addresses[: len(outs)]
-            elif not self.describe(outs, key, addresses):
-                return None
-        prepared: Prepared | None = self._prepared.get(frozen := tuple(key))
-        if prepared is None:
-            prepared = self._prepare(op, arrays, options, wanted, outs)
-            self._prepared.add(frozen, prepared)
-        return prepared
+        for routine in known:
+            if results := routine(arrays, outs):
+                return results
+        routine = self.prepare(op, arrays, options, wanted, outs)
+        if routine is None:
+            return None
+        self._routines.add(key, (routine, *known)[:_LAYOUTS_KEPT])
+        return routine(arrays, outs)
 
-    def _prepare(
+    def prepare(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
-    ) -> Prepared:
+    ) -> Routine | None:
+        """A subclass returns None for arrays that it does not take."""
+        code, specs = self.write_call(op, arrays, options, wanted, outs)
+        code.add(f"return {variables(op.outputs, specs)}")
+        return code.function()
+
+    def write_call(
+        self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
+    ) -> tuple[StraightLine, Specs]:
+        """Checks a call. Gives its routine but for the return, and the operands that that holds,
+        each in a variable of its name."""
         given = by_name(op.slots, (*arrays, *(outs or ())))
-        x_device = self.device_name(given["x"])
+        device = self.device_name(given["x"])
         for name, array in given.items():
-            if self.device_name(array) != x_device:
-                raise mixed_devices(name, self.device_name(array), x_device)
+            if self.device_name(array) != device:
+                raise mixed_devices(name, self.device_name(array), device)
         specs = {name: self.spec(name, array) for name, array in given.items()}
         fresh = op.fresh_results(specs, options, wanted)
-        replaced = op.inputs[: len(outs)] if outs and in_place(arrays, outs) else ()
-        check_overlap = OverlapCheck(op, specs, replaced).check
 
-        ordinal = int(x_device.partition(":")[2])
-        specs = specs | {name: result.spec() for name, result in fresh.items()}
+        code = StraightLine("arrays", "outs")
+        self._write_recognition(code, op, given, specs, len(outs or ()))
+        if outs:
+            written = {id(out) for out in outs}
+            replaced = [n for n in op.overwritable if n in given and id(given[n]) in written]
+            check = code.bind("check_overlap", OverlapCheck(op, specs, replaced).check)
+            code.add(f"{check}({listed(f'{name}_at' for name in given)})")
+        specs |= {name: result.spec() for name, result in fresh.items()}
+        self.write_work(code, op, specs, fresh, options, device)
+        return code, specs
+
+    def write_work(
+        self,
+        code: StraightLine,
+        op: Op,
+        specs: Specs,
+        fresh: Mapping[str, Result],
+        options: Any,
+        device: str,
+    ) -> None:
+        """Writes what allocates the `fresh` results and fills all."""
+        ordinal = int(device.partition(":")[2])
         plan = op.plan(specs, options, self.device(ordinal))
-        program = self.load(plan, len(specs) + 1, ordinal, options.dependent_launch)
-        allocations = [(op.outputs.index(n), self.allocator(r, ordinal)) for n, r in fresh.items()]
-        allocate_scratch = plan.scratch_bytes and self.scratch_allocator(
-            plan.scratch_bytes, ordinal
-        )
-        absent = (None,) * (len(op.outputs) - len(outs or ()))
-        address, stream = self.address, self.stream
+        allocators = {name: self.allocator(result, ordinal) for name, result in fresh.items()}
+        if plan.scratch_bytes:
+            allocators["scratch"] = self.scratch_allocator(plan.scratch_bytes, ordinal)
+        code.bind("address", self.address)
+        for name, allocate in allocators.items():
+            code.add(f"{name}_at = address({name} := {code.bind(f'allocate_{name}', allocate)}())")
+        code.add(f"stream = {code.bind('stream_of', self.stream)}({ordinal})")
+        buffers = [*(f"{name}_at" for name in specs), "scratch_at" if plan.scratch_bytes else "0"]
+        self.write_launches(code, plan, buffers, ordinal, options.dependent_launch)
 
-        if not outs and not allocate_scratch and [position for position, _ in allocations] == [0]:
-            allocate_y, others = allocations[0][1], absent[1:]
+    def _write_recognition(
+        self, code: StraightLine, op: Op, given: Arrays, specs: Specs, outs: int
+    ) -> None:
+        """Names the arrays, and tests all that was read of them to check and plan the call."""
+        code.require("outs" if outs else "not outs")
+        code.add(f"{listed(op.inputs)} = arrays")
+        if outs:
+            code.add(f"{listed(op.outputs[:outs])} = outs")
 
-            def prepared_for_one_result(addresses: list[int], outs: Outs) -> list[Any]:
-                y = allocate_y()
-                program((*addresses, address(y), 0), stream(ordinal))
-                return [y, *others]
-
-            return prepared_for_one_result
-
-        def prepared(addresses: list[int], outs: Outs) -> list[Any]:
-            if outs:
-                check_overlap(addresses)
-            results = list(outs + absent if outs else absent)
-            for position, allocate in allocations:
-                results[position] = result = allocate()
-                addresses.append(address(result))
-            addresses.append(address(_scratch := allocate_scratch()) if allocate_scratch else 0)
-            program(addresses, stream(ordinal))
-            return results
-
-        return prepared
+        first_name = {id(array): name for name, array in reversed(list(given.items()))}
+        twins = {name: first_name[id(a)] for name, a in given.items() if first_name[id(a)] != name}
+        for name in op.slots[: len(op.inputs) + outs]:
+            if name not in given or name in twins:
+                code.require(f"{name} is {twins.get(name)}")
+        distinct = {name: array for name, array in given.items() if name not in twins}
+        self.write_tests(code, distinct)
+        for name in distinct:
+            alignment = specs[name].alignment
+            mask = min(2 * alignment, VECTOR_BYTES) - 1
+            code.require(f"{name}_at & {mask} == {alignment & mask}")
+        for name, twin in twins.items():
+            code.add(f"{name}_at = {twin}_at")

@@ -1,7 +1,7 @@
 """NumPy arrays, and through them every framework's host arrays."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,39 +32,28 @@ def _plain(name: str, array: Any) -> np.ndarray[Any, Any]:
     return np.require(array, requirements=["ALIGNED", "ENSUREARRAY"])
 
 
-def _allocate(result: Result) -> Any:
-    return strided_allocator(np.empty, result, NUMPY_DTYPES[result.dtype])()
-
-
-def run(
-    op: Op,
-    given: Arrays,
-    options: Any,
-    wanted: Names,
-    allocate: Callable[[Result], Any] = _allocate,
-    view: Callable[[str, Any], Any] = _plain,
-) -> list[Any]:
-    """Runs an op on the host. Another framework says how to `allocate` and `view` its arrays."""
-    views = {name: view(name, array) for name, array in given.items()}
-    specs = {name: strided_spec(name, array, array.ctypes.data) for name, array in views.items()}
-    fresh = op.fresh_results(specs, options, wanted)
-    OverlapCheck(op, specs).check([array.ctypes.data for array in views.values()])
-
-    allocated = {name: allocate(result) for name, result in fresh.items()}
-    views |= {name: view(name, array) for name, array in allocated.items()}
+def fill(op: Op, views: Arrays, fresh: Mapping[str, Result], options: Any) -> None:
+    """Computes the results among `views`, of which the `fresh` ones are newly allocated."""
     if views["x"].size:
         op.run_on_host(views, options)
     else:
         for name, result in fresh.items():
             views[name][...] = result.fill
-    return [given.get(name, allocated.get(name)) for name in op.outputs]
 
 
 class NumpyAdapter(Adapter):
     def call(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> list[Any]:
-        return run(op, by_name(op.slots, (*arrays, *(outs or ()))), options, wanted)
+        given = by_name(op.slots, (*arrays, *(outs or ())))
+        views = {name: _plain(name, array) for name, array in given.items()}
+        specs = {name: strided_spec(name, view, view.ctypes.data) for name, view in views.items()}
+        fresh = op.fresh_results(specs, options, wanted)
+        OverlapCheck(op, specs).check([view.ctypes.data for view in views.values()])
+        for name, result in fresh.items():
+            views[name] = strided_allocator(np.empty, result, NUMPY_DTYPES[result.dtype])()
+        fill(op, views, fresh, options)
+        return [given.get(name, views.get(name)) for name in op.outputs]
 
     def lend(self, name: str, array: Any, writing: bool) -> Any:
         if writing and not array.flags.writeable:

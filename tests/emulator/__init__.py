@@ -106,13 +106,12 @@ class Emulator(GpuRunner, Adapter):
     def adopt(self, name, array):
         return array.view(self.Array)
 
-    @staticmethod
-    def describe(arrays, key, addresses):
-        addresses += [a.ctypes.data for a in arrays if a is not None]
-        key += [
-            None if a is None else (a.shape, a.strides, a.dtype, a.ctypes.data % 16) for a in arrays
-        ]
-        return True
+    def write_tests(self, code, arrays):
+        code.bind("layout", lambda a: a is not None and (a.shape, a.strides, a.dtype))
+        for name, array in arrays.items():
+            expected = code.bind(f"{name}_layout", (array.shape, array.strides, array.dtype))
+            code.require(f"layout({name}) == {expected}")
+            code.add(f"{name}_at = {name}.ctypes.data")
 
     @staticmethod
     def address(result):
@@ -139,10 +138,11 @@ class Emulator(GpuRunner, Adapter):
     def allocator(self, result, ordinal):
         return strided_allocator(self._empty, result, NUMPY_DTYPES[result.dtype])
 
-    def load(self, plan, buffers, ordinal, dependent):
-        return functools.partial(self._execute, plan)
+    def write_launches(self, code, plan, buffers, ordinal, dependent):
+        code.bind("execute", functools.partial(self._execute, plan))
+        code.add(f"execute({', '.join(buffers)})")
 
-    def _execute(self, plan, addresses, stream):
+    def _execute(self, plan, *addresses):
         spans = b"".join(struct.pack("3q", *span) for span in self._spans)
         for launch in plan.launches:
             self.launches.append(launch)

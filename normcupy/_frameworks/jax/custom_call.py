@@ -103,7 +103,7 @@ def _run_on_gpu(call: ffi.Call) -> None:
             raise RuntimeError("this program was traced for another GPU; trace it again here")
         program = launch.load(plan, len(names) + 1, ordinal, options.dependent_launch)
         _programs.add(key, program)
-    program([*(buffer.address for buffer in call.buffers), 0][: len(names) + 1], call.stream())
+    program(call.stream(), *[*(buffer.address for buffer in call.buffers), 0][: len(names) + 1])
 
 
 _HANDLERS = {"cpu": ffi.handler(_run_on_host), "CUDA": ffi.handler(_run_on_gpu)}

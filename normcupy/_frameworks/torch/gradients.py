@@ -4,10 +4,11 @@ The rule deals in names, which is slow. So it is run once on stand-ins, and call
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from normcupy._frameworks.base import Call
+from normcupy._frameworks.base import picker
+from normcupy._frameworks.dispatch import call_mixed
 from normcupy._ops.base import Arrays, Names, Op, by_name
 
 _ABSENT = -1  # each list of tensors ends in None
@@ -18,48 +19,57 @@ class _StandIn(NamedTuple):
     dtype: Any = None
 
 
-class _Backward(NamedTuple):
-    """Positions count through the saved tensors, the cotangents, and then the call's results."""
+_Pick = Callable[[Sequence[Any]], tuple[Any, ...]]
 
-    call: tuple[Op, list[int], Any, Names] | None
-    gradients: list[int]
+
+class _Backward(NamedTuple):
+    """It picks from the saved tensors, the cotangents, and then its call's results."""
+
+    call: tuple[Op, _Pick, Any, Names] | None
+    pick_gradients: _Pick
 
 
 class Rule:
-    def __init__(self, op: Op, options: Any, dtypes: tuple[Any, ...]) -> None:
-        """`dtypes` has an entry for each of the op's inputs and outputs, None where absent."""
-        slots = [dtype and _StandIn(position, dtype) for position, dtype in enumerate(dtypes)]
-        results = by_name(op.outputs, slots[len(op.inputs) :])
-        kept, self._options = op.keep(by_name(op.inputs, slots), results, options)
+    def __init__(self, op: Op, options: Any, dtypes: tuple[tuple[str, Any], ...]) -> None:
+        operands = {name: _StandIn(op.slots.index(name), dtype) for name, dtype in dtypes}
+        inputs = {name: operands.pop(name) for name in op.inputs if name in operands}
+        kept, self._options = op.keep(inputs, operands, options)
         self.op = op
-        self.saved = [stand_in.position for stand_in in kept.values()]
-        self._saved_names = tuple(kept)
-        self._backwards: dict[tuple[bool, ...], _Backward] = {}
+        self.saved = [op.slots[stand_in.position] for stand_in in kept.values()]
+        self._saved_names = tuple(kept)  # as the backward pass knows them
+        self._backwards: dict[tuple[Any, ...], _Backward] = {}
 
     def gradients(
-        self, call: Call, ctx: Any, cotangents: Sequence[Any], needs: Sequence[bool]
-    ) -> list[Any]:
-        """`cotangents` follow the op's outputs, and may stop short; `needs` follow its inputs."""
-        key = (*needs, *[cotangent is None for cotangent in cotangents])
-        if key not in self._backwards:
-            self._backwards[key] = self._trace(cotangents, needs)
-        backward_call, positions = self._backwards[key]
+        self, quickly: Callable[..., Any], ctx: Any, cotangents: Sequence[Any]
+    ) -> tuple[Any, ...]:
+        """One for each of the op's inputs, and None for the argument that follows them.
+
+        `cotangents` follow the op's outputs, and may stop short. `quickly` is tried first.
+        """
+        key = (ctx.needs_input_grad, *map(type, cotangents))
+        backward = self._backwards.get(key)
+        if backward is None:
+            backward = self._backwards[key] = self._trace(cotangents, ctx.needs_input_grad)
+        backward_call, pick_gradients = backward
         tensors = [*ctx.saved_tensors, *cotangents, None]
         if backward_call:
-            op, arguments, options, wanted = backward_call
-            tensors[-1:-1] = call(op, [tensors[i] for i in arguments], options, wanted, None)
-        return [tensors[i] for i in positions]
+            op, pick_inputs, options, wanted = backward_call
+            inputs = pick_inputs(tensors)
+            tensors[-1:-1] = quickly(op, inputs, options, wanted, None) or call_mixed(
+                op, inputs, options, wanted
+            )
+        return pick_gradients(tensors)
 
     def _trace(self, cotangents: Sequence[Any], needs: Sequence[bool]) -> _Backward:
         self.op.check_differentiable(self._options, has_outs=False)
-        saved = len(self.saved)
+        saved = len(self._saved_names)
         calls = []
 
         def positions(names: Names, stand_ins: Arrays) -> list[int]:
             return [stand_ins[name].position if name in stand_ins else _ABSENT for name in names]
 
         def run(op: Op, inputs: Arrays, options: Any, wanted: Names) -> Arrays:
-            calls.append((op, positions(op.inputs, inputs), options, wanted))
+            calls.append((op, picker(positions(op.inputs, inputs)), options, wanted))
             first = saved + len(cotangents)
             return {name: _StandIn(first + op.outputs.index(name)) for name in wanted}
 
@@ -71,14 +81,19 @@ class Rule:
             by_name(self.op.outputs, given),
             [name for name, need in zip(self.op.inputs, needs, strict=False) if need],
         )
-        return _Backward(calls[0] if calls else None, positions(self.op.inputs, found))
+        pick_gradients = picker([*positions(self.op.inputs, found), _ABSENT])
+        return _Backward(calls[0] if calls else None, pick_gradients)
 
 
 _rule = functools.lru_cache(1024)(Rule)
 
 
-def save(ctx: Any, op: Op, options: Any, slots: Sequence[Any]) -> None:
-    """`slots` holds the op's inputs and outputs."""
-    ctx.rule = rule = _rule(op, options, tuple([None if t is None else t.dtype for t in slots]))
-    ctx.save_for_backward(*[slots[i] for i in rule.saved])
+def rule_for(op: Op, options: Any, operands: Arrays) -> Rule:
+    """`operands` are a call's inputs and results, or their specs."""
+    return _rule(op, options, tuple((name, each.dtype) for name, each in operands.items()))
+
+
+def save(ctx: Any, rule: Rule, saved: Sequence[Any]) -> None:
+    ctx.rule = rule
+    ctx.save_for_backward(*saved)
     ctx.set_materialize_grads(False)

@@ -9,14 +9,15 @@ import torch
 from torch.autograd import forward_ad
 
 from normcupy._dtypes import dtype_name
-from normcupy._frameworks.torch import ADAPTER, storage
-from normcupy._frameworks.torch.gradients import save
+from normcupy._frameworks.torch import eager, storage
+from normcupy._frameworks.torch.gradients import rule_for, save
 from normcupy._layout import Result, Spec
 from normcupy._ops import OPS
 from normcupy._ops.base import Arrays, Names, Op, by_name
 from normcupy._ops.overlap import OverlapCheck
 
 _LIBRARY = torch.library.Library("normcupy", "DEF")
+_run = storage.Runner().run
 _for_transforms: dict[Op, Any] = {}
 
 
@@ -35,7 +36,8 @@ def _described(op: Op, arguments: Sequence[Any]) -> dict[str, Result]:
 
 
 def _compute(op: Op, *arguments: Any) -> list[torch.Tensor]:
-    results = storage.run(op, arguments[:-1], *op.decode(arguments[-1]), None)
+    results = _run(op, arguments[:-1], *op.decode(arguments[-1]), None)
+    assert results, "the dispatcher passes only tensors that have memory"
     return [result for result in results if result is not None]
 
 
@@ -64,12 +66,14 @@ def _register(op: Op) -> None:
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
         ctx.result_names = tuple(_described(op, inputs))
         results = by_name(ctx.result_names, output)
-        save(ctx, op, op.decode(inputs[-1])[0], (*inputs[:-1], *map(results.get, op.outputs)))
+        operands = by_name(op.inputs, inputs) | results
+        rule = rule_for(op, op.decode(inputs[-1])[0], operands)
+        save(ctx, rule, [operands[name] for name in rule.saved])
         ctx.mark_non_differentiable(*[results[name] for name in op.statistics if name in results])
 
     def backward(ctx: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
         by_output = list(map(by_name(ctx.result_names, cotangents).get, op.outputs))
-        return *ctx.rule.gradients(ADAPTER.call, ctx, by_output, ctx.needs_input_grad), None
+        return ctx.rule.gradients(eager.run, ctx, by_output)
 
     optional = "".join(f"Tensor? {name}, " for name in op.inputs[1:])
     _LIBRARY.define(

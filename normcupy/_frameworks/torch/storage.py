@@ -1,9 +1,7 @@
 """Runs ops on torch tensors that have memory of their own, with no regard to autograd."""
 
-import functools
-from collections.abc import Callable, Sequence
-from math import gcd
-from operator import itemgetter
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,23 +11,24 @@ from torch.utils.dlpack import from_dlpack
 from normcupy._cuda import driver
 from normcupy._dtypes import NUMPY_DTYPES, dtype_name
 from normcupy._frameworks import dlpack, numpy
-from normcupy._frameworks.base import Outs, mixed_devices
-from normcupy._frameworks.gpu import BoundedCache, GpuRunner, in_place
-from normcupy._layout import VECTOR_BYTES, Result, Spec, alignment_of
-from normcupy._ops.base import OUT_ARGUMENTS, Names, Op, by_name
+from normcupy._frameworks.base import mixed_devices
+from normcupy._frameworks.gpu import GpuRunner
+from normcupy._layout import Result, Spec, alignment_of
+from normcupy._ops.base import OUT_ARGUMENTS, Arrays, Op, Specs
+from normcupy._straight_line import StraightLine, listed
 
-_grad_enabled = torch.is_grad_enabled
-_data_ptr = torch.Tensor.data_ptr
-_Guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
-_LAYOUTS_GUARDED = 6
 PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
-def is_plain(tensor: Any) -> bool:
+def _has_memory(tensor: torch.Tensor) -> bool:
     """Whether its values are simply what its memory holds."""
-    return type(tensor) in PLAIN and not (
-        tensor.is_neg() or tensor._is_zerotensor() or tensor.is_meta
+    return torch._C._has_storage(tensor) and not (
+        tensor.is_neg() or tensor._is_zerotensor() or tensor.is_meta or tensor.is_nested
     )
+
+
+def is_plain(tensor: Any) -> bool:
+    return type(tensor) in PLAIN and _has_memory(tensor)
 
 
 def spec_of(name: str, tensor: torch.Tensor) -> Spec:
@@ -71,67 +70,50 @@ def _empty_on(ordinal: int) -> Callable[..., torch.Tensor]:
     )
 
 
-class _Runner(GpuRunner):
+def _traits(tensor: Any) -> Any:
+    if not (isinstance(tensor, torch.Tensor) and _has_memory(tensor)):
+        return None
+    return type(tensor), spec_of("", tensor), tensor.device, tensor.requires_grad
+
+
+def _matcher(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """Tests that others have these tensors' traits. torch's guards do so ten times as fast."""
+    guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+    if guards:
+        return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    expected = [*map(_traits, tensors)]
+    return lambda *others: [*map(_traits, others)] == expected
+
+
+class Runner(GpuRunner):
     address = staticmethod(torch.Tensor.data_ptr)
     stream = staticmethod(getattr(torch._C, "_cuda_getCurrentRawStream", None))  # type: ignore[arg-type]
 
-    @staticmethod
-    def describe(arrays: Sequence[Any], key: list[Any], addresses: list[int]) -> bool:
-        for tensor in arrays:
-            if tensor is None:
-                key.append(None)
-            elif is_plain(tensor) and not (tensor.requires_grad and _grad_enabled()):
-                try:
-                    # The address that DLPack would give, for a tenth of what asking it costs.
-                    addresses.append(address := tensor.data_ptr())
-                    key += (
-                        tensor.shape,
-                        tensor.stride(),
-                        tensor.dtype,
-                        tensor.get_device(),
-                        address & 15,
-                    )
-                except RuntimeError:  # it has no memory of its own
-                    return False
-            else:
-                return False
-        return True
+    def write_tests(self, code: StraightLine, arrays: Arrays) -> None:
+        code.require(f"{code.bind('matches', _matcher(*arrays.values()))}{listed(arrays)}")
+        dlpack.write_addresses(code, torch.Tensor, arrays)
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._recent = BoundedCache()
+    def write_work(
+        self,
+        code: StraightLine,
+        op: Op,
+        specs: Specs,
+        fresh: Mapping[str, Result],
+        options: Any,
+        device: str,
+    ) -> None:
+        if device.startswith("cuda"):
+            return super().write_work(code, op, specs, fresh, options, device)
+        if device != "cpu":
+            raise ValueError(f"x is on {device}; use the CPU or a CUDA GPU")
 
-    def run(
-        self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
-    ) -> list[Any] | None:
-        """Tries recent calls of this shape first: torch's guards check all the tensors at once,
-        for an eighth of what describing them costs."""
-        aliased = len(outs) if outs and in_place(arrays, outs) else 0
-        tensors = (*arrays, *outs) if outs and not aliased else arrays
-        key = (op, options, wanted, aliased, _grad_enabled(), arrays[0].shape, *map(type, tensors))
-        recent = self._recent.get(key, ())
-        for pick, matches, prepared in recent:
-            present = pick(tensors)
-            if matches(*present):
-                addresses = [*map(_data_ptr, present)]
-                if gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES:
-                    return prepared(addresses + addresses[:aliased] if aliased else addresses, outs)
+        def fill(*tensors: torch.Tensor) -> None:
+            views = {name: view(name, t) for name, t in zip(specs, tensors, strict=True)}
+            numpy.fill(op, views, fresh, options)
 
-        addresses = []
-        prepared = self.find(op, arrays, options, wanted, outs, addresses)
-        if prepared is None:
-            return None
-        positions = [i for i, tensor in enumerate(tensors) if tensor is not None]
-        if (
-            _Guards
-            and gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES
-            and len(recent) < _LAYOUTS_GUARDED
-        ):
-            pick = itemgetter(*positions) if len(positions) > 1 else itemgetter(slice(1))
-            guards = _Guards(*pick(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            if guards.check(*pick(tensors)):  # they refuse a tensor that is passed twice
-                self._recent.add(key, (*recent, (pick, guards.check, prepared)))
-        return prepared(addresses, outs)
+        for name, result in fresh.items():
+            code.add(f"{name} = {code.bind(f'allocate_{name}', partial(empty, result, device))}()")
+        code.add(f"{code.bind('fill', fill)}{listed(specs)}")
 
     def spec(self, name: str, array: Any) -> Spec:
         return placed_spec(name, array)
@@ -141,29 +123,7 @@ class _Runner(GpuRunner):
 
     def allocator(self, result: Result, ordinal: int) -> Callable[[], Any]:
         dtype = getattr(torch, result.dtype)
-        return functools.partial(_empty_on(ordinal), result.shape, result.spec().strides, dtype)
-
-
-run_on_gpu = _Runner().run
-
-
-def _run_on_host(
-    op: Op, tensors: Sequence[Any], options: Any, wanted: Names, outs: Outs
-) -> list[Any]:
-    given = by_name(op.slots, (*tensors, *(outs or ())))
-    check_devices(given)
-    if given["x"].device.type != "cpu":
-        raise ValueError(f"x is on {given['x'].device}; use the CPU or a CUDA GPU")
-    return numpy.run(op, given, options, wanted, functools.partial(empty, device="cpu"), view)
-
-
-def run(op: Op, tensors: Sequence[Any], options: Any, wanted: Names, outs: Outs) -> list[Any]:
-    if not tensors[0].is_cuda:
-        return _run_on_host(op, tensors, options, wanted, outs)
-    results = run_on_gpu(op, tensors, options, wanted, outs)
-    if results is None:
-        raise TypeError("an argument is a sparse or nested tensor; pass a dense one")
-    return results
+        return partial(_empty_on(ordinal), result.shape, result.spec().strides, dtype)
 
 
 def from_view(name: str, array: Any) -> torch.Tensor:
