@@ -29,6 +29,11 @@ def test_every_kind_of_scale(backend, name, fp8):
     check_fp8(backend, name, inputs(name, (2, 5, 768 if name == "swiglu" else 384), BF16), fp8)
 
 
+@pytest.mark.parametrize(("width", "block"), [(128, 128), (384, 128), (40, 20)])
+def test_blocks_of_narrow_rows(backend, width, block):
+    check_fp8(backend, "rms_norm", inputs("rms_norm", (19, width), BF16), {"block": block})
+
+
 @pytest.mark.parametrize("width", [111, 14_336, 40_000, 300_000])
 @pytest.mark.parametrize("name", ["add_layer_norm", "geglu"])
 def test_a_scale_for_each_row_at_any_width(any_card, name, width):

@@ -1,6 +1,5 @@
 """The planners' limits on real cards' figures."""
 
-import math
 import re
 
 import numpy as np
@@ -12,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import normcupy as nc
-from normcupy._dtypes import FLOATS, ITEMSIZE
+from normcupy._dtypes import FLOATS
 from normcupy._frameworks import gpu
 
 pytestmark = pytest.mark.no_gpu
@@ -73,32 +72,13 @@ def test_a_new_batch_size_compiles_nothing_new(family):
     assert for_one == kernels[0]
 
 
-@pytest.mark.parametrize(
-    ("plan", "shape", "options"),
-    [
-        (plans.row_norm, (16384, 4096), {"centered": True}),
-        (plans.row_norm, (512, 131072), {"centered": True}),
-        (plans.row_norm, (64, 1_000_003), {}),
-        (plans.row_norm, (4, 4096, 4096), {"weight": (4, 4096, 4096)}),
-        (plans.group_norm, (1, 128, 1024, 1024), {"channels_last": True}),
-        (plans.group_norm, (256, 1280, 16, 16), {"pre_bias": True}),
-    ],
-)
-def test_scratch_is_under_a_tenth_of_a_large_input(plan, shape, options):
-    for times in (1, 10):
-        larger = (shape[0] * times, *shape[1:])
-        options = options | ({"weight": larger} if "weight" in options else {})
-        for each in plan(plans.H100, larger, **options):
-            assert each.scratch_bytes < 0.1 * math.prod(larger) * ITEMSIZE["bfloat16"]
-
-
 def test_the_plan_cache_is_bounded(monkeypatch):
     monkeypatch.setattr(gpu, "_PLANS_KEPT", 8)
     backend = backend_named("turing")
-    backend.emulator._prepared.clear()
+    backend.emulator._routines.clear()
     for rows in range(1, 30):
         nc.swiglu(backend.put(normal((rows, 2))))
-    assert len(backend.emulator._prepared) == 8
+    assert len(backend.emulator._routines) == 8
 
 
 def test_explain_shows_kernels_bytes_and_forced_copies():

@@ -13,6 +13,7 @@ from normcupy._cuda.plan import Fill, Plan
 from normcupy._dtypes import FLOATS, NUMPY_DTYPES, arithmetic_dtype
 from normcupy._layout import Result, Shape, Spec
 from normcupy.kernels._builder import Builder
+from normcupy.kernels._pieces import plan_within_scratch
 from normcupy.kernels._view import View
 
 Names = tuple[str, ...]
@@ -57,7 +58,7 @@ class Op(ABC):
 
     @abstractmethod
     def axis_order(self, ndim: int, options: Any) -> Shape:
-        """x's axes in the order in which the back ends take them."""
+        """x's axes in the order in which the back ends take them, independent ones first."""
 
     @abstractmethod
     def independent_axes(self, ndim: int, options: Any) -> Shape:
@@ -142,9 +143,13 @@ class Op(ABC):
             return self._plan_empty(specs, options)
         views = {name: View.of(name, i, spec) for i, (name, spec) in enumerate(specs.items())}
         real = arithmetic_dtype(*(spec.dtype for spec in specs.values()))
-        builder = Builder(device, len(specs), real)
-        self.planner(builder, self._arranged(views, options), options)
-        return builder.finish()
+        return plan_within_scratch(
+            lambda: Builder(device, len(specs), real),
+            lambda builder, piece: self.planner(builder, piece, options),
+            self._arranged(views, options),
+            len(self.independent_axes(specs["x"].ndim, options)),
+            self.sums,
+        )
 
     def _plan_empty(self, specs: Specs, options: Any) -> Plan:
         inputs = {name: spec for name, spec in specs.items() if name in self.inputs}

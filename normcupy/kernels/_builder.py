@@ -1,8 +1,9 @@
 """Collects a plan: scratch memory, copies, and launches with their arguments packed."""
 
+import contextlib
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -44,19 +45,20 @@ class Builder:
         self.device = device
         self.real = real
         self._scratch_buffer = arrays
-        self._scratch_bytes = 0
+        self._scratch_bytes = self._scratch_end = 0
         self._launches: list[Launch] = []
         self._copies_out: list[tuple[View, View]] = []
         self._copied: list[str] = []
 
     def scratch(self, name: str, shape: Shape, dtype: str, order: Shape | None = None) -> View:
-        offset = ceil_div(self._scratch_bytes, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        self._scratch_bytes = offset + math.prod(shape) * ITEMSIZE[dtype]
+        offset = ceil_div(self._scratch_end, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        self._scratch_end = offset + math.prod(shape) * ITEMSIZE[dtype]
+        self._scratch_bytes = max(self._scratch_bytes, self._scratch_end)
         strides = dense_strides(shape, order)
         return View(name, self._scratch_buffer, VECTOR_BYTES, dtype, shape, strides, offset)
 
     def staged(self, view: View, *, is_result: bool, order: Shape | None = None) -> View:
-        """A dense stand-in for an operand: copied in now, or copied out when the plan ends."""
+        """A dense stand-in for an operand: copied in now, or copied out when the piece ends."""
         stand_in = self.scratch(view.name, view.shape, view.dtype, order)
         self._copied.append(view.name)
         if is_result:
@@ -139,7 +141,16 @@ class Builder:
             Launch(kernel, blocks, threads, cluster, cooperative, shared_bytes, arguments, summary)
         )
 
-    def finish(self) -> Plan:
+    @contextlib.contextmanager
+    def piece(self) -> Iterator[None]:
+        """At its end, staged results are copied out and its scratch is free for the next."""
+        start = self._scratch_end
+        yield
         for stand_in, result in self._copies_out:
             self.copy(stand_in, replace(result, dtype=stand_in.dtype))
-        return Plan(tuple(self._launches), (), self._scratch_bytes, tuple(self._copied))
+        self._copies_out.clear()
+        self._scratch_end = start
+
+    def finish(self) -> Plan:
+        copied = tuple(dict.fromkeys(self._copied))
+        return Plan(tuple(self._launches), (), self._scratch_bytes, copied)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from normcupy._cuda.device import Device
+from normcupy._cuda.device import PORTABLE_CLUSTER, Device
 from normcupy.kernels._view import ceil_div, ceil_power_of_two, floor_power_of_two
 
 _MOST_SLAB_GROUPS = 32  # one warp collects their totals
@@ -16,7 +16,10 @@ _LONGEST_INTERLEAVED = 2**31  # a tile's span is counted in 32 bits
 # Tiles in a cluster are best at about 32 KB, so that blocks in different phases share a
 # multiprocessor. Channels-last threads have more to reduce, and want twice that.
 _CLUSTER_TILE_BYTES, _LARGEST_CLUSTER_TILE = 32 << 10, 64 << 10
-_PORTABLE_CLUSTER = 8
+_CLUSTER_THREADS = 256
+_MOST_COLUMN_THREADS = 384  # a block may grow to this, sooner than share a group's channels out
+_TABLE_BYTES = 2048  # for one number of each thread, so that a block's table of sums fits
+_RESIDENT_THREADS = 1024  # every card holds this many, at 64 registers each; half in float64
 _RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 
 
@@ -110,7 +113,7 @@ def _channels_last(image: Image, threads: int, row_bytes: int) -> Tiling:
     group_channels = image.group_channels
     # The backward pass keeps seven numbers for each of a thread's channels.
     vec = min(image.vec, 4 if image.channel_sums else 8)
-    threads = min(threads, 2048 // image.real_bytes)  # so that the block's table fits
+    threads = min(threads, _TABLE_BYTES // image.real_bytes)
     # Only a slab of one group may be wider than a tile.
     while vec > 1 and math.lcm(vec, group_channels) > max(
         min(_MOST_TILE_CHANNELS, threads * vec), group_channels
@@ -144,7 +147,8 @@ def _channels_first(image: Image, threads: int) -> Tiling:
     fewest_lanes = min(8, ceil_power_of_two(packs))
     most_threads = threads * 3 // 2
     columns = ceil_div(
-        group_channels, ceil_div(group_channels * fewest_lanes, max(most_threads, 384))
+        group_channels,
+        ceil_div(group_channels * fewest_lanes, max(most_threads, _MOST_COLUMN_THREADS)),
     )
     useful_lanes = ceil_power_of_two(ceil_div(packs, _FEWEST_STEPS))
     lanes = max(min(floor_power_of_two(most_threads // columns), useful_lanes), fewest_lanes)
@@ -175,23 +179,28 @@ def _in_cluster(image: Image, device: Device, tiling: Tiling, most_blocks: int) 
         return None
     depth = ceil_power_of_two(tiling.steps)
     resident = (
-        1024 // max(tiling.threads, 256) if image.real_bytes == 4 and not image.channel_sums else 2
+        _RESIDENT_THREADS // max(tiling.threads, _CLUSTER_THREADS)
+        if image.real_bytes == 4 and not image.channel_sums
+        else 2
     )
     return replace(tiling, depth=depth, in_flight=depth, resident=resident)
 
 
 def _clustered(image: Image, device: Device) -> Tiling | None:
     if not image.channels_last:
-        return _in_cluster(image, device, _channels_first(image, 256), _PORTABLE_CLUSTER)
+        return _in_cluster(
+            image, device, _channels_first(image, _CLUSTER_THREADS), PORTABLE_CLUSTER
+        )
     # Reading half lines costs less than an exchange, but only where it spares most of one.
-    narrow = _channels_last(image, 512 if image.channel_sums else 256, _LINE_BYTES // 2)
-    wide = _channels_last(image, 256, _LINE_BYTES)
+    narrow_threads = 2 * _CLUSTER_THREADS if image.channel_sums else _CLUSTER_THREADS
+    narrow = _channels_last(image, narrow_threads, _LINE_BYTES // 2)
+    if in_a_pair := _in_cluster(image, device, narrow, 2):
+        return in_a_pair
+    wide = _channels_last(image, _CLUSTER_THREADS, _LINE_BYTES)
     whole_lines = wide.slab_groups == image.groups or (
         wide.slab_groups * image.group_channels * image.itemsize % _LINE_BYTES == 0
     )
-    return _in_cluster(image, device, narrow, 2) or (
-        _in_cluster(image, device, wide, device.largest_cluster) if whole_lines else None
-    )
+    return _in_cluster(image, device, wide, device.largest_cluster) if whole_lines else None
 
 
 def _grid_wide(image: Image, device: Device, style: _Style) -> Tiling:
@@ -200,7 +209,7 @@ def _grid_wide(image: Image, device: Device, style: _Style) -> Tiling:
     else:
         tiling = _channels_first(image, style.threads)
     tiling = replace(tiling, grid_wide=True)
-    most_threads = 4096 // image.real_bytes  # every card holds 1024, at 64 registers each
+    most_threads = _RESIDENT_THREADS * 4 // image.real_bytes
     for resident in range(max(min(style.resident, most_threads // tiling.threads), 1), 0, -1):
         share = (device.shared_bytes + _RESERVED_SHARED_BYTES) // resident - _RESERVED_SHARED_BYTES
         depth = min((share - tiling.static_bytes(image)) // tiling.step_bytes(image), _DEEPEST_RING)
@@ -228,10 +237,12 @@ def _grid_wide(image: Image, device: Device, style: _Style) -> Tiling:
 def tile_image(image: Image, device: Device) -> Tiling:
     """In clusters where one holds a slab, else over the whole grid. The constants that a kernel is
     compiled for do not depend on the number of samples."""
+    if clustered := _clustered(image, device):
+        return clustered
     backward = image.channel_sums > 0
     style = _STYLES[image.channels_last, backward]
     if image.channels_last and not backward:
         alone = _grid_wide(image._replace(samples=1), device, style)
         if alone.steps > style.overflow * alone.depth:
             style = _STREAMING
-    return _clustered(image, device) or _grid_wide(image, device, style)
+    return _grid_wide(image, device, style)

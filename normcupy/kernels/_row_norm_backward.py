@@ -107,6 +107,10 @@ def _pace(builder: Builder, views: dict[str, View], tiling: Tiling) -> _Pace:
     return _Pace(resident, lookahead, 2 if thirsty else 1)
 
 
+def _is_large(builder: Builder, x: View) -> bool:
+    return x.size * x.itemsize > builder.device.l2_bytes
+
+
 def _splits(
     builder: Builder, views: dict[str, View], tiling: Tiling, blocks: int, segments: int
 ) -> int:
@@ -115,7 +119,7 @@ def _splits(
     turns = ceil_div(segment_rows, tiling.rows)
     splits = max(blocks // (tiling.parts * segments), 1)
     partial_bytes = ITEMSIZE[builder.real] * sum(name in views for name in ("dweight", "dbias"))
-    if partial_bytes and x.size * x.itemsize > builder.device.l2_bytes:
+    if partial_bytes and _is_large(builder, x):
         splits = min(
             splits, max(int(_SCRATCH_SHARE * segment_rows * x.itemsize / partial_bytes), 1)
         )
@@ -138,10 +142,12 @@ def plan_backward(builder: Builder, views: dict[str, View], options: RowNormOpti
         multiprocessors = multiprocessors * 7 // 8
     splits = _splits(builder, views, tiling, multiprocessors * pace.resident, segments)
 
+    # Elsewhere a lone block still writes partial sums, so that few rows compile no new kernel.
+    spares_partials = splits == 1 and bool(segment_axes or _is_large(builder, views["x"]))
     sums = []
     for name in ("dweight", "dbias"):
         gradient = views.get(name)
-        if not gradient or (segment_axes and splits == 1 and gradient.shape[:-1] == segment_shape):
+        if not gradient or (spares_partials and gradient.shape[:-1] == segment_shape):
             continue  # one block has each whole sum, so it writes the gradient itself
         partials = builder.scratch(name, (*segment_shape, splits, width), builder.real)
         without_splits = [*range(len(leading)), len(leading) + 1]

@@ -1,6 +1,7 @@
 """Plans the row norms' forward pass."""
 
 import math
+from dataclasses import replace
 
 from normcupy._dtypes import narrower
 from normcupy._options import GatedOptions, RowNormOptions
@@ -36,7 +37,12 @@ def plan_forward(builder: Builder, views: dict[str, View], options: RowNormOptio
     costly = bool(options.fp8) or not options.is_trailing(views["x"].ndim)
     views = flatten_rows(builder, views, views["x"].ndim - len(options.axis), _RESULTS)
     x = views["x"]
-    tiling = with_rows(tile_forward(builder, x, x.shape[-1], costly=costly), x, _THREADS)
+    tiling = tile_forward(builder, x, x.shape[-1], costly=costly)
+    block_lanes = (options.fp8_block or 0) // tiling.vec
+    if tiling.threads < block_lanes <= WARP and WARP % block_lanes == 0:
+        vectors = ceil_div(tiling.width, block_lanes * tiling.vec)
+        tiling = replace(tiling, threads=block_lanes, vectors=vectors)
+    tiling = with_rows(tiling, x, _THREADS)
 
     y_dtype = options.dtype or x.dtype
     finds_scale = "scale" not in views and options.fp8_scale is None

@@ -57,11 +57,13 @@ class View:
         _, *last = index
         if None in last or not last:
             return self.restrided(self.shape + (1,) * len(last), self.strides + (0,) * len(last))
-        kept = range(self.shape[-1])[last[0]]
-        moved = replace(self, offset=self.offset + kept.start * self.strides[-1] * self.itemsize)
-        return moved.restrided(
-            (*self.shape[:-1], len(kept)), (*self.strides[:-1], self.strides[-1] * kept.step)
-        )
+        return self.cut(self.ndim - 1, last[0])
+
+    def cut(self, axis: int, part: slice) -> "View":
+        shape, strides, kept = list(self.shape), list(self.strides), range(self.shape[axis])[part]
+        moved = replace(self, offset=self.offset + kept.start * strides[axis] * self.itemsize)
+        shape[axis], strides[axis] = len(kept), strides[axis] * kept.step
+        return moved.restrided(shape, strides)
 
     def flattened_from(self, axis: int) -> "View | None":
         """With the axes from `axis` on as one, if the strides allow it."""
