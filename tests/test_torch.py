@@ -4,6 +4,7 @@ import itertools
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import oracle
 import pytest
@@ -17,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import normcupy as nc
 import normcupy.torch as nct
+from normcupy._frameworks.torch import storage
 
 EACH_OP = pytest.mark.parametrize("name", CASES)
 
@@ -246,11 +248,17 @@ def test_autograd_notices_a_write_through_out(device):
         product.sum().backward()
 
 
-@pytest.mark.parametrize("guards", [True, False])
-def test_a_repeat_call_notices_every_change(device, monkeypatch, guards):
-    if not guards:
-        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
-    buffer, eps = torch.randn(3, 65, device=device), 1e-3 + guards  # an eps with no routines yet
+@pytest.fixture(params=["guards", "no guards"])
+def eps(request, monkeypatch):
+    """With torch's guards and without. Each has its own eps, and so its own routines."""
+    if request.param == "guards":
+        return 1e-3
+    monkeypatch.setattr(storage, "guards_type", lambda: None)
+    return 2e-3
+
+
+def test_a_repeat_call_notices_every_change(device, eps):
+    buffer = torch.randn(3, 65, device=device)
     x, weight, bias = (row[:64].clone().view(8, 8) for row in buffer)
     variants = [
         (x, weight),
@@ -275,13 +283,43 @@ def test_a_repeat_call_notices_every_change(device, monkeypatch, guards):
         assert y.requires_grad == expected.requires_grad
 
 
-def test_a_repeat_call_is_still_seen_by_tracers_and_forward_mode(device):
+def test_a_repeat_call_is_still_seen_by_tracers_and_transforms(device, eps):
+    def norm(x):
+        return nc.layer_norm(x, eps=eps)
+
+    def pull_back(dy):
+        return torch.autograd.grad(y, leaf, dy, retain_graph=True)[0]
+
     x, other = torch.randn(2, 3, 8, device=device)
-    expected = nc.layer_norm(other)
-    for trace in (lambda f: make_fx(f)(x), lambda f: torch.jit.trace(f, x)):
-        assert torch.equal(trace(lambda x: nc.layer_norm(x))(other), expected)
+    y = norm(leaf := x.clone().requires_grad_())
+    expected, expected_gradient = norm(other), pull_back(other)
+    assert torch.equal(make_fx(norm)(x)(other), expected)
+    assert torch.equal(torch.jit.trace(norm, x)(other), expected)
+    assert torch.equal(make_fx(pull_back)(x)(other), expected_gradient)
+    assert torch.equal(torch.func.vmap(pull_back)(other[None])[0], expected_gradient)
+    assert torch.equal(torch.func.grad(lambda x: (x * norm(leaf)).sum())(x), y)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        nc.layer_norm(torch.autograd.forward_ad.make_dual(other, x))
+        norm(torch.autograd.forward_ad.make_dual(other, x))
+
+
+def test_a_repeat_backward_pass_notices_every_change(device, eps):
+    x, residual, dy, dtotal = torch.randn(4, 8, 8, device=device)
+    leaves = [x.clone().requires_grad_(), residual.clone().requires_grad_()]
+    transposing = torch.autograd.graph.saved_tensors_hooks(
+        lambda t: t.T.detach().contiguous(), lambda t: t.T
+    )
+    cotangents = [(dy, None), (dy, dtotal), (None, dtotal), (dy, dy), (dy.T, dy[0].expand(8, 8))]
+    for hooks, pair in itertools.product((nullcontext(), transposing), cotangents * 2):
+        with hooks:
+            ours = nc.add_rms_norm(*leaves, eps=eps)
+        total = sum(leaf.double().cpu() for leaf in leaves)
+        expected = oracle.row_norm(total, centered=False, eps=eps)[0], total
+        found = []
+        for results in (ours, expected):
+            used = [(r, c.to(r)) for r, c in zip(results, pair, strict=True) if c is not None]
+            found.append(torch.autograd.grad([r for r, _ in used], leaves, [c for _, c in used]))
+        for gradients in zip(*found, strict=True):
+            assert_same(*gradients)
 
 
 def test_threads_that_share_a_routine(device):

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -54,13 +53,6 @@ def run_by(call: Call) -> Run:
         return by_name(op.outputs, call(op, arrays, options, wanted, None))
 
     return run
-
-
-def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
-    """`itemgetter`, but it gives a tuple for fewer than two positions too."""
-    if len(positions) > 1:
-        return itemgetter(*positions)
-    return lambda items: (items[positions[0]],) if positions else ()
 
 
 def strided_spec(name: str, array: Any, address: int) -> Spec:

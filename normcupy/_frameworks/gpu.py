@@ -25,7 +25,7 @@ from normcupy._ops.overlap import OverlapCheck
 from normcupy._straight_line import StraightLine, listed
 
 _PLANS_KEPT = 2048
-_LAYOUTS_KEPT = 32  # for each shape of x; they are tried in turn
+LAYOUTS_KEPT = 32  # for each shape of x; they are tried in turn
 
 # Takes a call's arrays and outs. It gives the op's outputs, or None, with nothing done, if the
 # arrays are not like those that it was written for.
@@ -46,6 +46,20 @@ class BoundedCache(dict[Any, Any]):
 
 def variables(names: Iterable[str], present: Container[str]) -> str:
     return listed(name if name in present else "None" for name in names)
+
+
+def start_routine(op: Op, arrays: Sequence[Any], outs: Outs) -> tuple[StraightLine, Arrays]:
+    """A routine that has named a call's arrays and seen that the same are absent; and the rest."""
+    code, outs = StraightLine("arrays", "outs"), outs or ()
+    given, out_names = by_name(op.slots, (*arrays, *outs)), op.outputs[: len(outs)]
+    code.add(f"{listed(op.inputs)} = arrays")
+    code.require("outs" if outs else "outs is None")
+    if outs:
+        code.add(f"{listed(out_names)} = outs")
+    for name in (*op.inputs, *out_names):
+        if name not in given:
+            code.require(f"{name} is None")
+    return code, given
 
 
 class GpuRunner(ABC):
@@ -98,23 +112,23 @@ class GpuRunner(ABC):
         routine = self.prepare(op, arrays, options, wanted, outs)
         if routine is None:
             return None
-        self._routines.add(key, (routine, *known)[:_LAYOUTS_KEPT])
+        self._routines.add(key, (routine, *known)[:LAYOUTS_KEPT])
         return routine(arrays, outs)
 
     def prepare(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> Routine | None:
         """A subclass returns None for arrays that it does not take."""
-        code, specs = self.write_call(op, arrays, options, wanted, outs)
+        code, given = start_routine(op, arrays, outs)
+        specs = self.write_call(code, op, given, options, wanted)
         code.add(f"return {variables(op.outputs, specs)}")
         return code.function()
 
     def write_call(
-        self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
-    ) -> tuple[StraightLine, Specs]:
-        """Checks a call. Gives its routine but for the return, and the operands that that holds,
-        each in a variable of its name."""
-        given = by_name(op.slots, (*arrays, *(outs or ())))
+        self, code: StraightLine, op: Op, given: Arrays, options: Any, wanted: Names
+    ) -> Specs:
+        """Checks a call and writes it. Gives all its operands, each in a variable of its name, as
+        the `given` ones must be already."""
         device = self.device_name(given["x"])
         for name, array in given.items():
             if self.device_name(array) != device:
@@ -122,16 +136,14 @@ class GpuRunner(ABC):
         specs = {name: self.spec(name, array) for name, array in given.items()}
         fresh = op.fresh_results(specs, options, wanted)
 
-        code = StraightLine("arrays", "outs")
-        self._write_recognition(code, op, given, specs, len(outs or ()))
-        if outs:
-            written = {id(out) for out in outs}
+        self._write_recognition(code, given, specs)
+        if written := {id(given[name]) for name in op.outputs if name in given}:
             replaced = [n for n in op.overwritable if n in given and id(given[n]) in written]
             check = code.bind("check_overlap", OverlapCheck(op, specs, replaced).check)
             code.add(f"{check}({listed(f'{name}_at' for name in given)})")
         specs |= {name: result.spec() for name, result in fresh.items()}
         self.write_work(code, op, specs, fresh, options, device)
-        return code, specs
+        return specs
 
     def write_work(
         self,
@@ -155,20 +167,12 @@ class GpuRunner(ABC):
         buffers = [*(f"{name}_at" for name in specs), "scratch_at" if plan.scratch_bytes else "0"]
         self.write_launches(code, plan, buffers, ordinal, options.dependent_launch)
 
-    def _write_recognition(
-        self, code: StraightLine, op: Op, given: Arrays, specs: Specs, outs: int
-    ) -> None:
-        """Names the arrays, and tests all that was read of them to check and plan the call."""
-        code.require("outs" if outs else "not outs")
-        code.add(f"{listed(op.inputs)} = arrays")
-        if outs:
-            code.add(f"{listed(op.outputs[:outs])} = outs")
-
+    def _write_recognition(self, code: StraightLine, given: Arrays, specs: Specs) -> None:
+        """Tests all that was read of the arrays to check and plan the call."""
         first_name = {id(array): name for name, array in reversed(list(given.items()))}
         twins = {name: first_name[id(a)] for name, a in given.items() if first_name[id(a)] != name}
-        for name in op.slots[: len(op.inputs) + outs]:
-            if name not in given or name in twins:
-                code.require(f"{name} is {twins.get(name)}")
+        for name, twin in twins.items():
+            code.require(f"{name} is {twin}")
         distinct = {name: array for name, array in given.items() if name not in twins}
         self.write_tests(code, distinct)
         for name in distinct:

@@ -4,50 +4,68 @@ That costs a fraction of what a registered operator does.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
 
 from normcupy._frameworks.base import Outs
-from normcupy._frameworks.gpu import Routine, variables
+from normcupy._frameworks.gpu import LAYOUTS_KEPT, Routine, start_routine, variables
 from normcupy._frameworks.torch import storage
-from normcupy._frameworks.torch.gradients import rule_for, save
+from normcupy._frameworks.torch.gradients import Rule, rule_for
 from normcupy._ops.base import Arrays, Names, Op, by_name
 from normcupy._straight_line import StraightLine, listed
 
-_transforms_active = torch._C._are_functorch_transforms_active
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_jit_tracing = torch._C._is_tracing
 
-
-def _watched() -> Any:
+def _watched() -> bool:
     """Whether torch must see each op."""
-    return (
-        _transforms_active()
-        or _dispatch_modes()
-        or _jit_tracing()
+    return bool(
+        torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
         or forward_ad._current_level >= 0
     )
+
+
+def _goes_unseen(tensors: Iterable[Any]) -> bool:
+    return not _watched() and all(map(storage.is_plain, tensors))
 
 
 def records_gradient(tensors: Iterable[Any]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
+class _Variable(NamedTuple):
+    """Stands in for a tensor while an op's rule is written out."""
+
+    name: str
+    dtype: Any = None
+
+
 class _Eager(torch.autograd.Function):
-    """Adopts results that are already made. Its arguments are an op's inputs, and then (the rule,
-    what that saves, the results that have a gradient)."""
+    """Adopts results that are already made. Its arguments are an op's inputs, and then ((the rule,
+    its routines so far), what that saves, the results that have a gradient)."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Any, ...]:
-        rule, saved, results = arguments[-1]
-        save(ctx, rule, saved)
+        ctx.way_back, saved, results = arguments[-1]
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        return ctx.rule.gradients(run, ctx, cotangents)
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        (rule, routines), saved = ctx.way_back, ctx.saved_tensors
+        for routine in routines:
+            if gradients := routine(saved, cotangents):
+                return gradients
+        named = by_name(rule.op.outputs, cotangents)
+        tensors = (*saved, *named.values())
+        if not _goes_unseen(tensors) or records_gradient(tensors):
+            return rule.gradients(saved, named, ctx.needs_input_grad)
+        routine = _RUNNER.prepare_backward(rule, saved, cotangents, ctx.needs_input_grad)
+        routines[:] = (routine, *routines)[:LAYOUTS_KEPT]
+        return routine(saved, cotangents)
 
 
 # Function.apply adds only what torch.func needs, and that goes another way.
@@ -58,7 +76,13 @@ _Eager._backward_cls.apply = _Eager.backward  # type: ignore[attr-defined]
 
 class _Runner(storage.Runner):
     def write_tests(self, code: StraightLine, arrays: Arrays) -> None:
-        code.require(f"not {code.bind('watched', _watched)}()")
+        if storage.guards_type():  # they notice transforms and the tracer, by the dispatch keys
+            modes = code.bind("dispatch_modes", torch._C._len_torch_dispatch_stack)
+            code.require(
+                f"not {modes}() and {code.bind('forward_ad', forward_ad)}._current_level < 0"
+            )
+        else:
+            code.require(f"not {code.bind('watched', _watched)}()")
         if any(tensor.requires_grad for tensor in arrays.values()):
             enabled = code.bind("grad_enabled", torch.is_grad_enabled)
             code.require(f"{enabled}() is {torch.is_grad_enabled()}")
@@ -67,29 +91,59 @@ class _Runner(storage.Runner):
     def prepare(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> Routine | None:
-        tensors = by_name(op.slots, (*arrays, *(outs or ()))).values()
-        if _watched() or not all(map(storage.is_plain, tensors)):
+        code, given = start_routine(op, arrays, outs)
+        if not _goes_unseen(given.values()):
             return None
-        if records_gradient(tensors):
+        if records_gradient(given.values()):
             op.check_differentiable(options, outs is not None)
-            return None if wanted else self._prepare_recorded(op, arrays, options)
-        code, specs = self.write_call(op, arrays, options, wanted, outs)
+            return None if wanted else self._prepare_recorded(code, op, given, options)
+        specs = self.write_call(code, op, given, options, wanted)
         if outs:
             bump = code.bind("bump_versions", torch._C._increment_version)
             code.add(f"{bump}({listed(by_name(op.outputs, outs))})")
         code.add(f"return {variables(op.outputs, specs)}")
         return code.function()
 
-    def _prepare_recorded(self, op: Op, arrays: Sequence[Any], options: Any) -> Routine:
+    def _prepare_recorded(self, code: StraightLine, op: Op, given: Arrays, options: Any) -> Routine:
         """Its outputs stop at the last that has a gradient."""
-        code, specs = self.write_call(op, arrays, options, op.statistics, None)
-        rule = rule_for(op, options, specs)
+        specs = self.write_call(code, op, given, options, op.statistics)
+        rule, saved = rule_for(op, options, {n: _Variable(n, s.dtype) for n, s in specs.items()})
         last = max(op.outputs.index(n) for n in op.outputs if n in specs and n not in op.statistics)
-        results = variables(op.outputs[: last + 1], specs)
-        note = f"({code.bind('rule', rule)}, {listed(rule.saved)}, {results})"
-        code.add(f"return {code.bind('record', _record)}({', '.join(op.inputs)}, {note})")
+        way_back, results = (
+            code.bind("way_back", (rule, [])),
+            variables(op.outputs[: last + 1], specs),
+        )
+        note = listed([way_back, listed(each.name for each in saved), results])
+        code.add(f"return {code.bind('record', _record)}{listed([*op.inputs, note])}")
+        return code.function()
+
+    def prepare_backward(
+        self, rule: Rule, saved: Sequence[Any], cotangents: Sequence[Any], needs: Sequence[bool]
+    ) -> Routine:
+        """It takes the saved tensors and the cotangents, and gives what `Rule.gradients` would."""
+        code = StraightLine("saved", "cotangents")
+        outputs = rule.op.outputs[: len(cotangents)]
+        saved_names, cotangent_names = (
+            [f"saved_{n}" for n in rule.saved],
+            [f"by_{n}" for n in outputs],
+        )
+        tensors = by_name((*saved_names, *cotangent_names), (*saved, *cotangents))
+        code.add(f"{listed(saved_names)} = saved; {listed(cotangent_names)} = cotangents")
+        for name in cotangent_names:
+            code.require(f"{name} is {'not None' if name in tensors else 'None'}")
+
+        def write(op: Op, inputs: Arrays, options: Any, wanted: Names) -> Arrays:
+            given = {name: tensors[inputs[name]] for name in op.inputs if name in inputs}
+            for name in given:
+                code.add(f"{name} = {inputs[name]}")
+            self.write_call(code, op, given, options, wanted)
+            return {name: name for name in wanted}
+
+        present = {n: v for n, v in zip(outputs, cotangent_names, strict=True) if v in tensors}
+        code.add(f"return {listed(map(str, rule.gradients(saved_names, present, needs, write)))}")
         return code.function()
 
 
+_RUNNER = _Runner()
 # None, with nothing done, if torch must see the call or a tensor is not plain.
-run = _Runner().run
+run = _RUNNER.run

@@ -9,8 +9,8 @@ import torch
 from torch.autograd import forward_ad
 
 from normcupy._dtypes import dtype_name
-from normcupy._frameworks.torch import eager, storage
-from normcupy._frameworks.torch.gradients import rule_for, save
+from normcupy._frameworks.torch import storage
+from normcupy._frameworks.torch.gradients import rule_for
 from normcupy._layout import Result, Spec
 from normcupy._ops import OPS
 from normcupy._ops.base import Arrays, Names, Op, by_name
@@ -67,13 +67,14 @@ def _register(op: Op) -> None:
         ctx.result_names = tuple(_described(op, inputs))
         results = by_name(ctx.result_names, output)
         operands = by_name(op.inputs, inputs) | results
-        rule = rule_for(op, op.decode(inputs[-1])[0], operands)
-        save(ctx, rule, [operands[name] for name in rule.saved])
+        ctx.rule, saved = rule_for(op, op.decode(inputs[-1])[0], operands)
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[results[name] for name in op.statistics if name in results])
 
     def backward(ctx: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        by_output = list(map(by_name(ctx.result_names, cotangents).get, op.outputs))
-        return ctx.rule.gradients(eager.run, ctx, by_output)
+        by_output = by_name(ctx.result_names, cotangents)
+        return ctx.rule.gradients(ctx.saved_tensors, by_output, ctx.needs_input_grad)
 
     optional = "".join(f"Tensor? {name}, " for name in op.inputs[1:])
     _LIBRARY.define(

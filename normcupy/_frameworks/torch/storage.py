@@ -70,6 +70,11 @@ def _empty_on(ordinal: int) -> Callable[..., torch.Tensor]:
     )
 
 
+def guards_type() -> Any:
+    """It is private to torch, so it may go."""
+    return getattr(torch._C._dynamo.guards, "TensorGuards", None)
+
+
 def _traits(tensor: Any) -> Any:
     if not (isinstance(tensor, torch.Tensor) and _has_memory(tensor)):
         return None
@@ -78,8 +83,7 @@ def _traits(tensor: Any) -> Any:
 
 def _matcher(*tensors: torch.Tensor) -> Callable[..., bool]:
     """Tests that others have these tensors' traits. torch's guards do so ten times as fast."""
-    guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
-    if guards:
+    if guards := guards_type():
         return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     expected = [*map(_traits, tensors)]
     return lambda *others: [*map(_traits, others)] == expected
