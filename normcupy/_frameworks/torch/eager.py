@@ -43,7 +43,7 @@ class _Variable(NamedTuple):
 
 
 class _Eager(torch.autograd.Function):
-    """Adopts results that are already made. Its arguments are an op's inputs, and then ((the rule,
+    """Adopts results that are already made. Its arguments are a call's inputs, and then ((the rule,
     its routines so far), what that saves, the results that have a gradient)."""
 
     @staticmethod
@@ -107,14 +107,15 @@ class _Runner(storage.Runner):
     def _prepare_recorded(self, code: StraightLine, op: Op, given: Arrays, options: Any) -> Routine:
         """Its outputs stop at the last that has a gradient."""
         specs = self.write_call(code, op, given, options, op.statistics)
-        rule, saved = rule_for(op, options, {n: _Variable(n, s.dtype) for n, s in specs.items()})
+        operands = {name: _Variable(name, spec.dtype) for name, spec in specs.items()}
+        rule, saved = rule_for(op, options, tuple(given), operands)
         last = max(op.outputs.index(n) for n in op.outputs if n in specs and n not in op.statistics)
         way_back, results = (
             code.bind("way_back", (rule, [])),
             variables(op.outputs[: last + 1], specs),
         )
         note = listed([way_back, listed(each.name for each in saved), results])
-        code.add(f"return {code.bind('record', _record)}{listed([*op.inputs, note])}")
+        code.add(f"return {code.bind('record', _record)}{listed([*given, note])}")
         return code.function()
 
     def prepare_backward(

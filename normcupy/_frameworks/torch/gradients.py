@@ -13,6 +13,7 @@ _run_op = run_by(call_mixed)
 class Rule(NamedTuple):
     op: Op
     options: Any
+    inputs: Names  # the autograd node's, which has one more argument after them
     saved: Names
 
     def gradients(
@@ -22,18 +23,17 @@ class Rule(NamedTuple):
         needs: Sequence[bool],
         run: Run = _run_op,
     ) -> tuple[Any, ...]:
-        """One for each of the op's inputs, and None for the argument that follows them."""
+        """One for each of the node's arguments."""
         op = self.op
         op.check_differentiable(self.options, has_outs=False)
-        needed = [name for name, need in zip(op.inputs, needs, strict=False) if need]
+        needed = [name for name, need in zip(self.inputs, needs, strict=False) if need]
         found = op.pull_back(run, by_name(self.saved, saved), self.options, cotangents, needed)
-        return (*map(found.get, op.inputs), None)
+        return (*map(found.get, self.inputs), None)
 
 
-def rule_for(op: Op, options: Any, operands: Arrays) -> tuple[Rule, list[Any]]:
-    """The rule for a call with these inputs and results, and those of them that it saves."""
-    inputs, results = (
-        {n: operands[n] for n in names if n in operands} for names in (op.inputs, op.outputs)
-    )
-    kept, kept_options = op.keep(inputs, results, options)
-    return Rule(op, kept_options, tuple(kept)), list(kept.values())
+def rule_for(op: Op, options: Any, inputs: Names, operands: Arrays) -> tuple[Rule, list[Any]]:
+    """The rule for a call with these operands, and those of them that it saves."""
+    given = {name: each for name, each in operands.items() if name in op.inputs}
+    results = {name: each for name, each in operands.items() if name in op.outputs}
+    kept, kept_options = op.keep(given, results, options)
+    return Rule(op, kept_options, inputs, tuple(kept)), list(kept.values())

@@ -67,7 +67,7 @@ def _register(op: Op) -> None:
         ctx.result_names = tuple(_described(op, inputs))
         results = by_name(ctx.result_names, output)
         operands = by_name(op.inputs, inputs) | results
-        ctx.rule, saved = rule_for(op, op.decode(inputs[-1])[0], operands)
+        ctx.rule, saved = rule_for(op, op.decode(inputs[-1])[0], op.inputs, operands)
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[results[name] for name in op.statistics if name in results])
