@@ -10,6 +10,7 @@ from normcupy._cuda.plan import Kernel
 COMPILE_OPTIONS = (
     "--std=c++17",
     "--fmad=false",
+    "--minimal",
     "--device-as-default-execution-space",
     "--diag-suppress=177",
 )

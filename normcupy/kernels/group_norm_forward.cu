@@ -15,7 +15,7 @@ INLINE void run(const Arguments& args, const Tile& tile) {
   // ---- Sum.
   if constexpr (SUMS) {
     Moments runs[RUNS] = {};
-    tile.sweep<false>([&](auto x, auto, i64) {
+    tile.sweep<false, Absent>([&](auto x, auto, char*) {
       constexpr int N = decltype(x)::SIZE;
       real values[N];
 #pragma unroll
@@ -51,8 +51,7 @@ INLINE void run(const Arguments& args, const Tile& tile) {
       tile.at_group<RSTD>(group).set(0, rstd);
     }
   }
-  const Y y = tile.mine<Y>();
-  tile.sweep<true>([&](auto x, auto, i64 position) {
+  tile.sweep<true, Y>([&](auto x, auto, char* y) {
     constexpr int N = decltype(x)::SIZE;
     real values[N];
 #pragma unroll
@@ -61,7 +60,7 @@ INLINE void run(const Arguments& args, const Tile& tile) {
       values[i] =
           activate<ACTIVATION>(mul_add(source(x[i], c) - mean[c / RUN], weight[c], bias[c])).value;
     }
-    Tile::store<N>(y, position, values);
+    Tile::store<Y>(y, values);
   });
 }
 

@@ -1,4 +1,5 @@
 // GroupNorm's reductions: over a tile's threads, and over a slab's tiles.
+// GRID_WIDE kernels are the slowest to compile, and long enough not to miss unrolling here.
 #include "group_tile.cuh"
 
 // Reduces COUNT lists of LENGTH entries at once, a few lanes to each, and calls put(list, total).
@@ -7,16 +8,17 @@ INLINE void reduce_lists(Get get, Put put) {
   constexpr int TEAM =
       lesser(floor_power_of_two(lesser(LENGTH, 32)), floor_power_of_two(BLOCK / COUNT));
   const int member = threadIdx.x % TEAM, place = threadIdx.x % 32 / TEAM;
+#pragma unroll 1
   for (int first = threadIdx.x / 32 * (32 / TEAM); first < COUNT; first += BLOCK / TEAM) {
     const int list = first + place;
     decltype(get(0, 0)) total{};
     if (list < COUNT) {
       total = get(list, member);
-#pragma unroll 8
+#pragma unroll(GRID_WIDE ? 2 : 8)
       for (int entry = TEAM; entry < LENGTH; entry += TEAM)
         total.merge(entry + member < LENGTH ? get(list, entry + member) : decltype(total){});
     }
-    total = reduce_lanes<TEAM>(total);
+    total = reduce_lanes<TEAM, GRID_WIDE>(total);
     if (list < COUNT && member == 0) put(list, total);
   }
 }
@@ -99,8 +101,10 @@ class SlabReduction {
     constexpr int BATCH = 4;
     const u32 parts = u32(args.parts);
     T total{};
+#pragma unroll 1
     for (u32 first = threadIdx.x % 32; first < parts; first += 32 * BATCH) {
       Posted<T> posted[BATCH];
+#pragma unroll 1
       for (bool complete = false; !complete;) {
         complete = true;
 #pragma unroll
@@ -112,7 +116,7 @@ class SlabReduction {
       for (int i = 0; i < BATCH; ++i)
         if (first + 32 * i < parts) total.merge(posted[i].value());
     }
-    return reduce_lanes<32>(total);
+    return reduce_lanes<32, true>(total);
   }
 
  public:
@@ -146,6 +150,7 @@ class SlabReduction {
     Shared& shared = block_shared<Shared>();
     if constexpr (GRID_WIDE) {
       const u32 parts = u32(args.parts);
+#pragma unroll 1
       for (u32 group = tile.part + threadIdx.x / 32 * parts; group < SLAB_GROUPS;
            group += BLOCK / 32 * parts) {
         const T total = merge_posted(group);
@@ -153,6 +158,7 @@ class SlabReduction {
       }
       if (threadIdx.x < SLAB_GROUPS) {
         Posted<T> total;
+#pragma unroll 1
         while (!total.poll(record(threadIdx.x, parts))) pause();
         shared.totals[threadIdx.x] = total.value();
       }

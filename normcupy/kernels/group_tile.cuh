@@ -7,6 +7,7 @@
 // A kernel sums over its tile, learns the slab's total, and applies it to the tile. The packs pass
 // through a ring in shared memory, DEPTH to a thread. Applying walks backwards, so a tile that fits
 // in the ring is read once, and a longer one is read again from the end that L2 still holds.
+#include "group_ring.cuh"
 #include "reduce.cuh"
 
 struct Arguments : Layout {
@@ -33,21 +34,17 @@ INLINE constexpr int thread_at(int column, int lane) {
 
 class Tile {
   static constexpr int PACK_POSITIONS = CHANNELS_LAST ? 1 : VEC;
-  static constexpr int PREFETCHED =
-      GRID_WIDE && CHANNELS_LAST ? 2 : 4;  // more would delay the loads that are waited for
-  static constexpr int X_BYTES = VEC * X::Element::BYTES;
-  static constexpr int DY_BYTES = DY::PRESENT ? VEC * DY::Element::BYTES : 0;
+  // More would delay the loads that are waited for.
+  static constexpr int PREFETCHED = GRID_WIDE && CHANNELS_LAST ? 2 : 4;
 
   const Arguments& args;
+  Index<RANK - 1> sample;
   i64 head = 0;  // positions before the channel's first aligned pack
   i64 packs;     // in a channel
   i64 first_position;
   int steps;
-
-  template <class Array>
-  static INLINE char* address(const Array& array, i64 position) {
-    return array.start + position * (CHANNELS_LAST ? array.step : Array::Element::BYTES);
-  }
+  Cursor<X> first_x;
+  Cursor<DY> first_dy;
 
   // Packs from one of a thread's steps to the next. INTERLEAVED tiles take turns along the
   // positions, so that the whole grid moves through memory as one front.
@@ -55,43 +52,12 @@ class Tile {
     return INTERLEAVED ? u32(args.parts) / CHANNEL_PARTS * LANES : LANES;
   }
 
-  INLINE i64 position_at(int step) const {
-    return first_position + i64(step) * stride() * PACK_POSITIONS;
-  }
-
-  // A thread's place in the ring for x, or with SKIPPED = X_BYTES, for dy.
-  template <int SKIPPED, int BYTES>
-  static INLINE char* slot(u32 step) {
-    const u32 place = GRID_WIDE ? step % DEPTH : step;
-    return dynamic_shared() + (place * (X_BYTES + DY_BYTES) + SKIPPED) * BLOCK +
-           threadIdx.x * BYTES;
-  }
-
-  template <int SKIPPED, int BYTES, class Array>
-  INLINE void request(const Array& array, int step) const {
-    if constexpr (Array::PRESENT) {
-      constexpr int PIECE = lesser(BYTES, 16);
-#pragma unroll
-      for (int byte = 0; byte < BYTES; byte += PIECE)
-        start_copy<PIECE>(slot<SKIPPED, BYTES>(step) + byte,
-                          address(array, position_at(step)) + byte);
-    }
-  }
-
-  // Every request is one group of copies, even an empty one, so that waiting can count them.
-  INLINE void request(const X& x, const DY& dy, int step, bool exists) const {
-    if (exists) request<0, X_BYTES>(x, step), request<X_BYTES, DY_BYTES>(dy, step);
-    end_copy_group();
-  }
-
-  template <int SKIPPED, class Array>
-  static INLINE auto take(int step) {
-    Pack<typename Array::Element, VEC> pack{};
-    const char* place = slot<SKIPPED, pack.BYTES>(step);
-    if constexpr (Array::PRESENT && pack.BYTES < 4)
-      pack.words[0] = *reinterpret_cast<const u16*>(place);
-    else if constexpr (Array::PRESENT) pack = *reinterpret_cast<const decltype(pack)*>(place);
-    return pack;
+  template <class Array>
+  INLINE Cursor<Array> first_pack_in() const {
+    const Array array = mine<Array>();
+    const i64 position_bytes = CHANNELS_LAST ? array.step : Array::Element::BYTES;
+    return {array.start + first_position * position_bytes,
+            i64(stride()) * PACK_POSITIONS * position_bytes};
   }
 
  public:
@@ -103,6 +69,7 @@ class Tile {
   INLINE Tile(const Arguments& args, u32 number) : args(args) {
     const u32 parts = GRID_WIDE ? u32(args.parts) : CLUSTER;
     slab = number / parts, part = number % parts, position_part = part / CHANNEL_PARTS;
+    sample = {slab / SLABS_PER_SAMPLE, args.extents};
     column = CHANNELS_LAST ? threadIdx.x % COLUMNS : threadIdx.x / LANES;
     lane = CHANNELS_LAST ? threadIdx.x / COLUMNS : threadIdx.x % LANES;
     first_in_slab = part % CHANNEL_PARTS * TILE_CHANNELS;
@@ -117,6 +84,7 @@ class Tile {
     const u32 held = u32(greater(i64(0), lesser(i64(tile_packs), packs - first_pack)));
     steps = active ? (held + stride() - 1 - lane) / stride() : 0;
     first_position = head + (first_pack + lane) * PACK_POSITIONS;
+    first_x = first_pack_in<X>(), first_dy = first_pack_in<DY>();
   }
 
   // Channels are counted from the tile's first, and groups from the slab's.
@@ -131,10 +99,8 @@ class Tile {
   // An array at this sample, and at an index along its channel or group axis.
   template <class Array>
   INLINE Array in_sample(i64 along) const {
-    const Index<RANK - 1> sample(slab / SLABS_PER_SAMPLE, args.extents);
-    Index<RANK> index(0, args.extents);
-#pragma unroll
-    for (int axis = 0; axis < RANK - 1; ++axis) index.along[axis] = sample.along[axis];
+    Index<RANK> index;
+    memcpy(index.along, sample.along, sizeof(sample));
     index.along[RANK - 1] = along;
     return Array(args, index);
   }
@@ -163,67 +129,73 @@ class Tile {
   }
 
   INLINE void prefetch() const {
-    const X x = mine<X>();
-    const DY dy = mine<DY>();
+    auto x = first_x;
+    auto dy = first_dy;
 #pragma unroll 1
-    for (int step = 0; step < lesser(steps, PREFETCHED); ++step) {
-      prefetch_to_l2(address(x, position_at(step)));
-      if constexpr (DY::PRESENT) prefetch_to_l2(address(dy, position_at(step)));
+    for (int step = 0; step < lesser(steps, PREFETCHED); ++step, x.advance(), dy.advance()) {
+      prefetch_to_l2(x.address);
+      if constexpr (DY::PRESENT) prefetch_to_l2(dy.address);
     }
   }
 
   // Fills the ring for the kernel's first sweep.
   INLINE void start() const {
-    const X x = mine<X>();
-    const DY dy = mine<DY>();
-#pragma unroll
-    for (int i = 0; i < (SUMS ? IN_FLIGHT : DEPTH); ++i)
-      request(x, dy, SUMS ? i : steps - 1 - i, i < steps);
+    constexpr int WAY = SUMS ? 1 : -1;
+    const int first = SUMS ? 0 : steps - 1;
+    auto x = first_x.from<WAY>(first);
+    auto dy = first_dy.from<WAY>(first);
+    RingPlace<WAY> place(first);
+#pragma unroll 8
+    for (int i = 0; i < (SUMS ? IN_FLIGHT : DEPTH); ++i, place.advance())
+      place.request(x, dy, i < steps);
   }
 
-  // Calls visit(x, dy, position) with packs of all the thread's elements.
-  template <bool BACKWARDS, class Visit>
+  // Calls visit(x, dy, address in Result) with packs of all the thread's elements.
+  template <bool APPLYING, class Result, class Visit>
   INLINE void sweep(Visit visit) const {
-    const X x = mine<X>();
-    const DY dy = mine<DY>();
-    constexpr bool WAITS = GRID_WIDE || !BACKWARDS;
-    constexpr int AHEAD = BACKWARDS ? DEPTH : IN_FLIGHT;
-#pragma unroll(CHANNELS_LAST && (DY::PRESENT ? GRID_WIDE : !PRE_BIAS::PRESENT) ? 2 : 1)
-    for (int i = 0; i < steps; ++i) {
-      const int step = BACKWARDS && GRID_WIDE ? steps - 1 - i : i;
+    constexpr bool WAITS = GRID_WIDE || !APPLYING;
+    constexpr int AHEAD = APPLYING ? DEPTH : IN_FLIGHT, WAY = APPLYING && GRID_WIDE ? -1 : 1;
+    const int first = WAY > 0 ? 0 : steps - 1;
+    auto next_x = first_x.from<WAY>(first + WAY * AHEAD);
+    auto next_dy = first_dy.from<WAY>(first + WAY * AHEAD);
+    auto result = first_pack_in<Result>().template from<WAY>(first);
+    RingPlace<WAY> place(first), next_place(first + AHEAD % DEPTH);
+#pragma unroll 1
+    for (int left = steps; left > 0; --left) {
       if constexpr (WAITS) wait_for_copies<AHEAD - 1>();
-      visit(take<0, X>(step), take<X_BYTES, DY>(step), position_at(step));
+      visit(place.x(), place.dy(), result.address);
       if constexpr (WAITS)
-        request(x, dy, BACKWARDS ? step - AHEAD : step + AHEAD,
-                (GRID_WIDE || AHEAD < DEPTH) && i + AHEAD < steps);
+        next_place.request(next_x, next_dy, (GRID_WIDE || AHEAD < DEPTH) && left > AHEAD);
+      place.advance(), next_place.advance(), result.advance();
     }
     if constexpr (RAGGED) {
       // The elements before the first aligned pack and after the last go one at a time.
       const int loose = active && position_part == 0 ? int(args.positions - packs * VEC) : 0;
+#pragma unroll 1
       for (int i = lane; i < loose; i += LANES) {
         const i64 position = i < head ? i : i + packs * VEC;
-        visit(x.load<1>(position), dy.load<1>(position), position);
+        visit(mine<X>().load<1>(position), mine<DY>().load<1>(position),
+              mine<Result>().start + position * Result::Element::BYTES);
       }
     }
   }
 
-  template <int N, class Array>
-  static INLINE void store(const Array& array, i64 position, const real* values) {
+  template <class Array, int N>
+  static INLINE void store(char* address, const real (&values)[N]) {
     using Values = Pack<typename Array::Element, N>;
     if constexpr (Array::PRESENT)
-      Values::rounded(values).template store<lesser(Values::BYTES, 16), GRID_WIDE>(
-          address(array, position));
+      Values::rounded(values).template store<lesser(Values::BYTES, 16), GRID_WIDE>(address);
   }
 };
 
 // Calls run(tile) for each of the block's tiles, once their first packs are on their way.
 template <class Run>
 INLINE void each_tile(const Arguments& args, Run run) {
-  if (blockIdx.x < FIRST_WAVE) Tile(args, blockIdx.x).prefetch();
-  wait_for_earlier_kernels();
-  let_later_kernels_start();
   for (u32 number = blockIdx.x;; sync_block()) {
     const Tile tile(args, number);
+    if (number < lesser(u32(FIRST_WAVE), u32(args.blocks))) tile.prefetch();
+    wait_for_earlier_kernels();
+    let_later_kernels_start();
     tile.start();
     run(tile);
     number += u32(args.blocks);

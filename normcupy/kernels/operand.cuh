@@ -81,6 +81,7 @@ template <int AXES>
 struct Index {
   i64 along[AXES];
 
+  Index() = default;
   INLINE Index(i64 flat, const i64* extents) {
 #pragma unroll
     for (int axis = AXES - 1; axis > 0; --axis) {

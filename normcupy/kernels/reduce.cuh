@@ -54,9 +54,10 @@ struct Moments {
 };
 
 // Over each aligned run of LANES lanes. The whole warp must call it.
-template <int LANES, class T>
+// A ROLLED loop takes a few more cycles to run, and less time to compile.
+template <int LANES, bool ROLLED = false, class T>
 INLINE T reduce_lanes(T value) {
-#pragma unroll
+#pragma unroll(ROLLED ? 1 : 5)
   for (int mask = 1; mask < LANES; mask *= 2) {
     u32 words[sizeof(T) / 4];
     memcpy(words, &value, sizeof(T));

@@ -1,0 +1,70 @@
+// The ring in shared memory through which GroupNorm's packs of x and dy pass, DEPTH to a thread.
+// Every walk here goes one WAY, 1 or -1, by adding: working each address out afresh would take a
+// third of a sweep's instructions.
+#include "operand.cuh"
+
+// One of a thread's packs in an image.
+template <class Array>
+struct Cursor {
+  char* address;
+  i64 gap;  // to the next
+
+  template <int WAY>
+  INLINE Cursor from(int step) const {
+    return {address + step * gap, WAY * gap};
+  }
+  INLINE void advance() { address += gap; }
+};
+
+// A thread's place in the ring. Only a GRID_WIDE tile can be longer than the ring and wrap round.
+template <int WAY>
+class RingPlace {
+  static constexpr int X_BYTES = VEC * X::Element::BYTES;
+  static constexpr int DY_BYTES = DY::PRESENT ? VEC * DY::Element::BYTES : 0;
+  static constexpr int STEP = (X_BYTES + DY_BYTES) * BLOCK, LAST = (DEPTH - 1) * STEP;
+  int offset;
+
+  // x's packs come first, and with SKIPPED = X_BYTES, dy's.
+  template <int SKIPPED, class Array>
+  INLINE char* slot() const {
+    return dynamic_shared() +
+           (offset + SKIPPED * BLOCK + threadIdx.x * VEC * Array::Element::BYTES);
+  }
+
+  template <int SKIPPED, class Array>
+  INLINE void fill(const Cursor<Array>& from) const {
+    constexpr int BYTES = Array::PRESENT ? VEC * Array::Element::BYTES : 0;
+    constexpr int PIECE = lesser(VEC * Array::Element::BYTES, 16);
+#pragma unroll
+    for (int byte = 0; byte < BYTES; byte += PIECE)
+      start_copy<PIECE>(slot<SKIPPED, Array>() + byte, from.address + byte);
+  }
+
+  template <int SKIPPED, class Array>
+  INLINE auto take() const {
+    Pack<typename Array::Element, VEC> pack{};
+    const char* place = slot<SKIPPED, Array>();
+    if constexpr (Array::PRESENT && pack.BYTES < 4)
+      pack.words[0] = *reinterpret_cast<const u16*>(place);
+    else if constexpr (Array::PRESENT) pack = *reinterpret_cast<const decltype(pack)*>(place);
+    return pack;
+  }
+
+ public:
+  INLINE RingPlace(u32 step) : offset((GRID_WIDE ? step % DEPTH : step) * STEP) {}
+
+  INLINE void advance() {
+    const bool wraps = GRID_WIDE && offset == (WAY > 0 ? LAST : 0);
+    offset = wraps ? (WAY > 0 ? 0 : LAST) : offset + WAY * STEP;
+  }
+
+  // Every request is one group of copies, even an empty one, so that waiting can count them.
+  INLINE void request(Cursor<X>& x, Cursor<DY>& dy, bool exists) const {
+    if (exists) fill<0>(x), fill<X_BYTES>(dy);
+    end_copy_group();
+    x.advance(), dy.advance();
+  }
+
+  INLINE auto x() const { return take<0, X>(); }
+  INLINE auto dy() const { return take<X_BYTES, DY>(); }
+};
