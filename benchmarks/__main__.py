@@ -22,11 +22,12 @@ import torch
 from benchmarks import report
 from benchmarks.calls import CallsJob
 from benchmarks.cases import SUITES
+from benchmarks.first_call import FirstCallJob
 from benchmarks.kernels import KernelJob
 from benchmarks.models import MODELS, ModelJob
 from benchmarks.worker import work
 
-ALL_SUITES = (*SUITES, "calls", "jax", "models")
+ALL_SUITES = (*SUITES, "calls", "first", "jax", "models")
 LARGE_BYTES = 50e6
 
 
@@ -48,6 +49,8 @@ def jobs_of(suites, peers):
         yield from (KernelJob(suite, case, peers) for case in SUITES[suite] if suite in suites)
     if "calls" in suites:
         yield CallsJob()
+    if "first" in suites:
+        yield FirstCallJob()
     if "jax" in suites and installed("jax"):
         from benchmarks.xla import XlaJob
 

@@ -1,6 +1,9 @@
 """The large rows under jax.jit, beside XLA's own compilation of the formula."""
 
+import statistics
+import tempfile
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +12,7 @@ import normcupy as nc
 from benchmarks.cases import EPS, GROUPS, OPS
 from benchmarks.kernels import floor
 
-CALLS, DISPATCHES = 16, 6
+CALLS, DISPATCHES, PAUSE_SECONDS = 6, 9, 0.005
 
 
 def normalized(x, axes, centered):
@@ -60,13 +63,44 @@ def there_and_back(function):
 
 
 def one_after_another(call, arguments):
-    """Many calls in one program, so that the host keeps up. Barriers stop XLA merging them."""
-    seen = jnp.zeros(())
-    for index in range(CALLS):
-        each, seen = jax.lax.optimization_barrier((arguments[index % len(arguments)], seen))
-        for result in jax.tree.leaves(jax.lax.optimization_barrier(call(*each))):
-            seen += result.ravel()[0]
-    return seen
+    """Many calls in one program. Barriers stop XLA merging them or running them side by side."""
+    results = [call(*arguments[0])]
+    for index in range(1, CALLS):
+        each = arguments[index % len(arguments)]
+        each, results[-1] = jax.lax.optimization_barrier((each, results[-1]))
+        results.append(call(*each))
+    return results
+
+
+def device_microseconds(programs, arguments):
+    """For each program, the median time from its first kernel's start to its last one's end."""
+    for program in programs.values():
+        jax.block_until_ready(program(arguments))
+    device_only = jax.profiler.ProfileOptions()
+    device_only.python_tracer_level = device_only.host_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=device_only):
+            for program in [*programs.values()] * DISPATCHES:
+                jax.block_until_ready(program(arguments))
+                time.sleep(PAUSE_SECONDS)
+        (path,) = Path(folder).rglob("*.xplane.pb")
+        kernels = sorted(
+            (event.start_ns, event.start_ns + event.duration_ns)
+            for plane in jax.profiler.ProfileData.from_file(str(path)).planes
+            for line in plane.lines
+            if "GPU" in plane.name and "Stream" in line.name
+            for event in line.events
+        )
+    spans = []
+    for start, end in kernels:
+        if not spans or start - spans[-1][1] > PAUSE_SECONDS * 1e9:
+            spans.append([start, end])
+        spans[-1][1] = max(spans[-1][1], end)
+    assert len(spans) == DISPATCHES * len(programs), "the pauses did not tell dispatches apart"
+    return {
+        key: statistics.median(end - start for start, end in spans[i :: len(programs)]) / 1e3
+        for i, key in enumerate(programs)
+    }
 
 
 class XlaJob:
@@ -98,12 +132,10 @@ class XlaJob:
             )
 
         functions = {"normcupy": ours, "xla": FORMULAS[name]}
-        self.programs = {
-            "fwd": {
-                key: program(lambda arrays, _, f=f: f(*arrays)) for key, f in functions.items()
-            },
-            "fwd+bwd": {key: program(there_and_back(f)) for key, f in functions.items()},
-        }
+        self.programs = {}
+        for key, f in functions.items():
+            self.programs["fwd", key] = program(lambda arrays, _, f=f: f(*arrays))
+            self.programs["fwd+bwd", key] = program(there_and_back(f))
 
     def measure(self):
         import torch
@@ -116,27 +148,13 @@ class XlaJob:
         arguments = jax.tree.map(random, self.arguments)
         torch.cuda.synchronize()
 
-        def microseconds(program):
-            jax.block_until_ready(program(arguments))
-            start = time.perf_counter()
-            for _ in range(DISPATCHES):
-                results = program(arguments)
-            jax.block_until_ready(results)
-            return (time.perf_counter() - start) / (CALLS * DISPATCHES) * 1e6
-
-        units = OPS[self.case.op].units
-        for (name, programs), moved in zip(
-            self.programs.items(), (units[0], sum(units)), strict=True
-        ):
+        units, times = OPS[self.case.op].units, device_microseconds(self.programs, arguments)
+        for name, moved in {"fwd": units[0], "fwd+bwd": sum(units)}.items():
             floor_us = floor(moved * self.case.input_bytes)
-            times = {
-                key: sorted(microseconds(p) for _ in range(3))[1] / floor_us
-                for key, p in programs.items()
-            }
             yield {
                 "suite": "jax",
                 **self.case._asdict(),
                 "pass": name,
                 "floor_us": floor_us,
-                **times,
+                **{key: times[name, key] / CALLS / floor_us for key in ("normcupy", "xla")},
             }

@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -204,3 +205,17 @@ def test_the_persistent_compile_cache_works(device, tmp_path):
         ).split()
         assert float(printed[0]) == pytest.approx(0.5 - 0.25 / 8)
         assert (int(printed[1]) > 0) == cached
+
+
+def test_ever_new_arrays_leak_nothing(on_device):
+    def footprint(calls):
+        for _ in range(calls):
+            y = nc.rms_norm(x + 1)
+        y.block_until_ready()
+        gc.collect()
+        return len(jax.live_arrays()), len(gc.get_objects())
+
+    x = jnp.ones((4, 16))
+    before, after = footprint(100), footprint(10_000)
+    assert after[0] == before[0]
+    assert after[1] < before[1] + 1000
