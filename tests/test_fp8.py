@@ -1,3 +1,5 @@
+import itertools
+
 import ml_dtypes
 import numpy as np
 import oracle
@@ -38,6 +40,20 @@ def test_blocks_of_narrow_rows(backend, width, block):
 @pytest.mark.parametrize("name", ["add_layer_norm", "geglu"])
 def test_a_scale_for_each_row_at_any_width(any_card, name, width):
     check_fp8(any_card, name, inputs(name, (2, width * (2 if name == "geglu" else 1)), BF16), {})
+
+
+@pytest.mark.parametrize("block", [32, 3])
+@pytest.mark.parametrize("varies", list(itertools.product((False, True), repeat=3)), ids=str)
+def test_given_scales_broadcast_over_several_normalised_axes(backend, block, varies):
+    x = normal((2, 4, 96))
+    shape = [n if each else 1 for n, each in zip((2, 4, 96 // block), varies, strict=True)]
+    scale = np.exp(normal(shape, seed=1)) / 16
+    quantize = nc.FP8(scale=backend.put(scale), block=block)
+    values, _ = nc.rms_norm(backend.put(x), axis=(1, 2), quantize=quantize)
+    y = oracle.evaluate("rms_norm", {"x": as_double(x)}, {"axis": (1, 2)})[0].numpy()
+    expected = (y.reshape(2, 4, -1, block) / scale[..., None]).clip(-448, 448).reshape(x.shape)
+    found = backend.get(values).view(E4M3).astype(F32)
+    np.testing.assert_allclose(found, expected, rtol=1 / 16, atol=2.0**-10)  # half a step
 
 
 @pytest.mark.parametrize("block", [None, 16])

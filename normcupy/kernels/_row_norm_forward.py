@@ -35,7 +35,13 @@ def _stores_blocks(tiling: Tiling, block: int, finds_scale: bool) -> bool:
 
 def plan_forward(builder: Builder, views: dict[str, View], options: RowNormOptions) -> None:
     costly = bool(options.fp8) or not options.is_trailing(views["x"].ndim)
-    views = flatten_rows(builder, views, views["x"].ndim - len(options.axis), _RESULTS)
+    leading = views["x"].ndim - len(options.axis)
+    if "scale" in views and options.fp8_block:
+        # Spread over all of a row's blocks, or its axes would merge into too few.
+        scale, (*outer, columns) = views["scale"], views["x"].shape[leading:]
+        blocks = (*scale.shape[:leading], *outer, columns // options.fp8_block)
+        views["scale"] = scale.restrided(blocks, scale.strides)
+    views = flatten_rows(builder, views, leading, _RESULTS)
     x = views["x"]
     tiling = tile_forward(builder, x, x.shape[-1], costly=costly)
     block_lanes = (options.fp8_block or 0) // tiling.vec
