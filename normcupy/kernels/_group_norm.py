@@ -149,6 +149,8 @@ def plan(builder: Builder, views: dict[str, View], options: GroupNormOptions) ->
     for sums_now, applies_now in phases:
         cooperative = tiling.grid_wide and applies_now
         blocks = min(tiles, slots // tiling.parts * tiling.parts or slots) if cooperative else tiles
+        # With a shorter ring more blocks would fit, and crowd onto some of the multiprocessors.
+        held = tiling.depth if cooperative else min(tiling.steps, tiling.depth)
         builder.launch(
             "group_norm_backward" if backward else "group_norm_forward",
             {**constants, "SUMS": sums_now, "APPLIES": applies_now},
@@ -159,7 +161,7 @@ def plan(builder: Builder, views: dict[str, View], options: GroupNormOptions) ->
             threads=tiling.threads,
             cluster=cluster,
             cooperative=cooperative,
-            shared_bytes=min(tiling.steps, tiling.depth) * tiling.step_bytes(image),
+            shared_bytes=held * tiling.step_bytes(image),
             summary=_summary(image, tiling),
         )
     plan_sums(builder, sums)
