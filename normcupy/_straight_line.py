@@ -27,7 +27,8 @@ class StraightLine:
         self._constants: dict[str, Any] = {}
 
     def bind(self, name: str, value: Any) -> str:
-        self._constants[name] = value
+        bound = self._constants.setdefault(name, value)
+        assert bound is value, f"{name} is taken"
         return name
 
     def add(self, line: str) -> None:

@@ -137,6 +137,19 @@ def test_inductor_with_dynamic_shapes_compiles_once(device):
             )
 
 
+@pytest.mark.parametrize("compiled_autograd", [False, True])
+def test_an_eager_results_backward_pass_inside_a_compiled_function(device, compiled_autograd):
+    ours, expected, tensors = case("rms_norm", device)
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(compiled_autograd=compiled_autograd):
+        pull_back = torch.compile(lambda y: y.sin().sum().backward(), backend="aot_eager")
+        for _ in range(2):
+            pull_back(ours(*tensors))
+    gradients = torch.autograd.grad(2 * expected(*tensors).sin().sum(), tensors)
+    for tensor, gradient in zip(tensors, gradients, strict=True):
+        assert_same(tensor.grad, gradient)
+
+
 def test_a_later_import_does_not_recompile(device, monkeypatch):
     torch.compiler.reset()
     compiled = torch.compile(nc.rms_norm, fullgraph=True, backend="aot_eager")
@@ -294,6 +307,7 @@ def test_a_repeat_call_is_still_seen_by_tracers_and_transforms(device, eps):
     y = norm(leaf := x.clone().requires_grad_())
     expected, expected_gradient = norm(other), pull_back(other)
     assert torch.equal(make_fx(norm)(x)(other), expected)
+    assert torch.equal(make_fx(norm, pre_dispatch=True)(x)(other), expected)
     assert torch.equal(torch.jit.trace(norm, x)(other), expected)
     assert torch.equal(make_fx(pull_back)(x)(other), expected_gradient)
     assert torch.equal(torch.func.vmap(pull_back)(other[None])[0], expected_gradient)

@@ -25,7 +25,7 @@ from normcupy._ops.overlap import OverlapCheck
 from normcupy._straight_line import StraightLine, listed
 
 _PLANS_KEPT = 2048
-LAYOUTS_KEPT = 32  # for each shape of x; they are tried in turn
+LAYOUTS_KEPT = 64  # for each shape of x; they are tried in turn
 
 # Takes a call's arrays and outs. It gives the op's outputs, or None, with nothing done, if the
 # arrays are not like those that it was written for.
@@ -177,7 +177,7 @@ class GpuRunner(ABC):
         self.write_tests(code, distinct)
         for name in distinct:
             alignment = specs[name].alignment
-            mask = min(2 * alignment, VECTOR_BYTES) - 1
+            mask = min(2 * alignment, VECTOR_BYTES) - 1  # for this alignment and no greater
             code.require(f"{name}_at & {mask} == {alignment & mask}")
         for name, twin in twins.items():
             code.add(f"{name}_at = {twin}_at")

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from normcupy._cuda.plan import Plan
 from normcupy._layout import VECTOR_BYTES, Shape
@@ -32,6 +32,14 @@ def _smaller_pieces(x: View, independent: int) -> Iterator[Shape]:
             yield tuple(lengths)
 
 
+def _cut(view: View, place: Shape, lengths: Sequence[int]) -> View:
+    """Axes along which it broadcasts stay as they are."""
+    for axis, (index, length) in enumerate(zip(place, lengths, strict=True)):
+        if view.shape[axis] > 1:
+            view = view.cut(axis, slice(index * length, (index + 1) * length))
+    return view
+
+
 def _plan_pieces(
     builder: Builder,
     planner: _Planner,
@@ -46,17 +54,18 @@ def _plan_pieces(
     shared_sums = {}  # each piece writes its own term of these
     for name in (name for name in sums if name in views):
         shape = views[name].shape
-        terms = (count if n == 1 else n for n, count in zip(shape, counts, strict=False))
-        if (with_terms := (*terms, *shape[len(counts) :])) != shape:
+        leading = (count if n == 1 else n for n, count in zip(shape, counts, strict=False))
+        if (with_terms := (*leading, *shape[len(counts) :])) != shape:
             shared_sums[name] = builder.scratch(name, with_terms, builder.real)
 
     places = list(itertools.product(*map(range, counts)))
     for place in {places[0], places[-1]} if ends_only else places:
-        piece = {**views, **shared_sums}
-        for (name, view), (axis, index) in itertools.product(views.items(), enumerate(place)):
-            length = lengths[axis] if view.shape[axis] > 1 else 1
-            if piece[name].shape[axis] > 1:
-                piece[name] = piece[name].cut(axis, slice(index * length, (index + 1) * length))
+        piece = {name: _cut(view, place, lengths) for name, view in views.items()}
+        for name, terms in shared_sums.items():
+            own = [
+                n if whole > 1 else 1 for n, whole in zip(lengths, views[name].shape, strict=False)
+            ]
+            piece[name] = _cut(terms, place, own)
         with builder.piece():
             planner(builder, piece)
     plan_sums(builder, [(terms, views[name]) for name, terms in shared_sums.items()])
@@ -74,8 +83,10 @@ def plan_within_scratch(
     x, chosen = views["x"], None
     whole = _plan_pieces(new_builder(), planner, views, sums, lengths=())
     x_bytes, scratch = x.size * x.itemsize, whole.scratch_bytes
-    allowed = _SCRATCH_SHARE * x_bytes if x_bytes > _LARGE_BYTES else math.inf
-    for lengths in _smaller_pieces(x, independent) if scratch >= allowed else ():
+    allowed = _SCRATCH_SHARE * x_bytes
+    if x_bytes <= _LARGE_BYTES or scratch < allowed:
+        return whole
+    for lengths in _smaller_pieces(x, independent):
         trial = _plan_pieces(new_builder(), planner, views, sums, lengths, ends_only=True)
         if trial.scratch_bytes < max(allowed, _WORTHWHILE * scratch):
             chosen, scratch = lengths, trial.scratch_bytes

@@ -3,6 +3,7 @@
 That costs a fraction of what a registered operator does.
 """
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,15 +17,15 @@ from normcupy._frameworks.torch.gradients import Rule, rule_for
 from normcupy._ops.base import Arrays, Names, Op, by_name
 from normcupy._straight_line import StraightLine, listed
 
+_Key = torch._C.DispatchKey
+_USUAL_KEYS = torch._C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+
 
 def _watched() -> bool:
-    """Whether torch must see each op."""
-    return bool(
-        torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-    )
+    """Whether torch must see each op. Every tracer and transform adds a dispatch key."""
+    added_keys = torch._C._dispatch_tls_local_include_set() - _USUAL_KEYS
+    return bool(added_keys.raw_repr() or _dispatch_modes() or forward_ad._current_level >= 0)
 
 
 def _goes_unseen(tensors: Iterable[Any]) -> bool:
@@ -72,12 +73,18 @@ class _Eager(torch.autograd.Function):
 _record = super(torch.autograd.Function, _Eager).apply
 # The node's own method only looks for `backward`.
 _Eager._backward_cls.apply = _Eager.backward  # type: ignore[attr-defined]
+# A backward pass may run inside a compiled function, and Dynamo must not trace this one.
+_Eager.backward._torchdynamo_disable = True  # type: ignore[attr-defined]
+with contextlib.suppress(AttributeError):
+    _frames: Any = torch._C._dynamo.eval_frame
+    _skip = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
+    _frames.set_code_exec_strategy(_Eager.backward.__code__, _skip)
 
 
 class _Runner(storage.Runner):
     def write_tests(self, code: StraightLine, arrays: Arrays) -> None:
-        if storage.guards_type():  # they notice transforms and the tracer, by the dispatch keys
-            modes = code.bind("dispatch_modes", torch._C._len_torch_dispatch_stack)
+        if storage.guards_type():  # they notice added keys, but for those of dispatch modes
+            modes = code.bind("dispatch_modes", _dispatch_modes)
             code.require(
                 f"not {modes}() and {code.bind('forward_ad', forward_ad)}._current_level < 0"
             )
@@ -110,12 +117,10 @@ class _Runner(storage.Runner):
         operands = {name: _Variable(name, spec.dtype) for name, spec in specs.items()}
         rule, saved = rule_for(op, options, tuple(given), operands)
         last = max(op.outputs.index(n) for n in op.outputs if n in specs and n not in op.statistics)
-        way_back, results = (
-            code.bind("way_back", (rule, [])),
-            variables(op.outputs[: last + 1], specs),
-        )
-        note = listed([way_back, listed(each.name for each in saved), results])
-        code.add(f"return {code.bind('record', _record)}{listed([*given, note])}")
+        way_back = code.bind("way_back", (rule, []))
+        results = variables(op.outputs[: last + 1], specs)
+        last_argument = listed([way_back, listed(each.name for each in saved), results])
+        code.add(f"return {code.bind('record', _record)}{listed([*given, last_argument])}")
         return code.function()
 
     def prepare_backward(
