@@ -22,13 +22,13 @@ class RingPlace {
   static constexpr int X_BYTES = VEC * X::Element::BYTES;
   static constexpr int DY_BYTES = DY::PRESENT ? VEC * DY::Element::BYTES : 0;
   static constexpr int STEP = (X_BYTES + DY_BYTES) * BLOCK, LAST = (DEPTH - 1) * STEP;
+  char* ring;
   int offset;
 
   // x's packs come first, and with SKIPPED = X_BYTES, dy's.
   template <int SKIPPED, class Array>
   INLINE char* slot() const {
-    return dynamic_shared() +
-           (offset + SKIPPED * BLOCK + threadIdx.x * VEC * Array::Element::BYTES);
+    return ring + (offset + SKIPPED * BLOCK + threadIdx.x * VEC * Array::Element::BYTES);
   }
 
   template <int SKIPPED, class Array>
@@ -51,7 +51,8 @@ class RingPlace {
   }
 
  public:
-  INLINE RingPlace(u32 step) : offset((GRID_WIDE ? step % DEPTH : step) * STEP) {}
+  INLINE RingPlace(char* ring, u32 step)
+      : ring(ring), offset((GRID_WIDE ? step % DEPTH : step) * STEP) {}
 
   INLINE void advance() {
     const bool wraps = GRID_WIDE && offset == (WAY > 0 ? LAST : 0);

@@ -38,6 +38,7 @@ class Tile {
   static constexpr int PREFETCHED = GRID_WIDE && CHANNELS_LAST ? 2 : 4;
 
   const Arguments& args;
+  char* const ring = dynamic_shared();
   Index<RANK - 1> sample;
   i64 head = 0;  // positions before the channel's first aligned pack
   i64 packs;     // in a channel
@@ -144,7 +145,7 @@ class Tile {
     const int first = SUMS ? 0 : steps - 1;
     auto x = first_x.from<WAY>(first);
     auto dy = first_dy.from<WAY>(first);
-    RingPlace<WAY> place(first);
+    RingPlace<WAY> place(ring, first);
 #pragma unroll 8
     for (int i = 0; i < (SUMS ? IN_FLIGHT : DEPTH); ++i, place.advance())
       place.request(x, dy, i < steps);
@@ -159,7 +160,7 @@ class Tile {
     auto next_x = first_x.from<WAY>(first + WAY * AHEAD);
     auto next_dy = first_dy.from<WAY>(first + WAY * AHEAD);
     auto result = first_pack_in<Result>().template from<WAY>(first);
-    RingPlace<WAY> place(first), next_place(first + AHEAD % DEPTH);
+    RingPlace<WAY> place(ring, first), next_place(ring, first + AHEAD % DEPTH);
 #pragma unroll 1
     for (int left = steps; left > 0; --left) {
       if constexpr (WAITS) wait_for_copies<AHEAD - 1>();

@@ -2,6 +2,9 @@
 // The tests swap this one header to run the kernels on a CPU.
 #include "soft_float.cuh"
 
+// The compiler forgets where this word came from, and what it derived from it.
+INLINE void forget(u32& word) { asm volatile("" : "+r"(word)); }
+
 // ---- Dependent launch. No global read or write may come before the wait; a prefetch is neither.
 
 INLINE void wait_for_earlier_kernels() {
@@ -92,12 +95,16 @@ INLINE T& block_shared() {
   return value;
 }
 
+INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Keep the result. Finding it reads a slow special register, which the compiler, left to itself,
+// does again at every use.
 INLINE char* dynamic_shared() {
   extern __shared__ uint4 dynamic_shared_memory[];
-  return reinterpret_cast<char*>(dynamic_shared_memory);
+  u32 address = shared_address(dynamic_shared_memory);
+  forget(address);
+  return static_cast<char*>(__cvta_shared_to_generic(address));
 }
-
-INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // The thread that starts a copy may read it after wait_for_copies().
 template <int BYTES>
@@ -210,9 +217,6 @@ INLINE float fast_rsqrt(float x) {
   asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
-
-// The compiler forgets what it derived from this word, and so need not keep that in registers.
-INLINE void forget(u32& word) { asm volatile("" : "+r"(word)); }
 
 // ---- Conversions. A pair has its first value in the low bits.
 
