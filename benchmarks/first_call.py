@@ -1,5 +1,6 @@
 """What a first call costs, in a new process with no compiled kernels on disk."""
 
+import contextlib
 import importlib
 import json
 import os
@@ -7,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -21,6 +21,8 @@ def first_calls(case):
     torch.autograd.grad(
         2 * tensors[0], tensors[0], x
     )  # torch's own first backward pass is slow too
+    torch.cuda.synchronize()
+    input("ready\n")
     seconds = {}
 
     def timed(name, call):
@@ -35,13 +37,29 @@ def first_calls(case):
     return seconds
 
 
-def in_new_process(index):
-    with tempfile.TemporaryDirectory() as cache:
-        printed = subprocess.check_output(
-            [sys.executable, "-m", __name__, str(index)],
-            env=os.environ | {"CUPY_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"},
-        )
-    return json.loads(printed)
+def in_new_processes(indices):
+    """They start side by side, measure one at a time, and then exit."""
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for index in indices:
+            cache = stack.enter_context(tempfile.TemporaryDirectory())
+            process = subprocess.Popen(
+                [sys.executable, "-m", __name__, str(index)],
+                env=os.environ | {"CUPY_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            processes.append(stack.enter_context(process))
+        for process in processes:
+            assert process.stdout.readline() == "ready\n"
+        found = []
+        for process in processes:
+            print(file=process.stdin, flush=True)
+            found.append(json.loads(process.stdout.readline()))
+        for process in processes:
+            process.stdin.close()
+        return found
 
 
 class FirstCallJob:
@@ -53,8 +71,9 @@ class FirstCallJob:
 
     def measure(self):
         cases = SUITES["targets"]
-        with ThreadPoolExecutor(max(os.cpu_count() // 3, 1)) as pool:  # a plan has three kernels
-            found = list(pool.map(in_new_process, range(len(cases))))
+        indices, together, found = range(len(cases)), min(os.cpu_count(), 16), []
+        for first in indices[::together]:
+            found += in_new_processes(indices[first : first + together])
         for op in dict.fromkeys(case.op for case in cases):
             own = [seconds for seconds, case in zip(found, cases, strict=True) if case.op == op]
             slowest = {key: max(seconds[key] for seconds in own) for key in own[0]}
@@ -62,4 +81,5 @@ class FirstCallJob:
 
 
 if __name__ == "__main__":
-    print(json.dumps(first_calls(SUITES["targets"][int(sys.argv[1])])))
+    print(json.dumps(first_calls(SUITES["targets"][int(sys.argv[1])])), flush=True)
+    sys.stdin.read()

@@ -17,6 +17,7 @@ def every_tier():
     import cupy
 
     import normcupy as nc
+    from normcupy.kernels import _pieces
 
     cupy.cuda.set_allocator(None)
 
@@ -56,6 +57,8 @@ def every_tier():
                 ),
                 *(random(*shape), random(channels), random(samples, channels)),
             )
+    _pieces._LARGE_BYTES = 0  # so that a small call runs in pieces
+    both_passes(lambda x, w: nc.group_norm(x[..., :3], 2, w), random(23, 16, 4), random(16))
     cupy.cuda.Device().synchronize()
 
 

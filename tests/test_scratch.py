@@ -5,8 +5,9 @@ import math
 import numpy as np
 import plans
 import pytest
+import torch
 from backends import Emulated, backend_named
-from checks import BF16, channels_last, check, check_fp8, inputs, normal, padded, same_bits
+from checks import BF16, BOUND, channels_last, check, check_fp8, inputs, normal, padded, same_bits
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -121,3 +122,19 @@ def test_pieces_of_tiny_images(cutting, layout):
 def test_pieces_of_odd_fp8_blocks(cutting, scale):
     arrays = inputs("add_rms_norm", (2, 5, 48), BF16)
     check_fp8(cutting, "add_rms_norm", arrays, {"block": 3, "scale": scale})
+
+
+@pytest.mark.gpu
+def test_pieces_at_full_size():
+    shapes = ((50_001, 256, 2, 2), (256,), (256,))
+    tensors = [torch.randn(s, device="cuda").bfloat16().requires_grad_() for s in shapes]
+    y = nc.group_norm(tensors[0], 8, *tensors[1:])
+    dy = torch.randn_like(y)
+    torch.cuda.reset_peak_memory_stats()
+    found = torch.autograd.grad(y, tensors, dy)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 0.1 * y.nbytes
+
+    doubles = [tensor.detach().double().requires_grad_() for tensor in tensors]
+    expected = torch.nn.functional.group_norm(doubles[0], 8, *doubles[1:])
+    for a, b in zip(found, torch.autograd.grad(expected, doubles, dy.double()), strict=True):
+        assert (a - b).norm() <= BOUND[BF16] * b.norm()

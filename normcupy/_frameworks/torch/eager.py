@@ -64,7 +64,7 @@ class _Eager(torch.autograd.Function):
         tensors = (*saved, *named.values())
         if not _goes_unseen(tensors) or records_gradient(tensors):
             return rule.gradients(saved, named, ctx.needs_input_grad)
-        routine = _RUNNER.prepare_backward(rule, saved, cotangents, ctx.needs_input_grad)
+        routine = _prepare_backward(rule, saved, cotangents, ctx.needs_input_grad)
         routines[:] = (routine, *routines)[:LAYOUTS_KEPT]
         return routine(saved, cotangents)
 
@@ -95,6 +95,8 @@ class _Runner(storage.Runner):
             code.require(f"{enabled}() is {torch.is_grad_enabled()}")
         super().write_tests(code, arrays)
 
+
+class _ForwardRunner(_Runner):
     def prepare(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> Routine | None:
@@ -113,6 +115,9 @@ class _Runner(storage.Runner):
 
     def _prepare_recorded(self, code: StraightLine, op: Op, given: Arrays, options: Any) -> Routine:
         """Its outputs stop at the last that has a gradient."""
+        # Calls that need no gradient often share this one's shape, and so pass by quickly.
+        needing = next(name for name, tensor in given.items() if tensor.requires_grad)
+        code.require(f"getattr({needing}, 'requires_grad', False)")
         specs = self.write_call(code, op, given, options, op.statistics)
         operands = {name: _Variable(name, spec.dtype) for name, spec in specs.items()}
         rule, saved = rule_for(op, options, tuple(given), operands)
@@ -123,16 +128,22 @@ class _Runner(storage.Runner):
         code.add(f"return {code.bind('record', _record)}{listed([*given, last_argument])}")
         return code.function()
 
+
+class _BackwardRunner(_Runner):
+    def write_addresses(self, code: StraightLine, names: Iterable[str]) -> None:
+        """No argument crosses here: autograd hands back its own tensors, on a thread that has just
+        woken, where every step costs double."""
+        for name in names:
+            code.add(f"{name}_at = {code.bind('address', self.address)}({name})")
+
     def prepare_backward(
         self, rule: Rule, saved: Sequence[Any], cotangents: Sequence[Any], needs: Sequence[bool]
     ) -> Routine:
         """It takes the saved tensors and the cotangents, and gives what `Rule.gradients` would."""
         code = StraightLine("saved", "cotangents")
         outputs = rule.op.outputs[: len(cotangents)]
-        saved_names, cotangent_names = (
-            [f"saved_{n}" for n in rule.saved],
-            [f"by_{n}" for n in outputs],
-        )
+        saved_names = [f"saved_{name}" for name in rule.saved]
+        cotangent_names = [f"by_{name}" for name in outputs]
         tensors = by_name((*saved_names, *cotangent_names), (*saved, *cotangents))
         code.add(f"{listed(saved_names)} = saved; {listed(cotangent_names)} = cotangents")
         for name in cotangent_names:
@@ -150,6 +161,6 @@ class _Runner(storage.Runner):
         return code.function()
 
 
-_RUNNER = _Runner()
+_prepare_backward = _BackwardRunner().prepare_backward
 # None, with nothing done, if torch must see the call or a tensor is not plain.
-run = _RUNNER.run
+run = _ForwardRunner().run

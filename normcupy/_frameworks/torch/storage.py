@@ -1,6 +1,6 @@
 """Runs ops on torch tensors that have memory of their own, with no regard to autograd."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -95,7 +95,10 @@ class Runner(GpuRunner):
 
     def write_tests(self, code: StraightLine, arrays: Arrays) -> None:
         code.require(f"{code.bind('matches', _matcher(*arrays.values()))}{listed(arrays)}")
-        dlpack.write_addresses(code, torch.Tensor, arrays)
+        self.write_addresses(code, arrays)
+
+    def write_addresses(self, code: StraightLine, names: Iterable[str]) -> None:
+        dlpack.write_addresses(code, torch.Tensor, names)
 
     def write_work(
         self,
