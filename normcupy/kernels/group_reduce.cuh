@@ -90,11 +90,11 @@ class SlabReduction {
   };
   const Arguments& args;
   const Tile& tile;
+  char* records;  // the slab's
 
   // The record after a group's last part holds its total.
-  INLINE char* record(int group, u32 part) const {
-    return EXCHANGE(args).start +
-           ((i64(tile.slab) * SLAB_GROUPS + group) * (args.parts + 1) + part) * sizeof(T);
+  INLINE char* record(u32 group, u32 part) const {
+    return records + (group * (u32(args.parts) + 1) + part) * u32(sizeof(T));
   }
 
   INLINE T merge_posted(int group) const {
@@ -110,7 +110,6 @@ class SlabReduction {
 #pragma unroll
         for (int i = 0; i < BATCH; ++i)
           complete &= posted[i].poll(record(group, lesser(first + 32 * i, parts - 1)));
-        if (!complete) pause();
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
@@ -121,6 +120,7 @@ class SlabReduction {
 
  public:
   INLINE SlabReduction(const Arguments& args, const Tile& tile) : args(args), tile(tile) {
+    records = EXCHANGE(args).start + u64(tile.slab) * (args.parts + 1) * SLAB_GROUPS * sizeof(T);
     if constexpr (CLUSTER > 1) {
       if (threadIdx.x == 0) mailbox_open(block_shared<Shared>().mailbox);
       cluster_arrive();
@@ -159,7 +159,8 @@ class SlabReduction {
       if (threadIdx.x < SLAB_GROUPS) {
         Posted<T> total;
 #pragma unroll 1
-        while (!total.poll(record(threadIdx.x, parts))) pause();
+        while (!total.poll(record(threadIdx.x, parts))) {
+        }
         shared.totals[threadIdx.x] = total.value();
       }
     } else if constexpr (CLUSTER > 1) {

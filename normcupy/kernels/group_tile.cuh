@@ -35,7 +35,7 @@ INLINE constexpr int thread_at(int column, int lane) {
 class Tile {
   static constexpr int PACK_POSITIONS = CHANNELS_LAST ? 1 : VEC;
   // More would delay the loads that are waited for.
-  static constexpr int PREFETCHED = GRID_WIDE && CHANNELS_LAST ? 2 : 4;
+  static constexpr int PREFETCHED = !(GRID_WIDE && CHANNELS_LAST) ? 4 : DY::PRESENT ? 2 : 3;
 
   const Arguments& args;
   char* const ring = dynamic_shared();

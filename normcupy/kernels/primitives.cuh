@@ -84,7 +84,6 @@ INLINE void load_from_grid(u32& word, const char* address) {
 INLINE void load_from_grid(u64& word, const char* address) {
   asm volatile("ld.relaxed.gpu.u64 %0, [%1];" : "=l"(word) : "l"(address) : "memory");
 }
-INLINE void pause() { __nanosleep(50); }
 
 // ---- Shared memory.
 

@@ -16,7 +16,7 @@
 #include "soft_float.cuh"
 
 using machine::cluster_arrive, machine::cluster_wait, machine::dynamic_shared;
-using machine::end_copy_group, machine::pause, machine::shuffle_xor, machine::sync_block;
+using machine::end_copy_group, machine::shuffle_xor, machine::sync_block;
 
 inline void wait_for_earlier_kernels() { machine::pass_dependency_wait(); }
 inline void let_later_kernels_start() {}
@@ -45,6 +45,7 @@ void store_for_grid(char* address, Word word) {
 template <class Word>
 void load_from_grid(Word& word, const char* address) {
   load_global<sizeof word>(reinterpret_cast<u32*>(&word), address);
+  if (!word) machine::pause();  // it is being polled, so the other blocks need a turn
 }
 
 template <class T>
