@@ -243,7 +243,8 @@ def test_ever_new_row_counts_leak_nothing(cupy, kind):
     def footprint(row_counts):
         for rows in row_counts:
             nc.rms_norm(x[:rows])
-        gc.collect()
+        for _ in range(3):  # each pass stops counting one more level of nested tuples
+            gc.collect()
         used = torch.cuda.memory_allocated() + cupy.get_default_memory_pool().used_bytes()
         return len(compile._loaded), used, len(gc.get_objects())
 

@@ -25,7 +25,7 @@ from normcupy._ops.overlap import OverlapCheck
 from normcupy._straight_line import StraightLine, listed
 
 _PLANS_KEPT = 2048
-LAYOUTS_KEPT = 64  # for each shape of x; they are tried in turn
+LAYOUTS_KEPT = 64  # for each shape of x; they are tried in turn, the latest used first
 
 # Takes a call's arrays and outs. It gives the op's outputs, or None, with nothing done, if the
 # arrays are not like those that it was written for.
@@ -42,6 +42,14 @@ class BoundedCache(dict[Any, Any]):
             if len(self) >= _PLANS_KEPT and key not in self:
                 del self[next(iter(self))]
             self[key] = value
+
+
+def _bring_forward(routines: list[Routine], routine: Routine) -> None:
+    """A race between threads can only lose a routine, which is then written again."""
+    for place, each in enumerate(routines):
+        if each is routine:
+            routines[0], routines[place] = routine, routines[0]
+            return
 
 
 def variables(names: Iterable[str], present: Container[str]) -> str:
@@ -108,11 +116,13 @@ class GpuRunner(ABC):
             return None
         for routine in known:
             if results := routine(arrays, outs):
+                if routine is not known[0]:
+                    _bring_forward(known, routine)
                 return results
         routine = self.prepare(op, arrays, options, wanted, outs)
         if routine is None:
             return None
-        self._routines.add(key, (routine, *known)[:LAYOUTS_KEPT])
+        self._routines.add(key, [routine, *known][:LAYOUTS_KEPT])
         return routine(arrays, outs)
 
     def prepare(

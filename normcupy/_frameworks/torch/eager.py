@@ -115,9 +115,6 @@ class _ForwardRunner(_Runner):
 
     def _prepare_recorded(self, code: StraightLine, op: Op, given: Arrays, options: Any) -> Routine:
         """Its outputs stop at the last that has a gradient."""
-        # Calls that need no gradient often share this one's shape, and so pass by quickly.
-        needing = next(name for name, tensor in given.items() if tensor.requires_grad)
-        code.require(f"getattr({needing}, 'requires_grad', False)")
         specs = self.write_call(code, op, given, options, op.statistics)
         operands = {name: _Variable(name, spec.dtype) for name, spec in specs.items()}
         rule, saved = rule_for(op, options, tuple(given), operands)
