@@ -81,7 +81,7 @@ def _blank_description() -> tuple[Any, memoryview]:
 
 def write_addresses(code: StraightLine, kind: type, names: Iterable[str]) -> None:
     """Sets `<name>_at` to the address of each named array of this type, through the C exchange
-    API. That costs a fortieth of what `__dlpack__` does, and orders no streams."""
+    API. That costs a fraction of what `__dlpack__` does, and orders no streams."""
     code.bind("describe", _describer(kind))
     code.bind("pointer", ctypes.c_void_p.from_param)
     data, byte_offset = _Tensor.data.offset // 8, _Tensor.byte_offset.offset // 8

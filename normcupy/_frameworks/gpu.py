@@ -1,6 +1,6 @@
 """Runs ops on a framework's GPU arrays.
 
-A repeat call may cost the host only microseconds, and loops over operands would double that. So the
+A repeat call has only a few microseconds on the host, too few for loops over its operands. So the
 first call with some layouts is checked and planned, and then written out as a routine, like this:
 
     x, residual, weight, bias, gate, scale = arrays

@@ -129,7 +129,7 @@ class _ForwardRunner(_Runner):
 class _BackwardRunner(_Runner):
     def write_addresses(self, code: StraightLine, names: Iterable[str]) -> None:
         """No argument crosses here: autograd hands back its own tensors, on a thread that has just
-        woken, where every step costs double."""
+        woken, where every step is slow."""
         for name in names:
             code.add(f"{name}_at = {code.bind('address', self.address)}({name})")
 

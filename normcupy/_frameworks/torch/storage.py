@@ -17,7 +17,7 @@ from normcupy._layout import Result, Spec, alignment_of
 from normcupy._ops.base import OUT_ARGUMENTS, Arrays, Op, Specs
 from normcupy._straight_line import StraightLine, listed
 
-PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
+_PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:
@@ -28,7 +28,7 @@ def _has_memory(tensor: torch.Tensor) -> bool:
 
 
 def is_plain(tensor: Any) -> bool:
-    return type(tensor) in PLAIN and _has_memory(tensor)
+    return type(tensor) in _PLAIN and _has_memory(tensor)
 
 
 def spec_of(name: str, tensor: torch.Tensor) -> Spec:
@@ -82,7 +82,7 @@ def _traits(tensor: Any) -> Any:
 
 
 def _matcher(*tensors: torch.Tensor) -> Callable[..., bool]:
-    """Tests that others have these tensors' traits. torch's guards do so ten times as fast."""
+    """Tests that others have these tensors' traits. torch's guards do so in one C call."""
     if guards := guards_type():
         return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     expected = [*map(_traits, tensors)]
