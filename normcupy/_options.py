@@ -49,7 +49,7 @@ class GroupNormOptions(NamedTuple):
 
 
 class GatedOptions(NamedTuple):
-    activation: str | None = "silu"
+    activation: str = "silu"
     packing: str = "gate_up"
     limit: float | None = None
     alpha: float = 1.0

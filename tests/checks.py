@@ -146,6 +146,21 @@ def padded(array, columns):
     return view
 
 
+# The same image in other layouts, but for the last, whose values repeat.
+VIEWS = {
+    "shifted": shifted,
+    "cropped": lambda a: padded(a, 3),
+    "some channels": lambda a: np.concatenate([a, a], 1)[:, : a.shape[1]],
+    "some channels, last": lambda a: channels_last(np.concatenate([a, a], 1))[
+        :, 1 : a.shape[1] + 1
+    ],
+    "width before height": lambda a: a.swapaxes(2, 3).copy().swapaxes(2, 3),
+    "reversed": lambda a: np.flip(np.flip(a).copy()),
+    "column-major": np.asfortranarray,
+    "broadcast": lambda a: np.broadcast_to(a[:1, :, :1], a.shape),
+}
+
+
 def check_fp8(backend, name, arrays, fp8, **options):
     """The scales are the oracle's, and each value is the nearest that its format has."""
     arrays = {key: array for key, array in arrays.items() if array is not None}

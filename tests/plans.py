@@ -14,11 +14,12 @@ CARDS = {
 }
 
 
-def spec(shape, dtype="bfloat16", order=None):
-    return Spec(tuple(shape), dense_strides(shape, order), dtype)
+def spec(shape, dtype="bfloat16", order=None, padding=0):
+    """`padding` is left unused at the end of every axis."""
+    return Spec(tuple(shape), dense_strides([n + padding for n in shape], order), dtype)
 
 
-def both_passes(op, inputs, options, card):
+def both_passes(op, inputs, options, card, dy=None):
     """The forward plan, and the backward one with every gradient unless the result is FP8."""
     plans = []
 
@@ -31,7 +32,8 @@ def both_passes(op, inputs, options, card):
 
     results = run(op, inputs, options, op.statistics)
     if not getattr(options, "fp8", None):
-        op.pull_back(run, *op.keep(inputs, results, options), results, list(inputs))
+        cotangents = results | ({"y": dy} if dy else {})
+        op.pull_back(run, *op.keep(inputs, results, options), cotangents, list(inputs))
     return plans
 
 

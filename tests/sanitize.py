@@ -28,7 +28,7 @@ def every_tier():
         y, pullback = nc.vjp(function, *arrays)
         pullback(y)
 
-    for rows, width in ((70, 64), (600, 1032), (5, 4095), (150, 16392), (2, 270_000)):
+    for rows, width in ((70, 64), (30, 200), (600, 1032), (5, 4095), (150, 16392), (2, 270_000)):
         x, weight = random(rows, width), random(width)
         both_passes(nc.add_layer_norm, x, random(rows, width), weight, random(width))
         nc.rms_norm(x, weight, quantize=nc.FP8())
@@ -57,7 +57,8 @@ def every_tier():
                 ),
                 *(random(*shape), random(channels), random(samples, channels)),
             )
-    _pieces._LARGE_BYTES = 0  # so that a small call runs in pieces
+    _pieces._LARGE_BYTES = 0  # so that a small call copies nothing, and runs in pieces
+    both_passes(lambda x: nc.group_norm(x[:, 1:, 1:], 2, channel_axis=-1), random(1, 300, 300, 8))
     both_passes(lambda x, w: nc.group_norm(x[..., :3], 2, w), random(23, 16, 4), random(16))
     cupy.cuda.Device().synchronize()
 

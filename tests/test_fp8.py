@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import oracle
 import pytest
-from checks import BF16, F32, as_double, call, check_fp8, inputs, normal, same_bits
+from checks import BF16, F32, as_double, call, check_fp8, inputs, normal, padded, same_bits
 
 import normcupy as nc
 
@@ -36,6 +36,33 @@ def test_blocks_of_narrow_rows(backend, width, block):
     check_fp8(backend, "rms_norm", inputs("rms_norm", (19, width), BF16), {"block": block})
 
 
+@pytest.mark.parametrize("block", [7, 20_001, 270_001])
+def test_odd_blocks_of_any_length(any_card, block):
+    check_fp8(
+        any_card, "add_layer_norm", inputs("add_layer_norm", (2, 2 * block)), {"block": block}
+    )
+
+
+def test_odd_blocks_with_the_sum_written_over_the_gate(backend):
+    x, residual, gate = (backend.put(normal((5, 36), seed=seed)) for seed in range(3))
+    options = {"gate": gate, "gate_position": "before", "quantize": nc.FP8(block=9)}
+    (values, scale), total = nc.add_rms_norm(x, residual, **options)
+    in_place, _ = nc.add_rms_norm(x, residual, residual_out=gate, **options)
+    for found, expected in zip((*in_place, gate), (values, scale, total), strict=True):
+        assert same_bits(backend.get(found), backend.get(expected))
+
+
+@pytest.mark.parametrize("block", [32, 3])
+def test_found_scales_over_several_normalised_axes(backend, block):
+    x = padded(normal((2, 4, 96), mean=1), 8)
+    values, scale = nc.layer_norm(backend.put(x), axis=(1, 2), quantize=nc.FP8(block=block))
+    y = oracle.evaluate("layer_norm", {"x": as_double(x)}, {"axis": (1, 2)})[0].numpy()
+    blocks, scale = y.reshape(2, 4, -1, block), backend.get(scale)
+    np.testing.assert_allclose(scale * 448, np.abs(blocks).max(-1), atol=1e-5)
+    found = backend.get(values).view(E4M3).astype(F32).reshape(blocks.shape)
+    np.testing.assert_allclose(found * scale[..., None], blocks, rtol=1 / 16, atol=1e-5)
+
+
 @pytest.mark.parametrize("width", [111, 14_336, 40_000, 300_000])
 @pytest.mark.parametrize("name", ["add_layer_norm", "geglu"])
 def test_a_scale_for_each_row_at_any_width(any_card, name, width):
@@ -56,7 +83,7 @@ def test_given_scales_broadcast_over_several_normalised_axes(backend, block, var
     np.testing.assert_allclose(found, expected, rtol=1 / 16, atol=2.0**-10)  # half a step
 
 
-@pytest.mark.parametrize("block", [None, 16])
+@pytest.mark.parametrize("block", [None, 16, 2])
 def test_with_the_other_options(backend, block):
     shape = (2, 32, 5, 8)
     arrays = {"x": normal(shape), "weight": normal((2, 32, 1, 1)), "gate": normal(shape, seed=1)}

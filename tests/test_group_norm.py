@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from checks import BF16, DTYPES, F16, F32, channels_last, check, inputs, normal, padded, shifted
+from checks import BF16, DTYPES, F16, F32, VIEWS, channels_last, check, inputs, normal, shifted
 
 import normcupy as nc
 
@@ -98,20 +98,6 @@ def test_results_keep_the_layout_whatever_the_cotangent_has(backend, layout):
     y, pullback = nc.vjp(lambda x: nc.group_norm(x, 8), backend.put(x))
     (dx,) = pullback(backend.put(normal(x.shape, BF16, seed=1)))
     assert y.strides == dx.strides == x.strides
-
-
-VIEWS = {
-    "shifted": shifted,
-    "cropped": lambda a: padded(a, 3),
-    "some channels": lambda a: np.concatenate([a, a], 1)[:, : a.shape[1]],
-    "some channels, last": lambda a: channels_last(np.concatenate([a, a], 1))[
-        :, 1 : a.shape[1] + 1
-    ],
-    "width before height": lambda a: a.swapaxes(2, 3).copy().swapaxes(2, 3),
-    "reversed": lambda a: np.flip(np.flip(a).copy()),
-    "column-major": np.asfortranarray,
-    "broadcast": lambda a: np.broadcast_to(a[:1, :, :1], a.shape),
-}
 
 
 @pytest.mark.parametrize("view", VIEWS)

@@ -64,12 +64,13 @@ FAMILIES = {
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_new_batch_size_compiles_nothing_new(family):
-    kernels = [
-        {launch.kernel for launch in plans.launches(FAMILIES[family](n))} for n in (2, 3, 255, 4097)
-    ]
+    kernels = [[plan.kernels for plan in FAMILIES[family](n)] for n in (1, 2, 3, 255, 4097)]
     assert all(each == kernels[0] for each in kernels)
-    for_one = {launch.kernel for launch in plans.launches(FAMILIES[family](1))}
-    assert for_one == kernels[0]
+
+
+def test_a_few_rows_take_one_launch_backward():
+    _, backward = plans.row_norm(plans.H100, (24, 2048), centered=True)
+    assert (len(backward.launches), backward.scratch_bytes) == (1, 0)
 
 
 def test_the_plan_cache_is_bounded(monkeypatch):

@@ -1,8 +1,23 @@
 import numpy as np
 import pytest
-from checks import BF16, DTYPES, F16, F32, F64, check, inputs, normal, padded, same_bits, shifted
+from checks import (
+    BF16,
+    DTYPES,
+    F16,
+    F32,
+    F64,
+    channels_last,
+    check,
+    inputs,
+    normal,
+    padded,
+    same_bits,
+    shifted,
+)
 
 import normcupy as nc
+
+FEW_AND_MANY = (7, 131)  # rows; the parameters' gradients are summed one way for each
 
 NORMS = ("rms_norm", "layer_norm", "add_rms_norm", "add_layer_norm")
 
@@ -12,6 +27,7 @@ NORMS = ("rms_norm", "layer_norm", "add_rms_norm", "add_layer_norm")
 def test_every_norm_and_dtype_at_every_scale(backend, name, dtype):
     for scale in (1e-3, 0.02, 1, 10, 1e3):
         check(backend, name, inputs(name, (5, 320), dtype, scale=scale))
+    check(backend, name, inputs(name, (max(FEW_AND_MANY), 320), dtype))
 
 
 # For 16-bit rows. Each pair lies on the two sides of a change of tiling.
@@ -29,7 +45,8 @@ WIDTHS = {
 @pytest.mark.parametrize("width", [width for widths in WIDTHS.values() for width in widths])
 @pytest.mark.parametrize("name", ["rms_norm", "add_layer_norm"])
 def test_every_tiling(backend, name, width):
-    check(backend, name, inputs(name, (7, width), BF16))
+    for rows in FEW_AND_MANY if width < 6000 else (7,):
+        check(backend, name, inputs(name, (rows, width), BF16))
 
 
 @pytest.mark.parametrize("width", [40_000, 65_536, 70_001, 270_000])
@@ -42,7 +59,9 @@ def test_a_million_columns(any_card):
     check(any_card, "layer_norm", inputs("layer_norm", (1, 1_000_003)))
 
 
-@pytest.mark.parametrize("shape", [(1, 64), (700, 64), (3, 333, 64), (37, 2048)])
+@pytest.mark.parametrize(
+    "shape", [(1, 64), (64, 64), (65, 64), (700, 64), (3, 333, 64), (37, 2048)]
+)
 def test_many_rows_to_each_persistent_team(backend, shape):
     check(backend, "layer_norm", inputs("layer_norm", shape))
 
@@ -60,7 +79,8 @@ def test_absent_parameters(backend, absent):
 
 @pytest.mark.parametrize("wrt", [["x"], ["weight"], ["bias"], ["residual"], []], ids=str)
 def test_only_the_gradients_asked_for(backend, wrt):
-    check(backend, "add_layer_norm", inputs("add_layer_norm", (9, 96)), wrt=wrt)
+    for rows in FEW_AND_MANY:
+        check(backend, "add_layer_norm", inputs("add_layer_norm", (rows, 96)), wrt=wrt)
 
 
 @pytest.mark.parametrize(
@@ -69,9 +89,10 @@ def test_only_the_gradients_asked_for(backend, wrt):
     ids=str,
 )
 def test_each_operand_has_its_own_dtype(backend, x, residual, parameters, y):
-    arrays = inputs("add_rms_norm", (6, 256), x, parameter_dtype=parameters)
-    arrays["residual"] = arrays["residual"].astype(residual)
-    check(backend, "add_rms_norm", arrays, dtype=y)
+    for rows in FEW_AND_MANY:
+        arrays = inputs("add_rms_norm", (rows, 256), x, parameter_dtype=parameters)
+        arrays["residual"] = arrays["residual"].astype(residual)
+        check(backend, "add_rms_norm", arrays, dtype=y)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
@@ -151,6 +172,26 @@ def test_several_axes(backend, view):
 
 
 @pytest.mark.parametrize(
+    ("shape", "layout"),
+    [
+        ((131, 3, 5, 8), lambda a: padded(a, 8)),  # in whole packs
+        ((3, 4, 5, 6), lambda a: padded(a, 2)),  # in parts of packs
+        ((2, 24, 33, 50), channels_last),  # over a cluster
+        ((1, 7, 201, 199), lambda a: padded(a, 1).swapaxes(1, 2)[:, ::-1]),  # and more than one
+    ],
+)
+def test_axes_that_do_not_merge_are_read_and_written_in_place(any_card, shape, layout):
+    x, residual, dy = (layout(normal(shape, BF16, seed=seed)) for seed in range(3))
+    arrays = {"x": x, "residual": residual, "weight": layout(normal(shape, seed=3))[0]}
+    y, _ = check(any_card, "add_rms_norm", arrays, dy=dy, axis=(1, 2, 3))
+    assert nc.explain(nc.rms_norm, x, axis=(1, 2, 3)).scratch_bytes < 1000
+
+    x, residual, weight = map(any_card.put, arrays.values())
+    nc.add_rms_norm(x, residual, weight, axis=(1, 2, 3), out=x, residual_out=residual)
+    assert same_bits(any_card.get(x), y)
+
+
+@pytest.mark.parametrize(
     ("shape", "axis", "weight"),
     [
         ((2, 96, 7, 9), 1, (96, 1, 1)),
@@ -198,5 +239,6 @@ def test_parameters_that_broadcast(backend, weight, bias):
 @pytest.mark.parametrize("position", ["before", "after"])
 @pytest.mark.parametrize("name", ["rms_norm", "add_layer_norm"])
 def test_gates(backend, name, position, wrt):
-    arrays = inputs(name, (6, 200)) | {"gate": normal((6, 200), BF16, 2, seed=7)}
-    check(backend, name, arrays, gate_position=position, wrt=wrt)
+    for rows in FEW_AND_MANY:
+        arrays = inputs(name, (rows, 200)) | {"gate": normal((rows, 200), BF16, 2, seed=7)}
+        check(backend, name, arrays, gate_position=position, wrt=wrt)

@@ -1,4 +1,4 @@
-"""Scratch stays under a tenth of a large input, if need be by running the call in pieces."""
+"""Scratch stays under a tenth of a large input: nothing is copied, and a call may run in pieces."""
 
 import math
 
@@ -7,12 +7,25 @@ import plans
 import pytest
 import torch
 from backends import Emulated, backend_named
-from checks import BF16, BOUND, channels_last, check, check_fp8, inputs, normal, padded, same_bits
+from checks import (
+    BF16,
+    BOUND,
+    F32,
+    VIEWS,
+    channels_last,
+    check,
+    check_fp8,
+    inputs,
+    normal,
+    padded,
+    same_bits,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import normcupy as nc
 from normcupy._frameworks.gpu import BoundedCache
+from normcupy._ops import GROUP_NORM, OPS, ROW_NORM
 from normcupy.kernels import _pieces
 
 JUST_LARGE = 51_000_000  # bfloat16 elements
@@ -33,12 +46,15 @@ def assert_under_a_tenth(planned, shape):
         (plans.row_norm, (2, 30_000_000), {"centered": True}, True),
         (plans.row_norm, (4, 4096, 4096), {"weight": (4, 4096, 4096)}, True),
         (plans.row_norm, (524288, 128), {"fp8": "e4m3", "fp8_block": 128}, True),
-        (plans.row_norm, (16384, 3840), {"fp8": "e4m3", "fp8_block": 96}, False),
-        (plans.row_norm, (32, 64, 512, 64), {"axis": (1, 3), "weight": (64, 1, 64)}, False),
+        (plans.row_norm, (16384, 3840), {"fp8": "e4m3", "fp8_block": 96}, True),
+        (plans.row_norm, (1, 60_000_000), {"fp8": "e4m3", "fp8_block": 100}, True),
+        (plans.row_norm, (10**7, 6), {"fp8": "e4m3", "fp8_block": 3}, False),
+        (plans.row_norm, (32, 64, 512, 64), {"axis": (1, 3), "weight": (64, 1, 64)}, True),
         (plans.group_norm, (1, 128, 1024, 1024), {"channels_last": True}, True),
         (plans.group_norm, (256, 1280, 16, 16), {"pre_bias": True}, True),
         (plans.group_norm, (4096, 1024, 4, 4), {"pre_bias": True}, False),
         (plans.group_norm, (1 << 20, 64), {}, False),
+        (plans.group_norm, (1024, 65536), {"groups": 1}, False),
     ],
 )
 def test_scratch_is_under_a_tenth_of_a_large_input(plan, shape, options, whole):
@@ -66,19 +82,71 @@ def test_scratch_on_any_card_at_any_width(card, width, group_channels):
         assert_under_a_tenth(plans.group_norm(card, images, "bfloat16", last, True, 8), images)
 
 
+@st.composite
+def large_shapes(draw, most_channels=2**30):
+    """Four axes, of which any may be the long one."""
+    shape = [draw(st.sampled_from([1, 2, 3, 8, 30])) for _ in range(4)]
+    shape[1] = min(shape[1] << draw(st.integers(1, 20)), most_channels)
+    long = draw(st.sampled_from([0, 2, 3]))
+    shape[long] *= JUST_LARGE // math.prod(shape) + 1
+    return tuple(shape)
+
+
+def layouts(shape):
+    return st.builds(
+        plans.spec, st.just(shape), order=st.permutations(range(4)), padding=st.integers(0, 1)
+    )
+
+
+@pytest.mark.no_gpu
+@settings(max_examples=100)
+@given(large_shapes(), st.sets(st.integers(0, 3), min_size=1), st.data())
+def test_scratch_of_rows_in_any_layout(shape, axes, data):
+    draw, axes = data.draw, tuple(sorted(axes))
+    specs = {"x": draw(layouts(shape))}
+    for name in ("weight", "bias"):
+        sizes = [n if axis in axes or draw(st.booleans()) else 1 for axis, n in enumerate(shape)]
+        specs[name] = draw(layouts(tuple(sizes)))
+    for fp8 in ({}, {"fp8": "e4m3", "fp8_block": math.gcd(shape[axes[-1]], 6)}):
+        options = ROW_NORM.options_type(centered=True, axis=axes, **fp8)
+        planned = plans.both_passes(ROW_NORM, specs, options, plans.H100, draw(layouts(shape)))
+        assert_under_a_tenth(planned, shape)
+
+
+@pytest.mark.no_gpu
+@settings(max_examples=100)
+@given(large_shapes(most_channels=250_000), st.sampled_from([1, 2, 64]), st.data())
+def test_scratch_of_images_in_any_layout(shape, groups, data):
+    specs = {"x": data.draw(layouts(shape))}
+    for name in ("weight", "bias", "pre_bias"):
+        specs[name] = plans.spec(shape[data.draw(st.integers(0, 1)) : 2])
+    options = GROUP_NORM.options_type(math.gcd(groups, shape[1]))
+    planned = plans.both_passes(GROUP_NORM, specs, options, plans.H100, data.draw(layouts(shape)))
+    assert_under_a_tenth(planned, shape)
+
+
 @pytest.fixture(
     params=[
         pytest.param("hopper", marks=pytest.mark.no_gpu),
         pytest.param("gpu", marks=pytest.mark.gpu),
     ]
 )
-def cutting(request, monkeypatch):
-    """A back end on which every input counts as large. The test must cut a call up."""
+def frugal(request, monkeypatch):
+    """A back end on which every input counts as large."""
     backend = backend_named(request.param)
     if isinstance(backend, Emulated):
         runner = backend.emulator
     else:
         from normcupy._frameworks.cupy import ADAPTER as runner
+    monkeypatch.setattr(runner, "_routines", BoundedCache())
+    monkeypatch.setattr(_pieces, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(_pieces, "_MOST_PIECES", 1)
+    return backend
+
+
+@pytest.fixture
+def cutting(frugal, monkeypatch):
+    """As `frugal`, and the test must cut a call up."""
     cuts, plan_pieces = [], _pieces._plan_pieces
 
     def noting(builder, planner, views, sums, lengths, ends_only=False):
@@ -86,30 +154,49 @@ def cutting(request, monkeypatch):
             cuts.append(lengths)
         return plan_pieces(builder, planner, views, sums, lengths, ends_only=ends_only)
 
-    monkeypatch.setattr(runner, "_routines", BoundedCache())
-    monkeypatch.setattr(_pieces, "_LARGE_BYTES", 0)
     monkeypatch.setattr(_pieces, "_MOST_PIECES", 12)
     monkeypatch.setattr(_pieces, "_plan_pieces", noting)
-    yield backend
+    yield frugal
     assert cuts
 
 
-def test_pieces_of_rows_that_need_a_copy(cutting):
-    shape = (3, 5, 4, 16)
-    arrays = {
-        "x": padded(normal(shape), 4),
-        "residual": normal(shape, seed=1),
-        "weight": normal((5, 4, 16), seed=2),
-        "bias": normal((4, 16), BF16, seed=3),
-    }
-    check(cutting, "add_layer_norm", arrays, axis=(2, 3))
+@pytest.mark.parametrize("view", VIEWS)
+def test_images_in_any_layout_need_no_copy(frugal, view):
+    arrays = inputs("group_norm", (2, 16, 4, 6), BF16)
+    dy = VIEWS[view](normal((2, 16, 4, 6), BF16, seed=1))
+    check(frugal, "group_norm", arrays, num_groups=4, dy=dy)
+    arrays["x"] = VIEWS[view](arrays["x"])
+    check(frugal, "group_norm", arrays, num_groups=4, dy=channels_last(dy))
+    assert not nc.explain(nc.group_norm, arrays["x"], 4).copies
 
 
-def test_pieces_in_place(cutting):
-    host = padded(normal((11, 4, 16)), 4)
-    x, expected = cutting.put(host), nc.rms_norm(cutting.put(host.copy()), axis=(1, 2))
-    nc.rms_norm(x, axis=(1, 2), out=x)
-    assert same_bits(cutting.get(x), cutting.get(expected))
+@pytest.mark.parametrize(
+    ("shape", "x_layout", "dy_layout"),
+    [
+        ((1, 16, 181, 183), np.array, channels_last),  # loose ends
+        ((1, 16, 181, 183), channels_last, np.array),
+        ((1, 8, 384, 400), VIEWS["cropped"], VIEWS["column-major"]),
+        ((2, 6, 7, 9, 11), VIEWS["cropped"], VIEWS["width before height"]),
+    ],
+)
+def test_large_groups_in_mixed_layouts(frugal, shape, x_layout, dy_layout):
+    arrays, dy = inputs("group_norm", shape, BF16), dy_layout(normal(shape, BF16, seed=1))
+    check(frugal, "group_norm", arrays | {"x": x_layout(arrays["x"])}, num_groups=2, dy=dy)
+
+
+def test_a_cropped_image_in_place(frugal):
+    arrays = {"x": padded(normal((1, 8, 300, 200)), 3)}
+    expected, _ = check(frugal, "group_norm", arrays, num_groups=1, wrt=[])
+    x = frugal.put(arrays["x"])
+    nc.group_norm(x, 1, out=x)
+    assert same_bits(frugal.get(x), expected)
+
+
+def test_a_gradient_that_spans_segments_takes_its_own_pass(frugal):
+    arrays = inputs("layer_norm", (3, 5, 40)) | {"gate": normal((3, 5, 40), seed=7)}
+    check(frugal, "layer_norm", arrays | {"weight": normal((3, 1, 40), seed=2)})
+    crossed = {"weight": normal((5, 40), seed=2), "bias": normal((3, 1, 40), BF16, seed=3)}
+    check(frugal, "layer_norm", arrays | crossed, wrt=crossed)
 
 
 @pytest.mark.parametrize("layout", [np.array, channels_last])
@@ -118,10 +205,28 @@ def test_pieces_of_tiny_images(cutting, layout):
     check(cutting, "group_norm", arrays | {"x": layout(arrays["x"])}, num_groups=4)
 
 
+def test_pieces_of_samples_with_unaligned_gradients(cutting):
+    check(cutting, "group_norm", inputs("group_norm", (35, 6, 2), F32), num_groups=2)
+
+
 @pytest.mark.parametrize("scale", [None, 0.01])
-def test_pieces_of_odd_fp8_blocks(cutting, scale):
-    arrays = inputs("add_rms_norm", (2, 5, 48), BF16)
-    check_fp8(cutting, "add_rms_norm", arrays, {"block": 3, "scale": scale})
+def test_pieces_of_short_rows_with_odd_fp8_blocks(cutting, scale):
+    arrays = inputs("add_layer_norm", (4, 50, 12), BF16)
+    check_fp8(cutting, "add_layer_norm", arrays, {"block": 3, "scale": scale})
+
+
+@pytest.mark.no_gpu
+def test_a_stored_jax_program_makes_do_with_the_scratch_that_it_holds():
+    from normcupy._frameworks.jax.custom_call import _plan_within
+
+    op, options = OPS["row_norm_backward"], ROW_NORM.options_type()
+    specs = dict.fromkeys(("x", "dy", "dx"), plans.spec((4096, 1024)))
+    specs |= dict.fromkeys(("weight", "dweight"), plans.spec((1024,)))
+    specs["rstd"] = plans.spec((4096, 1), "float32")
+    half = op.plan(specs, options, plans.H100).scratch_bytes // 2
+    assert 0 < _plan_within(op, specs, options, plans.H100, half).scratch_bytes <= half
+    with pytest.raises(RuntimeError, match="trace it again"):
+        _plan_within(op, specs, options, plans.H100, 100)
 
 
 @pytest.mark.gpu

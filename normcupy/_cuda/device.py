@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 PORTABLE_CLUSTER = 8  # blocks; every card with clusters takes this many
+RESIDENT_THREADS = 1024  # every multiprocessor holds this many, at 64 registers each
 
 
 class Device(NamedTuple):

@@ -87,14 +87,14 @@ def write(
     `buffers` are the variables that hold the buffers' addresses.
     """
     dependent &= driver.device_facts(ordinal).capability >= 90 and dependent_launch_allowed()
-    functions = compile.load([each.kernel for each in plan.launches], ordinal)
+    functions = compile.load(plan.kernels, ordinal)
     if driver.device_count() == 1:
         code.bind("launch", driver.raw_function("cuLaunchKernelEx"))
     else:
         code.bind("launch", partial(_launch_on_device, ordinal))
     code.bind("recover", partial(_recover, ordinal))
     code.bind("pack_into", struct.Struct(f"{len(buffers)}Q").pack_into)
-    for number, (each, function) in enumerate(zip(plan.launches, functions, strict=True)):
+    for number, (each, function) in enumerate(zip(plan.launches, functions, strict=False)):
         configs = code.bind(f"configs_{number}", _Configs(each, dependent))
         handle = code.bind(f"function_{number}", ctypes.c_void_p.from_param(function))
         arguments = f"{configs}[stream], {handle}, parameter, None"

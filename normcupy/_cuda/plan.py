@@ -34,3 +34,10 @@ class Plan(NamedTuple):
     fills: tuple[Fill, ...] = ()
     scratch_bytes: int = 0
     copied: tuple[str, ...] = ()  # operands whose layout forces a copy
+    spare_kernels: tuple[
+        Kernel, ...
+    ] = ()  # compiled now, so that a new batch size compiles nothing
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [*(launch.kernel for launch in self.launches), *self.spare_kernels]

@@ -13,7 +13,7 @@ from normcupy._cuda.plan import Fill, Plan
 from normcupy._dtypes import FLOATS, NUMPY_DTYPES, arithmetic_dtype
 from normcupy._layout import Result, Shape, Spec
 from normcupy.kernels._builder import Builder
-from normcupy.kernels._pieces import plan_within_scratch
+from normcupy.kernels._pieces import plan_within_scratch, usual_scratch_limit
 from normcupy.kernels._view import View
 
 Names = tuple[str, ...]
@@ -137,17 +137,24 @@ class Op(ABC):
         with np.errstate(all="ignore"):
             self.host(self._arranged(arrays, options), options)
 
-    def plan(self, specs: Specs, options: Any, device: Device) -> Plan:
-        """The launches that fill the results among `specs`. Buffers are in their order."""
-        if specs["x"].size == 0:
+    def plan(
+        self, specs: Specs, options: Any, device: Device, scratch_limit: float | None = None
+    ) -> Plan:
+        """The launches that fill the results among `specs`. Buffers are in their order.
+
+        Scratch stays below the limit wherever it can.
+        """
+        x = specs["x"]
+        if x.size == 0:
             return self._plan_empty(specs, options)
         views = {name: View.of(name, i, spec) for i, (name, spec) in enumerate(specs.items())}
         real = arithmetic_dtype(*(spec.dtype for spec in specs.values()))
+        limit = scratch_limit or usual_scratch_limit(x.size * x.itemsize)
         return plan_within_scratch(
-            lambda: Builder(device, len(specs), real),
+            lambda: Builder(device, len(specs), real, limit),
             lambda builder, piece: self.planner(builder, piece, options),
             self._arranged(views, options),
-            len(self.independent_axes(specs["x"].ndim, options)),
+            len(self.independent_axes(x.ndim, options)),
             self.sums,
         )
 

@@ -1,6 +1,7 @@
 """Collects a plan: scratch memory, copies, and launches with their arguments packed."""
 
 import contextlib
+import itertools
 import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,10 +12,11 @@ from normcupy._cuda.device import Device
 from normcupy._cuda.plan import Kernel, Launch, Plan
 from normcupy._dtypes import ITEMSIZE
 from normcupy._layout import VECTOR_BYTES, Shape, dense_strides
-from normcupy.kernels._view import View, ceil_div, merge_axes, slowest_first
+from normcupy.kernels._view import Fold, View, ceil_div, merge_axes, slowest_first
 
 _LARGEST_GRID = 2**31 - 1
 _SCRATCH_ALIGNMENT = 256
+_TERMS_SHARE = 0.8  # of the scratch limit, for partial sums
 _COPY_THREADS, _COPY_ELEMENTS = 256, 4
 
 
@@ -40,13 +42,22 @@ def _declare(name: str, value: int | bool | str) -> str:
     return f"constexpr auto {name} = {str(value).lower() if isinstance(value, bool) else value};\n"
 
 
+def _fold_words(fold: Fold, itemsize: int) -> list[int]:
+    """For any column below 2^62, column // period is the high word of 4 * column * inverse,
+    shifted (Granlund and Montgomery, 1994)."""
+    shift = (fold.period - 1).bit_length()
+    return [ceil_div(1 << (62 + shift), fold.period), shift, fold.jump * itemsize]
+
+
 class Builder:
-    def __init__(self, device: Device, arrays: int, real: str) -> None:
+    def __init__(self, device: Device, arrays: int, real: str, scratch_limit: float) -> None:
         self.device = device
         self.real = real
+        self.scratch_limit = scratch_limit  # in bytes, for planners that have a choice
         self._scratch_buffer = arrays
         self._scratch_bytes = self._scratch_end = 0
         self._launches: list[Launch] = []
+        self._spare_kernels: list[Kernel] = []
         self._copies_out: list[tuple[View, View]] = []
         self._copied: list[str] = []
 
@@ -56,6 +67,11 @@ class Builder:
         self._scratch_bytes = max(self._scratch_bytes, self._scratch_end)
         strides = dense_strides(shape, order)
         return View(name, self._scratch_buffer, VECTOR_BYTES, dtype, shape, strides, offset)
+
+    def room_for_terms(self, sums: int) -> float:
+        """How many partial sums each of so many sums may have."""
+        each = sums * ITEMSIZE[self.real]
+        return _TERMS_SHARE * self.scratch_limit / each if each else math.inf
 
     def staged(self, view: View, *, is_result: bool, order: Shape | None = None) -> View:
         """A dense stand-in for an operand: copied in now, or copied out when the piece ends."""
@@ -104,13 +120,17 @@ class Builder:
         cooperative: bool = False,
         shared_bytes: int = 0,
     ) -> None:
-        """Mirrors `Layout` in operand.cuh; `scalars` are the rest of the kernel's `Arguments`."""
+        """Mirrors `Layout` in operand.cuh; `scalars` are the rest of the kernel's `Arguments`.
+
+        With no blocks the kernel is only compiled, for the sake of calls with other sizes.
+        """
         if blocks > _LARGEST_GRID:
             raise ValueError(
                 f"x needs {blocks} blocks, more than a grid holds; call on it in parts"
             )
         declared: dict[str, int | bool | str] = {}
         words: list[int] = []
+        folds: list[list[int]] = []
         views = 0
         for key, operand in operands.items():
             if operand is None:
@@ -118,8 +138,10 @@ class Builder:
                 continue
             view = operand.view
             declared[key] = Type(
-                f"Operand<{view.dtype}, {view.buffer}, {views}, {operand.alignment}>"
+                f"Operand<{view.dtype}, {view.buffer}, {views}, {operand.alignment}"
+                + (f", {len(folds)}, {len(view.folds)}>" if view.folds else ">")
             )
+            folds += [_fold_words(fold, view.itemsize) for fold in view.folds]
             strides = operand.strides or (0,) * len(extents)
             words += [view.offset, *(each * view.itemsize for each in (operand.step, *strides))]
             views += 1
@@ -128,14 +150,18 @@ class Builder:
             "BUFFERS": self._scratch_buffer + 1,
             "VIEWS": views,
             "RANK": len(extents),
+            "ALL_FOLDS": len(folds),
             "BLOCK": threads,
             "PINNED_LOADS": False,
             **constants,
         }
         real_format = "d" if self.real == "float64" else "f4x"
-        values = [*words, *extents, *scalars]
+        values = [*words, *extents, *itertools.chain(*folds or [[0, 0, 0]]), *scalars]
         layout = "".join(real_format if isinstance(value, float) else "q" for value in values)
         kernel = Kernel(name, "".join(_declare(*item) for item in declared.items()))
+        if not blocks:
+            self._spare_kernels.append(kernel)
+            return
         arguments = struct.pack(f"={layout}", *values)
         self._launches.append(
             Launch(kernel, blocks, threads, cluster, cooperative, shared_bytes, arguments, summary)
@@ -153,4 +179,6 @@ class Builder:
 
     def finish(self) -> Plan:
         copied = tuple(dict.fromkeys(self._copied))
-        return Plan(tuple(self._launches), (), self._scratch_bytes, copied)
+        return Plan(
+            tuple(self._launches), (), self._scratch_bytes, copied, tuple(self._spare_kernels)
+        )

@@ -1,12 +1,13 @@
 """Plans the gated ops."""
 
 import math
-from dataclasses import replace
 
+from normcupy._cuda.device import RESIDENT_THREADS
 from normcupy._options import GatedOptions, unpack
 from normcupy.kernels._builder import Builder, Constants
 from normcupy.kernels._rows import (
     Tiling,
+    blocks_as_rows,
     flatten_rows,
     fp8_output,
     launch_rows,
@@ -18,12 +19,11 @@ from normcupy.kernels._rows import (
 from normcupy.kernels._view import View, ceil_div
 
 _THREADS = 256
-_RESIDENT_THREADS = 1024  # on each multiprocessor, so that registers stay at 64 a thread
 
 
 def _halves(views: dict[str, View], options: GatedOptions) -> tuple[dict[str, View], bool]:
     """The operands with gate and up apart, unless they are interleaved: one load takes both."""
-    if "up" in views or options.activation is None:
+    if "up" in views:
         return views, False
     if options.packing == "interleaved":
         return views, True
@@ -33,20 +33,9 @@ def _halves(views: dict[str, View], options: GatedOptions) -> tuple[dict[str, Vi
     return views, False
 
 
-def _blocks_as_rows(views: dict[str, View], count: int) -> dict[str, View]:
-    """Cuts each row in `count`, so that a scale for each block becomes one for each row."""
-    cut = {}
-    for name, view in views.items():
-        *leading, length = view.shape
-        *strides, step = view.strides
-        each = max(length // count, 1)
-        cut[name] = view.restrided((*leading, length // each, each), (*strides, step * each, step))
-    return cut
-
-
 def _formula(options: GatedOptions, interleaved: bool) -> tuple[Constants, list[float]]:
     constants: Constants = {
-        "ACTIVATION": f"Activation::{options.activation or 'none'}",
+        "ACTIVATION": f"Activation::{options.activation}",
         "INTERLEAVED": interleaved,
         "CLAMPED": options.limit is not None,
         "SCALED": options.alpha != 1,
@@ -91,7 +80,7 @@ def _launch(
         {
             **constants,
             **output,
-            "MIN_BLOCKS": _RESIDENT_THREADS // threads
+            "MIN_BLOCKS": RESIDENT_THREADS // threads
             if reduces and builder.real == "float32"
             else 1,
         },
@@ -105,10 +94,9 @@ def _launch(
 
 
 def plan_forward(builder: Builder, views: dict[str, View], options: GatedOptions) -> None:
-    views = flatten_rows(builder, views, max(views["x"].ndim - 1, 0), ())
-    views, interleaved = _halves(views, options)
+    views, interleaved = _halves(flatten_rows(views), options)
     if options.fp8_block:
-        views = _blocks_as_rows(views, views["y"].shape[-1] // options.fp8_block)
+        views = blocks_as_rows(views, options.fp8_block)
         options = options._replace(fp8_block=None)
     output = fp8_output(views, options)
     width = views["y"].shape[-1]
@@ -120,21 +108,8 @@ def plan_forward(builder: Builder, views: dict[str, View], options: GatedOptions
     _launch(builder, "gated_forward", views, names, tiling, options, interleaved, output)
 
 
-def plan_quantize(
-    builder: Builder, source: View, views: dict[str, View], options: GatedOptions
-) -> None:
-    """Only the FP8 store, from an array that holds y."""
-    outputs: dict[str, View] = {
-        name: views[name] for name in ("y", "scale", "found_scale") if name in views
-    }
-    plan_forward(
-        builder, {"x": replace(source, name="x"), **outputs}, options._replace(activation=None)
-    )
-
-
 def plan_backward(builder: Builder, views: dict[str, View], options: GatedOptions) -> None:
-    views = flatten_rows(builder, views, max(views["x"].ndim - 1, 0), ())
-    views, interleaved = _halves(views, options)
+    views, interleaved = _halves(flatten_rows(views), options)
     tiling = _elementwise(views, views["dy"].shape[-1])
     names = ("x", "up", "dy", "dx", "dup")
     _launch(builder, "gated_backward", views, names, tiling, options, interleaved, {})

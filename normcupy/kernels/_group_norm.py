@@ -17,46 +17,54 @@ _OPERANDS = (*_IMAGES, *_PARAMETERS, *_GRADIENTS, "mean", "rstd")
 _FIRST_WAVE_BLOCKS = 8  # on each multiprocessor, at most
 
 
+def _has_whole_packs(image: View, channels_last: bool) -> bool:
+    """If not, the kernel takes its elements one at a time."""
+    axis = -2 if channels_last else -1
+    return not image.folds and (image.shape[axis] == 1 or image.strides[axis] == 1)
+
+
 def _in_one_layout(builder: Builder, views: dict[str, View], channel_axis: int) -> bool:
-    """Makes each image (samples..., channels, positions), all with the same axis dense."""
+    """Makes each image (samples..., channels, positions). Where scratch is not limited, those that
+    are not dense along x's fastest axis go through a copy that is."""
     x = views["x"]
     spatial = range(channel_axis + 1, x.ndim)
     # Positions may be taken in any order, as long as every image takes the same.
     order = [*range(channel_axis + 1), *sorted(spatial, key=lambda axis: -abs(x.strides[axis]))]
     steps = [abs(x.strides[axis]) for axis in spatial if x.shape[axis] > 1]
     channels_last = not steps or 0 < abs(x.strides[channel_axis]) < min(steps)
-    dense_axis = channel_axis if channels_last else channel_axis + 1
     memory_order = (*range(channel_axis), *spatial, channel_axis) if channels_last else None
+    may_copy = math.isinf(builder.scratch_limit)
     for name, view in views.items():
         view = view.transpose(order)
         flat = view.flattened_from(channel_axis + 1)
-        if name in _IMAGES and not (
-            flat and (flat.shape[dense_axis] == 1 or flat.strides[dense_axis] == 1)
-        ):
+        if may_copy and name in _IMAGES and not _has_whole_packs(flat, channels_last):
             staged = builder.staged(view, is_result=name in ("y", "dx"), order=memory_order)
             flat = staged.flattened_from(channel_axis + 1)
-        assert flat is not None
         views[name] = flat
     return channels_last
 
 
-def _pack_length(images: list[View], channels_last: bool) -> tuple[int, bool]:
-    """The widest pack that every image is aligned for, and whether channels have loose ends."""
-    x = images[0]
-    vec = VECTOR_BYTES // x.itemsize
-    for image in images:
+def _pack_length(x: View, dense: list[View], channels_last: bool) -> tuple[int, bool]:
+    """The widest pack that the dense images allow, and whether channels have loose ends."""
+    vec = math.gcd(VECTOR_BYTES // x.itemsize, x.shape[-2] if channels_last else 0)
+    for image in dense:
         if channels_last:
-            distances = [*image.strides[:-2], image.strides[-1], image.shape[-2]]
+            distances = [*image.strides[:-2], image.strides[-1]]
         else:  # Channels may start anywhere, provided that they do so alike in every image.
-            distances = [a - b for a, b in zip(image.strides[:-1], x.strides[:-1], strict=True)]
+            distances = [a - b for a, b in zip(image.strides[:-1], dense[0].strides, strict=False)]
         vec = math.gcd(vec, *distances)
         if image.alignment() < VECTOR_BYTES:
             vec = math.gcd(vec, image.alignment() // image.itemsize)
-    ragged = not channels_last and math.gcd(vec, *x.strides[:-1], x.shape[-1]) < vec
-    return vec, ragged
+    if channels_last:
+        return vec, False
+    even = math.gcd(vec, x.shape[-1], *(n for image in dense[:1] for n in image.strides[:-1]))
+    # The kernel finds the loose ends by x's addresses.
+    return (vec, even < vec) if x in dense else (even, False)
 
 
-def _operands(views: dict[str, View], pack: int) -> tuple[Shape, dict[str, Operand | None]]:
+def _operands(
+    views: dict[str, View], dense: list[View], pack: int
+) -> tuple[Shape, dict[str, Operand | None]]:
     """The leading axes are the samples' and then the channels'; a row runs along the positions.
 
     Parameters are the exception: their row runs along the channels, `pack` at a time.
@@ -71,8 +79,15 @@ def _operands(views: dict[str, View], pack: int) -> tuple[Shape, dict[str, Opera
             alignment = view.alignment((*by_sample, pack)) if by_channel == 1 else 0
             operands[name.upper()] = Operand(view, (*by_sample, 0), by_channel, alignment)
         else:
-            operands[name.upper()] = Operand(view, (*by_sample, by_channel), by_position)
+            alignment = view.itemsize if view in dense else 0
+            operands[name.upper()] = Operand(view, (*by_sample, by_channel), by_position, alignment)
     return (*extents, 1), operands
+
+
+def _most_position_parts(builder: Builder, views: dict[str, View]) -> int:
+    *others, positions = views["x"].shape
+    sums = sum(name in views for name in _GRADIENTS) * math.prod(others)
+    return max(int(min(builder.room_for_terms(sums), positions)), 1)
 
 
 def _summary(image: Image, tiling: Tiling) -> str:
@@ -90,7 +105,9 @@ def plan(builder: Builder, views: dict[str, View], options: GroupNormOptions) ->
     sample_axes, backward = options.batch + 1, "dy" in views
     channels_last = _in_one_layout(builder, views, sample_axes)
     *samples, channels, positions = views["x"].shape
-    vec, ragged = _pack_length([views[name] for name in _IMAGES if name in views], channels_last)
+    images = [views[name] for name in _IMAGES if name in views]
+    dense = [image for image in images if _has_whole_packs(image, channels_last)]
+    vec, ragged = _pack_length(views["x"], dense, channels_last)
     image = Image(
         math.prod(samples),
         channels,
@@ -102,6 +119,7 @@ def plan(builder: Builder, views: dict[str, View], options: GroupNormOptions) ->
         sum(views[name].itemsize for name in ("x", "dy") if name in views),
         ITEMSIZE[builder.real],
         2 + ("dpre_bias" in views) if backward else 0,
+        _most_position_parts(builder, views),
     )
     tiling = tile_image(image, builder.device)
     tiles = tiling.slabs(image) * tiling.parts
@@ -113,7 +131,7 @@ def plan(builder: Builder, views: dict[str, View], options: GroupNormOptions) ->
             shape = (*samples, channels, tiling.position_parts)
             sums.append((builder.scratch(name, shape, builder.real, order), views[name]))
             views[name] = sums[-1][0]
-    extents, operands = _operands(views, tiling.vec if channels_last else 1)
+    extents, operands = _operands(views, dense, tiling.vec if channels_last else 1)
 
     applies = any(name in views for name in ("y", "dx", "dpre_bias"))
     slots = builder.device.multiprocessors * tiling.resident

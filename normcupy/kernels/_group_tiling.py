@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from normcupy._cuda.device import PORTABLE_CLUSTER, Device
+from normcupy._cuda.device import PORTABLE_CLUSTER, RESIDENT_THREADS, Device
 from normcupy.kernels._view import ceil_div, ceil_power_of_two, floor_power_of_two
 
 _MOST_SLAB_GROUPS = 32  # one warp collects their totals
@@ -19,7 +19,6 @@ _CLUSTER_TILE_BYTES, _LARGEST_CLUSTER_TILE = 32 << 10, 64 << 10
 _CLUSTER_THREADS = 256
 _MOST_COLUMN_THREADS = 384  # a block may grow to this, sooner than share a group's channels out
 _TABLE_BYTES = 2048  # for one number of each thread, so that a block's table of sums fits
-_RESIDENT_THREADS = 1024  # every card holds this many, at 64 registers each; half in float64
 _RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 
 
@@ -36,6 +35,7 @@ class Image(NamedTuple):
     loaded_bytes: int  # for each element: x's, and dy's in the backward pass
     real_bytes: int
     channel_sums: int  # how many the pass forms for each channel: none forward
+    most_position_parts: int  # each writes those sums to scratch
 
     @property
     def group_channels(self) -> int:
@@ -168,7 +168,9 @@ def _in_cluster(image: Image, device: Device, tiling: Tiling, most_blocks: int) 
     if image.channel_sums and not image.channels_last and slab_bytes > 4 * tile_bytes:
         tile_bytes = tile_bytes * 3 // 2  # half of it is dy, which leaves a thread too few packs
     wanted = ceil_power_of_two(ceil_div(slab_bytes, tile_bytes))
-    parts = min(wanted, floor_power_of_two(min(most_parts, tiling.all_steps)))
+    parts = min(
+        wanted, floor_power_of_two(min(most_parts, tiling.all_steps, image.most_position_parts))
+    )
     tiling = replace(tiling, position_parts=parts)
     held = tiling.steps * tiling.step_bytes(image)
     if (
@@ -179,7 +181,7 @@ def _in_cluster(image: Image, device: Device, tiling: Tiling, most_blocks: int) 
         return None
     depth = ceil_power_of_two(tiling.steps)
     resident = (
-        _RESIDENT_THREADS // max(tiling.threads, _CLUSTER_THREADS)
+        RESIDENT_THREADS // max(tiling.threads, _CLUSTER_THREADS)
         if image.real_bytes == 4 and not image.channel_sums
         else 2
     )
@@ -209,7 +211,7 @@ def _grid_wide(image: Image, device: Device, style: _Style) -> Tiling:
     else:
         tiling = _channels_first(image, style.threads)
     tiling = replace(tiling, grid_wide=True)
-    most_threads = _RESIDENT_THREADS * 4 // image.real_bytes
+    most_threads = RESIDENT_THREADS * 4 // image.real_bytes
     for resident in range(max(min(style.resident, most_threads // tiling.threads), 1), 0, -1):
         share = (device.shared_bytes + _RESERVED_SHARED_BYTES) // resident - _RESERVED_SHARED_BYTES
         depth = min((share - tiling.static_bytes(image)) // tiling.step_bytes(image), _DEEPEST_RING)
@@ -223,7 +225,7 @@ def _grid_wide(image: Image, device: Device, style: _Style) -> Tiling:
     )
     together = max(blocks // ceil_div(tiling.all_steps, int(depth * style.overflow)), 1)
     together = ceil_div(slabs, ceil_div(slabs, together))
-    steps = ceil_div(tiling.all_steps, blocks // together)
+    steps = ceil_div(tiling.all_steps, min(blocks // together, image.most_position_parts))
     return replace(
         tiling,
         position_parts=ceil_div(tiling.all_steps, steps),

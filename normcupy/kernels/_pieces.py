@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from normcupy._cuda.plan import Plan
@@ -10,10 +11,10 @@ from normcupy.kernels._builder import Builder
 from normcupy.kernels._sum import plan_sums
 from normcupy.kernels._view import View, ceil_div, slowest_first
 
-_LARGE_BYTES = 100e6  # below this, scratch is too small to be worth more launches
+_LARGE_BYTES = 100e6  # below this, scratch is too small to be worth saving
 _SCRATCH_SHARE = 0.1
 _MOST_PIECES = 256
-_WORTHWHILE = 0.75  # where no cut meets the share, a finer one must leave this much or less
+_WORTHWHILE = 0.75  # where no cut meets the limit, a finer one must leave this much or less
 
 _Planner = Callable[[Builder, dict[str, View]], None]
 
@@ -50,26 +51,30 @@ def _plan_pieces(
     ends_only: bool = False,
 ) -> Plan:
     """The first and last pieces are enough to learn the scratch that all would need."""
-    counts = tuple(map(ceil_div, views["x"].shape, lengths))
-    shared_sums = {}  # each piece writes its own term of these
-    for name in (name for name in sums if name in views):
-        shape = views[name].shape
-        leading = (count if n == 1 else n for n, count in zip(shape, counts, strict=False))
-        if (with_terms := (*leading, *shape[len(counts) :])) != shape:
-            shared_sums[name] = builder.scratch(name, with_terms, builder.real)
+    ndim, counts = views["x"].ndim, tuple(map(ceil_div, views["x"].shape, lengths))
+    # Of the sums that pieces share: the running total, and then the latest piece's term.
+    shared = {
+        name: builder.scratch(name, (*views[name].shape, 2), builder.real, (ndim, *range(ndim)))
+        for name in sums
+        if name in views and any(map(operator.lt, views[name].shape, counts))
+    }
+    for pair in shared.values():
+        builder.copy(None, pair[..., :1])
 
     places = list(itertools.product(*map(range, counts)))
     for place in {places[0], places[-1]} if ends_only else places:
         piece = {name: _cut(view, place, lengths) for name, view in views.items()}
-        for name, terms in shared_sums.items():
-            own = [
-                n if whole > 1 else 1 for n, whole in zip(lengths, views[name].shape, strict=False)
-            ]
-            piece[name] = _cut(terms, place, own)
+        pairs = {name: _cut(pair, place, lengths) for name, pair in shared.items()}
+        piece |= {name: pair[..., 1:].flattened_from(ndim - 1) for name, pair in pairs.items()}
         with builder.piece():
             planner(builder, piece)
-    plan_sums(builder, [(terms, views[name]) for name, terms in shared_sums.items()])
+        plan_sums(builder, [(pair, pair[..., :1]) for pair in pairs.values()])
+    plan_sums(builder, [(pair[..., :1], views[name][..., None]) for name, pair in shared.items()])
     return builder.finish()
+
+
+def usual_scratch_limit(x_bytes: int) -> float:
+    return _SCRATCH_SHARE * x_bytes if x_bytes > _LARGE_BYTES else math.inf
 
 
 def plan_within_scratch(
@@ -80,16 +85,13 @@ def plan_within_scratch(
     sums: Collection[str],
 ) -> Plan:
     """x can be cut along its first `independent` axes; `sums` add up over those that they lack."""
-    x, chosen = views["x"], None
-    whole = _plan_pieces(new_builder(), planner, views, sums, lengths=())
-    x_bytes, scratch = x.size * x.itemsize, whole.scratch_bytes
-    allowed = _SCRATCH_SHARE * x_bytes
-    if x_bytes <= _LARGE_BYTES or scratch < allowed:
-        return whole
-    for lengths in _smaller_pieces(x, independent):
-        trial = _plan_pieces(new_builder(), planner, views, sums, lengths, ends_only=True)
-        if trial.scratch_bytes < max(allowed, _WORTHWHILE * scratch):
-            chosen, scratch = lengths, trial.scratch_bytes
-        if scratch < allowed:
+    builder, chosen = new_builder(), None
+    whole = _plan_pieces(builder, planner, views, sums, lengths=())
+    scratch, limit = whole.scratch_bytes, builder.scratch_limit
+    for lengths in _smaller_pieces(views["x"], independent):
+        if scratch < limit:
             break
+        trial = _plan_pieces(new_builder(), planner, views, sums, lengths, ends_only=True)
+        if trial.scratch_bytes < max(limit, _WORTHWHILE * scratch):
+            chosen, scratch = lengths, trial.scratch_bytes
     return _plan_pieces(new_builder(), planner, views, sums, chosen) if chosen else whole

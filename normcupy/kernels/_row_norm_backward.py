@@ -4,10 +4,12 @@ import math
 from typing import NamedTuple
 
 from normcupy._dtypes import ITEMSIZE
+from normcupy._layout import Shape, dense_strides
 from normcupy._options import RowNormOptions
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._rows import (
     LARGEST_BLOCK,
+    WARP,
     Tiling,
     flatten_rows,
     launch_rows,
@@ -19,9 +21,11 @@ from normcupy.kernels._rows import (
 from normcupy.kernels._sum import plan_sums
 from normcupy.kernels._view import View, ceil_div
 
-_INPUTS = ("x", "weight", "bias", "gate", "mean", "rstd", "dy", "dtotal")
-_RESULTS = ("dx", "dresidual", "dweight", "dbias", "dgate")
 _FIRST_PASS = ("x", "dy", "gate")  # what a row's reduction waits for
+_SUMMED = (*_FIRST_PASS, "mean", "rstd")  # what the parameters' gradients depend on
+_SUMS = ("dweight", "dbias")
+_RESULTS = ("dx", "dresidual", "dgate", *_SUMS)
+_OPERANDS = (*_SUMMED, "weight", "bias", "dtotal", *_RESULTS, "whole_dweight", "whole_dbias")
 
 _THREADS = 256
 _ELEMENTS = 16  # for each thread, in float32 arithmetic
@@ -30,7 +34,7 @@ _ELEMENTS = 16  # for each thread, in float32 arithmetic
 _BYTES_IN_FLIGHT = 32 << 10
 _OTHER_REGISTERS = 30  # addresses, indices and sums
 _LONGEST_WALK = 512  # rows that a team adds in one register, which bounds the rounding error
-_SCRATCH_SHARE = 0.08  # of a large x's size, for partial sums
+_FEW_ROWS = 8  # for each warp of a block that sums columns; with more, a second launch is quicker
 
 
 class _Pace(NamedTuple):
@@ -46,7 +50,7 @@ def _registers(builder: Builder, views: dict[str, View], tiling: Tiling, lookahe
         return sum(max(views[n].itemsize * tiling.vec / 4, 1) for n in names if n in views)
 
     words = ITEMSIZE[builder.real] // 4
-    kept = sum(name in views for name in ("dweight", "dbias")) + (2 if "gate" in views else 0)
+    kept = sum(name in views for name in _SUMS) + (2 if "gate" in views else 0)
     loaded = packed(*_FIRST_PASS, "dtotal") * (1 + lookahead) + packed("weight")
     return tiling.vectors * (loaded + tiling.vec * words * kept) + _OTHER_REGISTERS * words
 
@@ -107,54 +111,78 @@ def _pace(builder: Builder, views: dict[str, View], tiling: Tiling) -> _Pace:
     return _Pace(resident, lookahead, 2 if thirsty else 1)
 
 
-def _is_large(builder: Builder, x: View) -> bool:
-    return x.size * x.itemsize > builder.device.l2_bytes
+def _segment_shape(views: dict[str, View]) -> Shape:
+    """x's leading axes, with length 1 where no parameter varies along them."""
+    shapes = [views[name].shape for name in ("weight", "bias", *_SUMS) if name in views]
+    return tuple(max([1, *(s[axis] for s in shapes)]) for axis in range(views["x"].ndim - 1))
 
 
-def _splits(
-    builder: Builder, views: dict[str, View], tiling: Tiling, blocks: int, segments: int
-) -> int:
-    x = views["x"]
-    segment_rows = x.size // tiling.width // segments
-    turns = ceil_div(segment_rows, tiling.rows)
-    splits = max(blocks // (tiling.parts * segments), 1)
-    partial_bytes = ITEMSIZE[builder.real] * sum(name in views for name in ("dweight", "dbias"))
-    if partial_bytes and _is_large(builder, x):
-        splits = min(
-            splits, max(int(_SCRATCH_SHARE * segment_rows * x.itemsize / partial_bytes), 1)
-        )
+def _splits_allowed(builder: Builder, views: dict[str, View]) -> float:
+    each = math.prod(_segment_shape(views)) * views["x"].shape[-1]
+    return builder.room_for_terms(each * sum(name in views for name in _SUMS))
+
+
+def _splits(builder: Builder, views: dict[str, View], tiling: Tiling, resident: int) -> int:
+    multiprocessors, segments = builder.device.multiprocessors, math.prod(_segment_shape(views))
+    if tiling.cluster > 2:  # a cluster cannot span the chip's groups of multiprocessors
+        multiprocessors = multiprocessors * 7 // 8
+    filling = multiprocessors * resident // (tiling.parts * segments)
+    splits = max(int(min(filling, _splits_allowed(builder, views))), 1)
+    turns = ceil_div(views["x"].size // tiling.width // segments, tiling.rows)
     return min(splits * ceil_div(turns, splits * _LONGEST_WALK), turns)
 
 
+def _sum_job(terms: View, gradient: View) -> tuple[View, View]:
+    """Terms come as (segments..., splits, width); the gradient's row may have several axes."""
+    *segments, splits, _ = terms.shape
+    row = gradient.shape[len(segments) :]
+    strides = (*terms.strides[:-2], *dense_strides(row), terms.strides[-2])
+    return terms.restrided((*segments, *row, splits), strides), gradient[..., None]
+
+
 def plan_backward(builder: Builder, views: dict[str, View], options: RowNormOptions) -> None:
-    trailing = options.is_trailing(views["x"].ndim)
-    views = flatten_rows(builder, views, views["x"].ndim - len(options.axis), _RESULTS)
+    rows = flatten_rows(views, len(options.axis))
+    if _splits_allowed(builder, rows) < 1:
+        # A gradient that spans segments then has no room for its terms, and takes its own pass.
+        for name in _SUMS:
+            if name in rows and rows[name].shape[:-1] != _segment_shape(rows):
+                alone = {key: rows[key] for key in _SUMMED if key in rows}
+                with builder.piece():
+                    _plan_pass(builder, alone | {name: rows.pop(name)}, views, options)
+    if any(name in rows for name in _RESULTS):
+        _plan_pass(builder, rows, views, options)
+
+
+def _plan_pass(
+    builder: Builder, views: dict[str, View], unflattened: dict[str, View], options: RowNormOptions
+) -> None:
     *leading, width = views["x"].shape
-    tiling = _tile(builder, views, trailing)
+    tiling = _tile(builder, views, options.is_trailing(unflattened["x"].ndim))
     pace = _pace(builder, views, tiling)
+    segment_shape, splits = _segment_shape(views), _splits(builder, views, tiling, pace.resident)
+    segment_axes = [axis for axis, length in enumerate(segment_shape) if length > 1]
+    segments, rows = math.prod(segment_shape), math.prod(leading)
 
-    parameters = [views[name] for name in ("weight", "bias") if name in views]
-    segment_axes = [a for a in range(len(leading)) if any(p.shape[a] > 1 for p in parameters)]
-    segment_shape = tuple(n if a in segment_axes else 1 for a, n in enumerate(leading))
-    segments = math.prod(segment_shape)
-    multiprocessors = builder.device.multiprocessors
-    if tiling.cluster > 2:  # a cluster cannot span the chip's groups of multiprocessors
-        multiprocessors = multiprocessors * 7 // 8
-    splits = _splits(builder, views, tiling, multiprocessors * pace.resident, segments)
-
-    # Elsewhere a lone block still writes partial sums, so that few rows compile no new kernel.
-    spares_partials = splits == 1 and bool(segment_axes or _is_large(builder, views["x"]))
+    # Elsewhere a lone block's kernel is that of many, so that a new row count compiles nothing.
+    spares_partials = splits == 1 and bool(segment_axes or math.isfinite(builder.scratch_limit))
+    has_column_blocks = tiling.parts == 1 and not segment_axes
+    few_rows = has_column_blocks and rows <= _FEW_ROWS * tiling.block // WARP
     sums = []
-    for name in ("dweight", "dbias"):
+    for name in _SUMS:
         gradient = views.get(name)
         if not gradient or (spares_partials and gradient.shape[:-1] == segment_shape):
             continue  # one block has each whole sum, so it writes the gradient itself
-        partials = builder.scratch(name, (*segment_shape, splits, width), builder.real)
-        without_splits = [*range(len(leading)), len(leading) + 1]
-        views[name] = partials.transpose(without_splits)
-        sums.append((partials, gradient[..., None].transpose([*without_splits, len(leading)])))
+        if has_column_blocks:
+            views[f"whole_{name}"] = gradient
+        terms = builder.scratch(
+            name, (*segment_shape, 0 if few_rows else splits, width), builder.real
+        )
+        views[name] = terms.restrided((*segment_shape, width), (*terms.strides[:-2], 1))
+        sums.append(_sum_job(terms, unflattened[name]))
+    column_vec = math.gcd(tiling.vec, 2)
+    column_blocks = ceil_div(width, WARP * column_vec) if few_rows and sums else 0
 
-    extents, operands = row_operands(views, _INPUTS + _RESULTS, tiling.vec, segment_axes)
+    extents, operands = row_operands(views, _OPERANDS, tiling.vec, segment_axes)
     needs_means = "dx" in views or "dresidual" in views or ("dgate" in views and options.gate_first)
     constants = {
         "CENTERED": options.centered,
@@ -163,6 +191,7 @@ def plan_backward(builder: Builder, views: dict[str, View], options: RowNormOpti
         "LOOKAHEAD": pace.lookahead,
         "PINNED_LOADS": pace.lookahead,
         "PREFETCH_ROWS": pace.prefetch_rows,
+        "COLUMN_VEC": column_vec,
     }
     launch_rows(
         builder,
@@ -171,8 +200,8 @@ def plan_backward(builder: Builder, views: dict[str, View], options: RowNormOpti
         constants,
         operands,
         extents,
-        [segments, math.prod(leading) // segments, splits, options.weight_offset],
-        blocks=segments * splits * tiling.parts,
+        [segments, rows // segments, splits, column_blocks, options.weight_offset],
+        blocks=segments * splits * tiling.parts + column_blocks,
         reductions=int(needs_means),
     )
-    plan_sums(builder, sums)
+    plan_sums(builder, sums, compile_only=few_rows)

@@ -1,15 +1,14 @@
 """Plans the row norms' forward pass."""
 
 import math
-from dataclasses import replace
 
 from normcupy._dtypes import narrower
-from normcupy._options import GatedOptions, RowNormOptions
+from normcupy._options import RowNormOptions
 from normcupy.kernels._builder import Builder, Type
-from normcupy.kernels._gated import plan_quantize
 from normcupy.kernels._rows import (
     WARP,
     Tiling,
+    blocks_as_rows,
     flatten_rows,
     fp8_output,
     launch_rows,
@@ -20,7 +19,8 @@ from normcupy.kernels._rows import (
 )
 from normcupy.kernels._view import View, ceil_div
 
-_INPUTS = ("x", "residual", "weight", "bias", "gate", "scale")
+_SOURCES = ("x", "residual", "gate")  # what the statistics may depend on
+_INPUTS = (*_SOURCES, "weight", "bias", "scale")
 _RESULTS = ("y", "total", "found_scale", "mean", "rstd")
 _THREADS = 128  # small blocks leave the least idle while one waits at its barrier
 
@@ -34,47 +34,55 @@ def _stores_blocks(tiling: Tiling, block: int, finds_scale: bool) -> bool:
 
 
 def plan_forward(builder: Builder, views: dict[str, View], options: RowNormOptions) -> None:
+    row_axes, block = len(options.axis), options.fp8_block or 0
     costly = bool(options.fp8) or not options.is_trailing(views["x"].ndim)
-    leading = views["x"].ndim - len(options.axis)
-    if "scale" in views and options.fp8_block:
+    if "scale" in views and block:
         # Spread over all of a row's blocks, or its axes would merge into too few.
-        scale, (*outer, columns) = views["scale"], views["x"].shape[leading:]
-        blocks = (*scale.shape[:leading], *outer, columns // options.fp8_block)
+        scale, (*outer, columns) = views["scale"], views["x"].shape[-row_axes:]
+        blocks = (*scale.shape[:-row_axes], *outer, columns // block)
         views["scale"] = scale.restrided(blocks, scale.strides)
-    views = flatten_rows(builder, views, leading, _RESULTS)
-    x = views["x"]
-    tiling = tile_forward(builder, x, x.shape[-1], costly=costly)
-    block_lanes = (options.fp8_block or 0) // tiling.vec
-    if tiling.threads < block_lanes <= WARP and WARP % block_lanes == 0:
-        vectors = ceil_div(tiling.width, block_lanes * tiling.vec)
-        tiling = replace(tiling, threads=block_lanes, vectors=vectors)
-    tiling = with_rows(tiling, x, _THREADS)
-
-    y_dtype = options.dtype or x.dtype
+    rows = flatten_rows(views, row_axes)
+    tiling = _tile(builder, rows["x"], costly, block)
     finds_scale = "scale" not in views and options.fp8_scale is None
-    if options.fp8_block and not _stores_blocks(tiling, options.fp8_block, finds_scale):
-        unquantized = builder.scratch("y", x.shape, "float32")
-        plain = {name: view for name, view in views.items() if "scale" not in name}
-        without_fp8 = options._replace(fp8=None, fp8_block=None, fp8_scale=None)
-        _launch(builder, plain | {"y": unquantized}, tiling, without_fp8, y_dtype)
-        fp8 = GatedOptions(
-            fp8=options.fp8, fp8_block=options.fp8_block, fp8_scale=options.fp8_scale
-        )
-        plan_quantize(builder, unquantized, views, fp8)
-    else:
-        _launch(builder, views, tiling, options, y_dtype)
+    if not block or _stores_blocks(tiling, block, finds_scale):
+        _launch(builder, rows, tiling, options)
+        return
+
+    # For odd blocks, one launch finds the statistics, and another takes each block as a row.
+    statistics = {
+        name: builder.scratch(name, views["x"].shape[:-row_axes], builder.real)[..., None]
+        for name in (("mean", "rstd") if options.centered else ("rstd",))
+    }
+    sources = {name: rows[name] for name in _SOURCES if name in rows}
+    plain = options._replace(fp8=None, fp8_block=None, fp8_scale=None)
+    _launch(builder, sources | statistics, tiling, plain)
+    views |= {name: view[(..., *[None] * (row_axes - 1))] for name, view in statistics.items()}
+    views = blocks_as_rows(views, block)
+    tiling = _tile(builder, views["x"], costly)
+    _launch(builder, views, tiling, options._replace(fp8_block=None), statistics_given=True)
+
+
+def _tile(builder: Builder, x: View, costly: bool, fp8_block: int = 0) -> Tiling:
+    tiling = tile_forward(builder, x, x.shape[-1], costly=costly, fp8_block=fp8_block)
+    return with_rows(tiling, x, _THREADS)
 
 
 def _launch(
-    builder: Builder, views: dict[str, View], tiling: Tiling, options: RowNormOptions, y_dtype: str
+    builder: Builder,
+    views: dict[str, View],
+    tiling: Tiling,
+    options: RowNormOptions,
+    statistics_given: bool = False,
 ) -> None:
+    y_dtype = options.dtype or views["x"].dtype
     output = fp8_output(views, options)
     extents, operands = row_operands(views, _INPUTS + _RESULTS, tiling.vec)
     rows = math.prod(extents)
-    ahead = rows_ahead(builder.device, map(views.get, ("x", "residual", "gate")))
+    ahead = rows_ahead(builder.device, map(views.get, _SOURCES))
     constants = {
         "CENTERED": options.centered,
         "GATE_FIRST": options.gate_first,
+        "STATISTICS_GIVEN": statistics_given,
         "STEPWISE": options.stepwise,
         "NormalizedStep": Type(narrower(views.get("residual", views["x"]).dtype, y_dtype)),
         "ResultStep": Type(y_dtype),
@@ -90,5 +98,5 @@ def _launch(
         extents,
         [rows, ahead, options.eps, options.weight_offset, options.fp8_scale or 1.0],
         blocks=ceil_div(rows, tiling.rows) * tiling.parts,
-        reductions=2 if output["SCALING"] == "Scaling::row" else 1,
+        reductions=(not statistics_given) + (output["SCALING"] == "Scaling::row"),
     )

@@ -1,5 +1,6 @@
 """What the row norms' and gated ops' planners share: tilings, row addressing and FP8 output."""
 
+import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -93,13 +94,15 @@ def tile_row(
     return Tiling(width, vec, vectors, threads, parts, split)
 
 
-def tile_forward(builder: Builder, x: View, width: int, *, costly: bool) -> Tiling:
+def tile_forward(
+    builder: Builder, x: View, width: int, *, costly: bool, fp8_block: int = 0
+) -> Tiling:
     """Two packs a thread serve one row and a million alike. Where the work for each thread or row
-    is `costly`, four spread it thinner."""
+    is `costly`, four spread it thinner. An FP8 block gets a thread for each of its packs."""
     vec, words = pack_length(width, x.itemsize), ITEMSIZE[builder.real] // 4
     most = _MOST_ELEMENTS // words
     preferred = most if costly or vec * x.itemsize < VECTOR_BYTES // 2 else most // 2
-    return tile_row(
+    tiling = tile_row(
         width,
         vec,
         builder.device,
@@ -108,6 +111,10 @@ def tile_forward(builder: Builder, x: View, width: int, *, costly: bool) -> Tili
         most=most,
         block=LARGEST_BLOCK,
     )
+    lanes = fp8_block // vec
+    if tiling.threads < lanes <= WARP and WARP % lanes == 0:
+        return replace(tiling, threads=lanes, vectors=ceil_div(width, lanes * vec))
+    return tiling
 
 
 def with_rows(tiling: Tiling, x: View, block: int) -> Tiling:
@@ -126,18 +133,21 @@ def rows_ahead(device: Device, inputs: Iterable[View | None]) -> int:
     return max(device.l2_bytes // (_L2_SHARE_AHEAD * row_bytes), 1)
 
 
-def flatten_rows(
-    builder: Builder, views: Mapping[str, View], leading: int, results: Collection[str]
-) -> dict[str, View]:
-    """Each view with its row as one axis, through a copy where the strides do not allow that."""
-    flat = {}
+def flatten_rows(views: Mapping[str, View], row_axes: int = 1) -> dict[str, View]:
+    """Each view with its last axes as one, the row."""
+    leading = max(views["x"].ndim - row_axes, 0)
+    return {name: view.flattened_from(leading) for name, view in views.items()}
+
+
+def blocks_as_rows(views: Mapping[str, View], block: int) -> dict[str, View]:
+    """Cuts y's last axis into FP8 blocks, so that a scale for each becomes one for each row."""
+    cut, count = {}, views["y"].shape[-1] // block
     for name, view in views.items():
-        merged = view.flattened_from(leading)
-        if merged is None:
-            merged = builder.staged(view, is_result=name in results).flattened_from(leading)
-        assert merged is not None
-        flat[name] = merged
-    return flat
+        *leading, length = view.shape
+        *strides, step = view.strides
+        each = max(length // count, 1)
+        cut[name] = view.restrided((*leading, length // each, each), (*strides, step * each, step))
+    return cut
 
 
 def row_operands(
@@ -156,7 +166,7 @@ def row_operands(
     for name, leading in zip(present, strides, strict=True):
         view = views[name]
         dense = view.strides[-1] == 1 and "scale" not in name
-        alignment = view.alignment((*leading, vec)) if dense else 0
+        alignment = view.alignment(itertools.chain(leading, [vec], *view.folds)) if dense else 0
         operands[name.upper()] = Operand(view, leading, view.strides[-1], alignment)
     return extents, operands
 
@@ -172,7 +182,7 @@ def fp8_output(views: dict[str, View], options: Any) -> Constants:
             scaling = "number"
         else:
             scaling = "block" if options.fp8_block else "row"
-    columns = options.fp8_block or views["y"].shape[-1]
+    columns = options.fp8_block or views["x"].shape[-1]
     return {"SCALING": f"Scaling::{scaling}", "SCALE_COLUMNS": columns}
 
 

@@ -25,7 +25,9 @@ def _columns(packs: int, terms: int, vec: int, multiprocessors: int) -> int:
     return max(one_batch_each, whole_lines, _SECTOR // vec)
 
 
-def plan_sums(builder: Builder, jobs: Sequence[tuple[View, View]]) -> None:
+def plan_sums(
+    builder: Builder, jobs: Sequence[tuple[View, View]], compile_only: bool = False
+) -> None:
     """Each job is (partials, gradient), summed over the axes where the gradient has length 1."""
     if not jobs:
         return
@@ -45,6 +47,7 @@ def plan_sums(builder: Builder, jobs: Sequence[tuple[View, View]]) -> None:
         adjacent = (from_bytes[-1], to_bytes[-1]) == (source.itemsize, target.itemsize)
         jumps = [n // source.itemsize for n in (*from_bytes[:-1], *term_bytes)]
         jumps += [n // target.itemsize for n in to_bytes[:-1]]
+        jumps.append(source.alignment() // source.itemsize)
         vec = math.gcd(vec, extents[-1], *jumps) if adjacent else 1
     for job, (source, target) in enumerate(jobs):
         operands[f"SOURCE{job}"] = Operand(source, (), 1, vec * source.itemsize)
@@ -69,7 +72,7 @@ def plan_sums(builder: Builder, jobs: Sequence[tuple[View, View]]) -> None:
         operands,
         (1,),
         scalars,
-        blocks=blocks,
+        blocks=0 if compile_only else blocks,
         threads=_THREADS,
         summary=f"adds the partial sums of {' and '.join(target.name for _, target in jobs)}",
     )

@@ -3,10 +3,17 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from normcupy._dtypes import ITEMSIZE
 from normcupy._layout import Shape, Spec, alignment_of
+
+
+class Fold(NamedTuple):
+    """After every `period` elements, an axis jumps by this many more than its stride."""
+
+    period: int
+    jump: int
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,7 @@ class View:
     shape: Shape
     strides: Shape
     offset: int = 0  # bytes
+    folds: tuple[Fold, ...] = ()  # of the last axis, which must then stay whole and last
 
     def __post_init__(self) -> None:
         strides = tuple(0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True))
@@ -65,12 +73,15 @@ class View:
         shape[axis], strides[axis] = len(kept), strides[axis] * kept.step
         return moved.restrided(shape, strides)
 
-    def flattened_from(self, axis: int) -> "View | None":
-        """With the axes from `axis` on as one, if the strides allow it."""
+    def flattened_from(self, axis: int) -> "View":
+        """With the axes from `axis` on as one, which is folded unless the strides merge."""
         extents, (strides,) = merge_axes(self.shape[axis:], [self.strides[axis:]])
-        if len(extents) > 1:
-            return None
-        return self.restrided(self.shape[:axis] + extents, self.strides[:axis] + strides)
+        folds = tuple(
+            Fold(math.prod(extents[inner:]), strides[inner - 1] - strides[inner] * extents[inner])
+            for inner in range(1, len(extents))
+        )
+        shape = (*self.shape[:axis], math.prod(extents))
+        return replace(self, shape=shape, strides=(*self.strides[:axis], strides[-1]), folds=folds)
 
 
 def merge_axes(

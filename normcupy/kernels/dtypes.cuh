@@ -46,6 +46,6 @@ struct float8_e5m2 {
 enum class Activation { none, relu, silu, gelu, gelu_tanh };
 enum class Scaling { none, array, number, row, block };
 
-template <class T, int BUFFER, int VIEW, int ALIGN>
+template <class T, int BUFFER, int VIEW, int ALIGN, int FIRST_FOLD = 0, int FOLDS = 0>
 struct Operand;
 using Absent = Operand<float32, -1, -1, 4>;

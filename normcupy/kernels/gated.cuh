@@ -22,10 +22,9 @@ struct Halves {
   INLINE Halves(const Layout& layout, const Seat& seat, const Index<RANK>& row)
       : x(seat, X(layout, row)), other(seat, UP(layout, row)) {}
 
-  // With neither UP nor INTERLEAVED the other factor is 1, which leaves only the FP8 store.
   INLINE Factors factors(const Arguments& args, int i) const {
     real gate = x[INTERLEAVED ? 2 * i : i];
-    real up = INTERLEAVED ? x[INTERLEAVED ? 2 * i + 1 : i] : UP::PRESENT ? other[i] : 1;
+    real up = INTERLEAVED ? x[INTERLEAVED ? 2 * i + 1 : i] : other[i];
     const real limit = args.limit.value;
     const bool gate_clamped = CLAMPED && gate > limit;
     const bool up_clamped = CLAMPED && (up > limit || up < -limit);

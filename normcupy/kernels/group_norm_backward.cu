@@ -36,7 +36,7 @@ INLINE void run(const Arguments& args, const Tile& tile) {
   // ---- Sum: each channel's dweight and dbias. Weighted, they are the sums that dx needs.
   if constexpr (SUMS) {
     Sums<2> channels[THREAD_CHANNELS] = {};
-    tile.sweep<false, Absent>([&](auto x, auto dy, char*) {
+    tile.sweep<false, Absent>([&](auto x, auto dy, auto) {
 #pragma unroll
       for (int i = 0; i < decltype(x)::SIZE; ++i) {
         const int c = channel_of(i);
@@ -77,7 +77,7 @@ INLINE void run(const Arguments& args, const Tile& tile) {
     mean_g[run] = total.of[1] * args.inverse_count.value;
   }
   Sums<1> dpre_bias[THREAD_CHANNELS] = {};
-  tile.sweep<true, DX>([&](auto x, auto dy, char* dx) {
+  tile.sweep<true, DX>([&](auto x, auto dy, auto dx) {
     constexpr int N = decltype(x)::SIZE;
     real values[N];
 #pragma unroll
@@ -87,7 +87,7 @@ INLINE void run(const Arguments& args, const Tile& tile) {
       values[i] = normalize_backward(g, n, rstd[run], mean_g[run], mean_gn[run]);
       dpre_bias[c].of[0] += values[i];
     }
-    Tile::store<DX>(dx, values);
+    dx.store(values);
   });
   if constexpr (DPRE_BIAS::PRESENT)
     reduce_tile<1>(dpre_bias, [&](int channel, const Sums<1>& sum) {

@@ -15,7 +15,7 @@ INLINE void run(const Arguments& args, const Tile& tile) {
   // ---- Sum.
   if constexpr (SUMS) {
     Moments runs[RUNS] = {};
-    tile.sweep<false, Absent>([&](auto x, auto, char*) {
+    tile.sweep<false, Absent>([&](auto x, auto, auto) {
       constexpr int N = decltype(x)::SIZE;
       real values[N];
 #pragma unroll
@@ -51,7 +51,7 @@ INLINE void run(const Arguments& args, const Tile& tile) {
       tile.at_group<RSTD>(group).set(0, rstd);
     }
   }
-  tile.sweep<true, Y>([&](auto x, auto, char* y) {
+  tile.sweep<true, Y>([&](auto x, auto, auto y) {
     constexpr int N = decltype(x)::SIZE;
     real values[N];
 #pragma unroll
@@ -60,7 +60,7 @@ INLINE void run(const Arguments& args, const Tile& tile) {
       values[i] =
           activate<ACTIVATION>(mul_add(source(x[i], c) - mean[c / RUN], weight[c], bias[c])).value;
     }
-    Tile::store<Y>(y, values);
+    y.store(values);
   });
 }
 

@@ -1,20 +1,5 @@
 // The ring in shared memory through which GroupNorm's packs of x and dy pass, DEPTH to a thread.
-// Every walk here goes one WAY, 1 or -1, by adding: working each address out afresh would take a
-// third of a sweep's instructions.
-#include "operand.cuh"
-
-// One of a thread's packs in an image.
-template <class Array>
-struct Cursor {
-  char* address;
-  i64 gap;  // to the next
-
-  template <int WAY>
-  INLINE Cursor from(int step) const {
-    return {address + step * gap, WAY * gap};
-  }
-  INLINE void advance() { address += gap; }
-};
+#include "group_cursor.cuh"
 
 // A thread's place in the ring. Only a GRID_WIDE tile can be longer than the ring and wrap round.
 template <int WAY>
@@ -35,9 +20,16 @@ class RingPlace {
   INLINE void fill(const Cursor<Array>& from) const {
     constexpr int BYTES = Array::PRESENT ? VEC * Array::Element::BYTES : 0;
     constexpr int PIECE = lesser(VEC * Array::Element::BYTES, 16);
+    char* place = slot<SKIPPED, Array>();
+    if constexpr (Array::DENSE) {
 #pragma unroll
-    for (int byte = 0; byte < BYTES; byte += PIECE)
-      start_copy<PIECE>(slot<SKIPPED, Array>() + byte, from.address + byte);
+      for (int byte = 0; byte < BYTES; byte += PIECE)
+        start_copy<PIECE>(place + byte, from.address + byte);
+    } else if constexpr (BYTES < 4) {
+      *reinterpret_cast<u16*>(place) = u16(from.load().words[0]);
+    } else {
+      *reinterpret_cast<decltype(from.load())*>(place) = from.load();
+    }
   }
 
   template <int SKIPPED, class Array>

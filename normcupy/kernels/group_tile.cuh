@@ -54,11 +54,15 @@ class Tile {
   }
 
   template <class Array>
-  INLINE Cursor<Array> first_pack_in() const {
+  INLINE Cursor<Array> cursor_at(i64 position) const {
     const Array array = mine<Array>();
-    const i64 position_bytes = CHANNELS_LAST ? array.step : Array::Element::BYTES;
-    return {array.start + first_position * position_bytes,
-            i64(stride()) * PACK_POSITIONS * position_bytes};
+    const i64 gap = i64(stride()) * PACK_POSITIONS;
+    if constexpr (Array::DENSE) {
+      const i64 position_bytes = CHANNELS_LAST ? array.step : Array::Element::BYTES;
+      return {array.start + position * position_bytes, gap * position_bytes};
+    } else {
+      return {array, in_sample<Array>(1).start - in_sample<Array>(0).start, position, gap};
+    }
   }
 
  public:
@@ -85,7 +89,7 @@ class Tile {
     const u32 held = u32(greater(i64(0), lesser(i64(tile_packs), packs - first_pack)));
     steps = active ? (held + stride() - 1 - lane) / stride() : 0;
     first_position = head + (first_pack + lane) * PACK_POSITIONS;
-    first_x = first_pack_in<X>(), first_dy = first_pack_in<DY>();
+    first_x = cursor_at<X>(first_position), first_dy = cursor_at<DY>(first_position);
   }
 
   // Channels are counted from the tile's first, and groups from the slab's.
@@ -133,10 +137,8 @@ class Tile {
     auto x = first_x;
     auto dy = first_dy;
 #pragma unroll 1
-    for (int step = 0; step < lesser(steps, PREFETCHED); ++step, x.advance(), dy.advance()) {
-      prefetch_to_l2(x.address);
-      if constexpr (DY::PRESENT) prefetch_to_l2(dy.address);
-    }
+    for (int step = 0; step < lesser(steps, PREFETCHED); ++step, x.advance(), dy.advance())
+      x.prefetch(), dy.prefetch();
   }
 
   // Fills the ring for the kernel's first sweep.
@@ -146,12 +148,12 @@ class Tile {
     auto x = first_x.from<WAY>(first);
     auto dy = first_dy.from<WAY>(first);
     RingPlace<WAY> place(ring, first);
-#pragma unroll 8
+#pragma unroll(X::DENSE&& DY::DENSE ? 8 : 1)
     for (int i = 0; i < (SUMS ? IN_FLIGHT : DEPTH); ++i, place.advance())
       place.request(x, dy, i < steps);
   }
 
-  // Calls visit(x, dy, address in Result) with packs of all the thread's elements.
+  // Calls visit(x, dy, cursor in Result) with packs of all the thread's elements.
   template <bool APPLYING, class Result, class Visit>
   INLINE void sweep(Visit visit) const {
     constexpr bool WAITS = GRID_WIDE || !APPLYING;
@@ -159,12 +161,12 @@ class Tile {
     const int first = WAY > 0 ? 0 : steps - 1;
     auto next_x = first_x.from<WAY>(first + WAY * AHEAD);
     auto next_dy = first_dy.from<WAY>(first + WAY * AHEAD);
-    auto result = first_pack_in<Result>().template from<WAY>(first);
+    auto result = cursor_at<Result>(first_position).template from<WAY>(first);
     RingPlace<WAY> place(ring, first), next_place(ring, first + AHEAD % DEPTH);
 #pragma unroll 1
     for (int left = steps; left > 0; --left) {
       if constexpr (WAITS) wait_for_copies<AHEAD - 1>();
-      visit(place.x(), place.dy(), result.address);
+      visit(place.x(), place.dy(), result);
       if constexpr (WAITS)
         next_place.request(next_x, next_dy, (GRID_WIDE || AHEAD < DEPTH) && left > AHEAD);
       place.advance(), next_place.advance(), result.advance();
@@ -176,16 +178,9 @@ class Tile {
       for (int i = lane; i < loose; i += LANES) {
         const i64 position = i < head ? i : i + packs * VEC;
         visit(mine<X>().load<1>(position), mine<DY>().load<1>(position),
-              mine<Result>().start + position * Result::Element::BYTES);
+              cursor_at<Result>(position));
       }
     }
-  }
-
-  template <class Array, int N>
-  static INLINE void store(char* address, const real (&values)[N]) {
-    using Values = Pack<typename Array::Element, N>;
-    if constexpr (Array::PRESENT)
-      Values::rounded(values).template store<lesser(Values::BYTES, 16), GRID_WIDE>(address);
   }
 };
 

@@ -26,30 +26,22 @@ struct Pack {
     return pack;
   }
 
-  // In pieces of PIECE bytes, `gap` bytes apart.
+  // The PIECE bytes from `byte` on. Loading starts from a pack of zeros.
   template <int PIECE>
-  static INLINE Pack load(const char* address, i64 gap = PIECE) {
-    Pack pack{};
-#pragma unroll
-    for (int byte = 0; byte < BYTES; byte += PIECE, address += gap) {
-      if constexpr (PIECE >= 4) {
-        load_global<PIECE, PINNED_LOADS>(pack.words + byte / 4, address);
-      } else {
-        u32 piece;
-        load_global<PIECE>(&piece, address);
-        pack.words[byte / 4] |= piece << byte % 4 * 8;
-      }
+  INLINE void load(int byte, const char* address) {
+    if constexpr (PIECE >= 4) {
+      load_global<PIECE, PINNED_LOADS>(words + byte / 4, address);
+    } else {
+      u32 piece;
+      load_global<PIECE>(&piece, address);
+      words[byte / 4] |= piece << byte % 4 * 8;
     }
-    return pack;
   }
 
   template <int PIECE, bool STREAMING = false>
-  INLINE void store(char* address, i64 gap = PIECE) const {
-#pragma unroll
-    for (int byte = 0; byte < BYTES; byte += PIECE, address += gap) {
-      const u32 piece = words[byte / 4] >> byte % 4 * 8;
-      store_global<PIECE, STREAMING>(address, PIECE >= 4 ? words + byte / 4 : &piece);
-    }
+  INLINE void store(int byte, char* address) const {
+    const u32 piece = words[byte / 4] >> byte % 4 * 8;
+    store_global<PIECE, STREAMING>(address, PIECE >= 4 ? words + byte / 4 : &piece);
   }
 };
 
@@ -66,10 +58,18 @@ struct View {  // in bytes
   i64 offset, step, strides[RANK];
 };
 
+// A row whose axes do not merge into one jumps by so many bytes after every so many columns.
+// `inverse` and `shift` divide by that period; see _builder.py.
+struct Fold {
+  u64 inverse, shift;
+  i64 jump;
+};
+
 struct Layout {
   char* buffers[BUFFERS];
   View views[VIEWS];
   i64 extents[RANK];
+  Fold folds[greater(ALL_FOLDS, 1)];
 };
 
 struct alignas(8) Number {
@@ -101,9 +101,9 @@ struct Index {
   }
 };
 
-// One row of an array. ALIGN is the alignment of every pack's address, or 0 for a row whose
-// elements are `step` bytes apart. An absent operand reads as zeros and ignores stores.
-template <class T, int BUFFER, int VIEW, int ALIGN>
+// One row of an array. ALIGN is the alignment of every pack's address and of every fold, or 0 for a
+// row whose elements are `step` bytes apart. An absent operand reads as zeros and ignores stores.
+template <class T, int BUFFER, int VIEW, int ALIGN, int FIRST_FOLD, int FOLDS>
 struct Operand {
   using Element = T;
   static constexpr bool PRESENT = BUFFER >= 0, DENSE = ALIGN > 0;
@@ -112,12 +112,15 @@ struct Operand {
 
   char* start = nullptr;
   i64 step = 0;
+  const Fold* folds;
 
+  Operand() = default;
   INLINE Operand(const Layout& layout) {
     if constexpr (PRESENT) {
       start = layout.buffers[BUFFER] + layout.views[VIEW].offset;
       step = layout.views[VIEW].step;
     }
+    if constexpr (FOLDS > 0) folds = layout.folds + FIRST_FOLD;
   }
 
   INLINE Operand(const Layout& layout, const Index<RANK>& row) : Operand(layout) {
@@ -135,19 +138,37 @@ struct Operand {
     return first;
   }
 
-  INLINE char* address(i64 column) const { return start + column * (DENSE ? T::BYTES : step); }
+  INLINE char* address(i64 column) const {
+    char* at = start + column * (DENSE ? T::BYTES : step);
+    if constexpr (FOLDS > 0) {
+#pragma unroll
+      for (int i = 0; i < FOLDS; ++i)
+        at += i64(product_high(4 * column, folds[i].inverse) >> folds[i].shift) * folds[i].jump;
+    }
+    return at;
+  }
 
   template <int N>
   INLINE Pack<T, N> load(i64 column) const {
-    if constexpr (!PRESENT) return {};
-    else return Pack<T, N>::template load<PIECE<N>>(address(column), DENSE ? PIECE<N> : step);
+    Pack<T, N> pack{};
+    if constexpr (PRESENT) {
+      const char* at = address(column);
+#pragma unroll
+      for (int byte = 0; byte < pack.BYTES; byte += PIECE<N>, at += DENSE ? PIECE<N> : step)
+        pack.template load<PIECE<N>>(byte, FOLDS > 0 ? address(column + byte / T::BYTES) : at);
+    }
+    return pack;
   }
 
   template <int N>
   INLINE void store(i64 column, const real* values) const {
-    if constexpr (PRESENT)
-      Pack<T, N>::rounded(values).template store<PIECE<N>>(address(column),
-                                                           DENSE ? PIECE<N> : step);
+    if constexpr (PRESENT) {
+      const auto pack = Pack<T, N>::rounded(values);
+      char* at = address(column);
+#pragma unroll
+      for (int byte = 0; byte < pack.BYTES; byte += PIECE<N>, at += DENSE ? PIECE<N> : step)
+        pack.template store<PIECE<N>>(byte, FOLDS > 0 ? address(column + byte / T::BYTES) : at);
+    }
   }
 
   INLINE real get(i64 column = 0) const { return load<1>(column)[0]; }

@@ -200,7 +200,9 @@ __device__ void mailbox_expect(u64&, u32);
 __device__ void mailbox_wait(u64&, u32);
 #endif
 
-// ---- Arithmetic, good to 2 units in the last place.
+// ---- Arithmetic. The fast functions are good to 2 units in the last place.
+
+INLINE u64 product_high(u64 a, u64 b) { return __umul64hi(a, b); }
 
 INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

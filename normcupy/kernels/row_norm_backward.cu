@@ -1,11 +1,13 @@
 // The row norms' gradients. Teams are persistent: each walks down the rows of one segment (a run
 // of rows that share their weight and bias) and keeps the parameters' gradients in registers.
 // Each block writes one partial sum of those, which sum.cu adds up in a fixed order.
+// With few rows, further blocks form them instead, column by column, and spare that launch.
 #include "activation.cuh"
 #include "row.cuh"
 
 struct Arguments : Layout {
   i64 segments, segment_rows, splits;  // `splits` blocks share a segment
+  i64 column_blocks;
   Number weight_offset;
 };
 
@@ -37,20 +39,63 @@ struct Inputs {
   }
 };
 
-// What both passes over a row derive from one element.
+// What every pass derives from one element.
 struct Terms {
   Activated opening;
-  real n, scaling, daffine, g;
+  real n, daffine;
 
-  INLINE Terms(const Inputs& in, const Share<WEIGHT>& weight, real weight_offset, int i) {
-    opening = activate<Activation::silu>(in.gate[i]);
-    const real source = GATE_BEFORE ? in.x[i] * opening.value : in.x[i];
-    n = (CENTERED ? source - in.mean : source) * in.rstd;
-    scaling = WEIGHT::PRESENT ? weight[i] + weight_offset : 1;
-    daffine = GATE_AFTER ? in.dy[i] * opening.value : in.dy[i];
-    g = daffine * scaling;
+  INLINE Terms(real x, real dy, real gate, real mean, real rstd) {
+    opening = activate<Activation::silu>(gate);
+    const real source = GATE_BEFORE ? x * opening.value : x;
+    n = (CENTERED ? source - mean : source) * rstd;
+    daffine = GATE_AFTER ? dy * opening.value : dy;
   }
 };
+
+struct WeightedTerms : Terms {
+  real scaling, g;
+
+  INLINE WeightedTerms(const Inputs& in, const Share<WEIGHT>& weight, real weight_offset, int i)
+      : Terms(in.x[i], in.dy[i], in.gate[i], in.mean, in.rstd),
+        scaling(WEIGHT::PRESENT ? weight[i] + weight_offset : 1),
+        g(daffine * scaling) {}
+};
+
+struct ColumnSums {
+  Sums<2 * COLUMN_VEC> of[BLOCK];
+};
+
+// Each warp takes some of the rows, and the first adds up what they found.
+INLINE void sum_columns(const Arguments& args, u32 block) {
+  const u32 column = (block * 32 + threadIdx.x % 32) * COLUMN_VEC;
+  const int rows = column < WIDTH ? int(args.segment_rows) : 0;
+  wait_for_earlier_kernels();
+  let_later_kernels_start();
+  Sums<2 * COLUMN_VEC> sums{};
+  real *dweight = sums.of, *dbias = sums.of + COLUMN_VEC;
+#pragma unroll 1
+  for (int row = threadIdx.x / 32; row < rows; row += BLOCK / 32) {
+    const Index<RANK> index(row, args.extents);
+    const auto x = X(args, index).load<COLUMN_VEC>(column);
+    const auto dy = DY(args, index).load<COLUMN_VEC>(column);
+    const auto gate = GATE(args, index).load<COLUMN_VEC>(column);
+    const real mean = MEAN(args, index).get(), rstd = RSTD(args, index).get();
+#pragma unroll
+    for (int i = 0; i < COLUMN_VEC; ++i) {
+      const Terms t(x[i], dy[i], gate[i], mean, rstd);
+      dweight[i] = mul_add(t.daffine, t.n, dweight[i]);
+      dbias[i] += t.daffine;
+    }
+  }
+  auto& threads = block_shared<ColumnSums>().of;
+  threads[threadIdx.x] = sums;
+  sync_block();
+  if (threadIdx.x >= 32 || column >= WIDTH) return;
+#pragma unroll 4
+  for (int other = 32; other < BLOCK; other += 32) sums.merge(threads[threadIdx.x + other]);
+  WHOLE_DWEIGHT(args).store<COLUMN_VEC>(column, dweight);
+  WHOLE_DBIAS(args).store<COLUMN_VEC>(column, dbias);
+}
 
 struct TeamSums {
   real of[ROWS][THREADS * VEC + 1];
@@ -87,6 +132,9 @@ INLINE void store_partial(const Seat& seat, Target target, i64 split, const real
 
 extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
     row_norm_backward(const __grid_constant__ Arguments args) {
+  if constexpr (WHOLE_DWEIGHT::PRESENT || WHOLE_DBIAS::PRESENT) {
+    if (blockIdx.x >= args.splits) return sum_columns(args, blockIdx.x - u32(args.splits));
+  }
   const Seat seat;
   const u32 block = blockIdx.x / PARTS, split = block / u32(args.segments);
   const i64 segment_start = block % u32(args.segments) * args.segment_rows;
@@ -127,7 +175,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
         if (!seat.holds(vector)) continue;
 #pragma unroll
         for (int i = vector * VEC; i < (vector + 1) * VEC; ++i) {
-          const Terms t(in, weight, args.weight_offset.value, i);
+          const WeightedTerms t(in, weight, args.weight_offset.value, i);
           sums.of[0] = mul_add(t.g, t.n, sums.of[0]);
           if constexpr (CENTERED) sums.of[CENTERED] += t.g;
           dweight[i] = mul_add(t.daffine, t.n, dweight[i]);
@@ -148,7 +196,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
 #pragma unroll
       for (int k = 0; k < VEC; ++k) {
         const int i = vector * VEC + k;
-        const Terms t(in, weight, args.weight_offset.value, i);
+        const WeightedTerms t(in, weight, args.weight_offset.value, i);
         dx[k] = normalize_backward(t.g, t.n, in.rstd, mean_g, mean_gn);
         const real dopening =
             GATE_BEFORE ? dx[k] * in.x[i] : in.dy[i] * mul_add(t.n, t.scaling, bias[i]);
@@ -162,7 +210,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
     }
   }
 
-  if constexpr (LAST_STAGE) {
+  if (LAST_STAGE && !args.column_blocks) {
     store_partial(seat, DWEIGHT(args, index_of(0)), split, dweight);
     store_partial(seat, DBIAS(args, index_of(0)), split, dbias);
   }

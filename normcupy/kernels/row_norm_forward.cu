@@ -42,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
   const i64 row = active ? seat.team : args.rows - 1;
   const Index<RANK> index(row, args.extents);
   RowReduction<decltype(Statistic<CENTERED>::of(seat, nullptr)), 0> reduce;
-  Output<1> output;
+  Output<STATISTICS_GIVEN ? 0 : 1> output;
   announce_mailboxes();
 
   // ---- Load.
@@ -72,18 +72,24 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
     y[i] = GATE::PRESENT && GATE_FIRST ? total[i] * opening(i) : total[i];
 
   // ---- Statistics.
-  const Moments moments = as_moments(reduce(Statistic<CENTERED>::of(seat, y), args, row));
-  if constexpr (reduce.ENDS_LAUNCH) return;
-  if constexpr (VECTORS >
-                2) {  // too many to hold through the reduction: this drops the first loads
+  real mean, rstd;
+  if constexpr (STATISTICS_GIVEN) {
+    mean = MEAN(args, index).get(), rstd = RSTD(args, index).get();
+  } else {
+    const Moments moments = as_moments(reduce(Statistic<CENTERED>::of(seat, y), args, row));
+    if constexpr (reduce.ENDS_LAUNCH) return;
+    mean = moments.mean;
+    rstd = inverse_deviation(moments.squares * (real(1) / WIDTH), args.eps.value);
+  }
+  // These are too many to hold through the reduction; loading them again drops the first loads.
+  if constexpr (VECTORS > 2) {
     weight = Share<WEIGHT>(seat, WEIGHT(args, index));
     bias = Share<BIAS>(seat, BIAS(args, index));
   }
-  const real rstd = inverse_deviation(moments.squares * (real(1) / WIDTH), args.eps.value);
 
   // ---- Normalise, scale, shift, gate.
 #pragma unroll
-  for (int i = 0; i < HELD; ++i) y[i] = (CENTERED ? y[i] - moments.mean : y[i]) * rstd;
+  for (int i = 0; i < HELD; ++i) y[i] = (CENTERED ? y[i] - mean : y[i]) * rstd;
   round_step<NormalizedStep>(y);
   if constexpr (WEIGHT::PRESENT) {
 #pragma unroll
@@ -102,8 +108,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
   }
 
   output.store(args, seat, row, active, y, args.scale.value);
-  if (active && seat.lane == 0) {
-    MEAN(args, index).set(0, moments.mean);
+  if (!STATISTICS_GIVEN && active && seat.lane == 0) {
+    MEAN(args, index).set(0, mean);
     RSTD(args, index).set(0, rstd);
   }
 }

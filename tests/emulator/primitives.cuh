@@ -71,6 +71,7 @@ inline void mailbox_send(u64& mailbox, u32 rank, u32* slot, u32 word) {
 inline void mailbox_expect(u64& mailbox, u32 bytes) { machine::mailbox_expect(&mailbox, bytes); }
 inline void mailbox_wait(u64& mailbox, u32 delivery) { machine::mailbox_wait(&mailbox, delivery); }
 
+inline u64 product_high(u64 a, u64 b) { return u64((unsigned __int128)a * b >> 64); }
 inline float fast_exp2(float x) { return __builtin_exp2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 inline float fast_rsqrt(float x) { return 1 / __builtin_sqrtf(x); }

@@ -15,12 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from normcupy._cuda import driver, launch
+from normcupy._cuda.device import Device
+from normcupy._cuda.plan import Plan
 from normcupy._dtypes import ITEMSIZE, NUMPY_DTYPES, dtype_name
 from normcupy._frameworks.gpu import BoundedCache
 from normcupy._frameworks.jax import ffi
 from normcupy._layout import Result, Spec, alignment_of, dense_strides
 from normcupy._ops import OPS
-from normcupy._ops.base import Names, Op
+from normcupy._ops.base import Names, Op, Specs
 
 _TARGET = "normcupy"
 
@@ -85,6 +87,15 @@ def _run_on_host(call: ffi.Call) -> None:
     op.run_on_host(views, options)
 
 
+def _plan_within(op: Op, specs: Specs, options: Any, card: Device, scratch: int) -> Plan:
+    """A stored program holds the scratch that another card or release may have asked for."""
+    for limit in (None, scratch + 1):
+        plan = op.plan(specs, options, card, limit)
+        if plan.scratch_bytes <= scratch:
+            return plan
+    raise RuntimeError("this program was traced for another GPU; trace it again here")
+
+
 _programs = BoundedCache()
 
 
@@ -98,9 +109,8 @@ def _run_on_gpu(call: ffi.Call) -> None:
             name: Spec(shape, dense_strides(shape), dtype, alignment_of(address))
             for name, (address, shape, dtype) in zip(names, call.buffers, strict=False)
         }
-        plan = op.plan(specs, options, driver.device_facts(ordinal))
-        if plan.scratch_bytes > sum(scratch.shape[0] for scratch in call.buffers[len(names) :]):
-            raise RuntimeError("this program was traced for another GPU; trace it again here")
+        scratch = sum(buffer.shape[0] for buffer in call.buffers[len(names) :])
+        plan = _plan_within(op, specs, options, driver.device_facts(ordinal), scratch)
         program = launch.load(plan, len(names) + 1, ordinal, options.dependent_launch)
         _programs.add(key, program)
     program(call.stream(), *[*(buffer.address for buffer in call.buffers), 0][: len(names) + 1])
