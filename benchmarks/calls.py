@@ -57,9 +57,8 @@ class CallsJob:
             return (time.perf_counter() - start) / CALLS * 1e6
 
         for name, pair in self.pairs.items():
-            rounds = [
-                [once(call) for call in pair] for _ in range(ROUNDS)
-            ]  # in turn, against drift
+            # In turn, against drift.
+            rounds = [[once(call) for call in pair] for _ in range(ROUNDS)]
             ours, theirs = map(statistics.median, zip(*rounds, strict=True))
             yield {
                 "suite": "calls",

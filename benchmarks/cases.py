@@ -220,6 +220,12 @@ class Case(NamedTuple):
     def input_bytes(self):
         return math.prod(self.sizes) * getattr(torch, self.dtype).itemsize
 
+    def tensors(self):
+        """Random arguments for the op, on the GPU."""
+        op, dtype = OPS[self.op], getattr(torch, self.dtype)
+        x, *others = (torch.randn(s, device="cuda", dtype=dtype) for s in op.shapes(self.sizes))
+        return [op.layout(x), *others]
+
 
 def targets():
     """Each row's published figures, by (case, pass)."""

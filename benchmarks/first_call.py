@@ -15,12 +15,9 @@ from benchmarks.cases import OPS, SUITES
 
 
 def first_calls(case):
-    op, dtype = OPS[case.op], getattr(torch, case.dtype)
-    x, *others = (torch.randn(s, device="cuda", dtype=dtype) for s in op.shapes(case.sizes))
-    tensors = [tensor.requires_grad_() for tensor in (op.layout(x), *others)]
-    torch.autograd.grad(
-        2 * tensors[0], tensors[0], x
-    )  # torch's own first backward pass is slow too
+    op, tensors = OPS[case.op], [tensor.requires_grad_() for tensor in case.tensors()]
+    # Torch's own first backward pass is slow too.
+    torch.autograd.grad(2 * tensors[0], tensors[0], tensors[0].detach())
     torch.cuda.synchronize()
     input("ready\n")
     seconds = {}

@@ -76,13 +76,9 @@ class KernelJob:
     def _call(self, name, backward):
         """A function that makes one call, on inputs of its own."""
         op, function = OPS[self.case.op], self.functions[name]
-        dtype = getattr(torch, self.case.dtype)
-        x, *others = (
-            torch.randn(s, device="cuda", dtype=dtype) for s in op.shapes(self.case.sizes)
-        )
-        tensors = [op.layout(x), *others]
+        tensors = self.case.tensors()
         if name == "liger" and "glu" in self.case.op:  # it takes two dense arrays: its best case
-            tensors = [half.contiguous() for half in x.chunk(2, -1)]
+            tensors = [half.contiguous() for half in tensors[0].chunk(2, -1)]
         if not backward:
             return lambda: function(*tensors)
         results = function(*(tensor.requires_grad_() for tensor in tensors))

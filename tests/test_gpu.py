@@ -208,11 +208,10 @@ def test_every_benchmarked_call_is_right_at_full_size(cupy, share):
 
     needs_gigabytes(20)
     for case in [*SUITES["targets"], *SUITES["sweep"], *SUITES["fusions"]][share::2]:
-        op, dtype = OPS[case.op], getattr(torch, case.dtype)
+        op = OPS[case.op]
         if "fp8" in case.op:
             continue
-        x, *others = (torch.randn(s, device="cuda", dtype=dtype) for s in op.shapes(case.sizes))
-        tensors = [tensor.requires_grad_() for tensor in (op.layout(x), *others)]
+        tensors = [tensor.requires_grad_() for tensor in case.tensors()]
         doubles = [tensor.detach().double().requires_grad_() for tensor in tensors]
         y, expected = op.ours(*tensors), op.torch(*doubles)
         if case.op == "add_rms":

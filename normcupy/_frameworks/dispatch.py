@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from normcupy._frameworks.base import Adapter, Outs
+from normcupy._frameworks.base import Adapter, Outs, run_by
 from normcupy._ops.base import OUT_ARGUMENTS, Names, Op
 
 # A framework's array types, and the module that holds its ADAPTER.
@@ -99,3 +99,6 @@ def call_mixed(
         for position, ((name, array), owner) in enumerate(zip(named, owners, strict=True))
     ]
     return adapter.call(op, own[: len(arrays)], options, wanted, tuple(own[len(arrays) :]) or None)
+
+
+run_mixed = run_by(call_mixed)

@@ -9,7 +9,7 @@ import numpy as np
 
 from normcupy._dtypes import FLOATS, dtype_name
 from normcupy._frameworks import dispatch
-from normcupy._frameworks.base import Adapter, Outs, run_by
+from normcupy._frameworks.base import Adapter, Outs
 from normcupy._ops.base import Names, Op, by_name
 from normcupy.autodiff import _rules
 from normcupy.autodiff._tape import Pullback, Tape, owner
@@ -178,7 +178,9 @@ class _TracedAdapter(Adapter):
             raise TypeError(
                 f"x is a {type(plain[0]).__name__}; beside traced values it must be CuPy or NumPy"
             )
-        results = _run(op, by_name(op.inputs, plain), options, wanted or op.statistics)
+        results = dispatch.run_mixed(
+            op, by_name(op.inputs, plain), options, wanted or op.statistics
+        )
         kept, kept_options = op.keep(by_name(op.inputs, plain), results, options)
         needed = [
             name for name, array in zip(op.inputs, arrays, strict=True) if isinstance(array, Traced)
@@ -188,7 +190,7 @@ class _TracedAdapter(Adapter):
         def back(cotangents: list[Any]) -> list[Any]:
             op.check_cotangents(by_name(tuple(names), cotangents))
             found = op.pull_back(
-                _run, kept, kept_options, by_name(tuple(names), cotangents), needed
+                dispatch.run_mixed, kept, kept_options, by_name(tuple(names), cotangents), needed
             )
             return [found.get(name) for name in op.inputs]
 
@@ -201,5 +203,4 @@ class _TracedAdapter(Adapter):
         return [traced.get(name, results.get(name)) for name in op.outputs]
 
 
-_run = run_by(dispatch.call_mixed)
 dispatch.register(Traced, _TracedAdapter())

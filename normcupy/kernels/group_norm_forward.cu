@@ -36,20 +36,20 @@ INLINE void run(const Arguments& args, const Tile& tile) {
   // ---- Apply.
   prefetch_next(args, tile);
   const Moments* totals = reduction.totals();
+  const auto rstd_of = [&](int group) {
+    return inverse_deviation(totals[group].squares * args.inverse_count.value, args.eps.value);
+  };
+  if (tile.part == 0 && threadIdx.x < SLAB_GROUPS && tile.has(threadIdx.x * GROUP_CHANNELS)) {
+    tile.at_group<MEAN>(threadIdx.x).set(0, totals[threadIdx.x].mean);
+    tile.at_group<RSTD>(threadIdx.x).set(0, rstd_of(threadIdx.x));
+  }
   real mean[RUNS];
 #pragma unroll
   for (int run = 0; run < RUNS; ++run) {
-    const int group = tile.group_of_run(run);
-    const Moments moments = totals[group];
-    const real rstd = inverse_deviation(moments.squares * args.inverse_count.value, args.eps.value);
-    mean[run] = moments.mean;
+    mean[run] = totals[tile.group_of_run(run)].mean;
+    const real rstd = rstd_of(tile.group_of_run(run));
 #pragma unroll
     for (int c = run * RUN; c < (run + 1) * RUN; ++c) weight[c] *= rstd;
-    const bool opens_group = (tile.column * THREAD_CHANNELS + run * RUN) % GROUP_CHANNELS == 0;
-    if (tile.active && tile.part == 0 && tile.lane == 0 && opens_group) {
-      tile.at_group<MEAN>(group).set(0, moments.mean);
-      tile.at_group<RSTD>(group).set(0, rstd);
-    }
   }
   tile.sweep<true, Y>([&](auto x, auto, auto y) {
     constexpr int N = decltype(x)::SIZE;

@@ -1,5 +1,5 @@
 // GroupNorm's reductions: over a tile's threads, and over a slab's tiles.
-// GRID_WIDE kernels are the slowest to compile, and long enough not to miss unrolling here.
+// GRID_WIDE kernels are the slowest to compile, so they keep their loops here rolled.
 #include "group_tile.cuh"
 
 // Reduces COUNT lists of LENGTH entries at once, a few lanes to each, and calls put(list, total).
@@ -13,9 +13,9 @@ INLINE void reduce_lists(Get get, Put put) {
     const int list = first + place;
     decltype(get(0, 0)) total{};
     if (list < COUNT) {
-      total = get(list, member);
-#pragma unroll(GRID_WIDE ? 2 : 8)
-      for (int entry = TEAM; entry < LENGTH; entry += TEAM)
+      if constexpr (!GRID_WIDE) total = get(list, member);
+#pragma unroll(GRID_WIDE ? 1 : 8)
+      for (int entry = GRID_WIDE ? 0 : TEAM; entry < LENGTH; entry += TEAM)
         total.merge(entry + member < LENGTH ? get(list, entry + member) : decltype(total){});
     }
     total = reduce_lanes<TEAM, GRID_WIDE>(total);
@@ -98,7 +98,7 @@ class SlabReduction {
   }
 
   INLINE T merge_posted(int group) const {
-    constexpr int BATCH = 4;
+    constexpr int BATCH = 2;
     const u32 parts = u32(args.parts);
     T total{};
 #pragma unroll 1

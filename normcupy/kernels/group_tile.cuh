@@ -34,6 +34,7 @@ INLINE constexpr int thread_at(int column, int lane) {
 
 class Tile {
   static constexpr int PACK_POSITIONS = CHANNELS_LAST ? 1 : VEC;
+  static constexpr bool GATHERS = !(X::DENSE && DY::DENSE);
   // More would delay the loads that are waited for.
   static constexpr int PREFETCHED = !(GRID_WIDE && CHANNELS_LAST) ? 4 : DY::PRESENT ? 2 : 3;
 
@@ -148,7 +149,7 @@ class Tile {
     auto x = first_x.from<WAY>(first);
     auto dy = first_dy.from<WAY>(first);
     RingPlace<WAY> place(ring, first);
-#pragma unroll(X::DENSE&& DY::DENSE ? 8 : 1)
+#pragma unroll(GATHERS ? 1 : 8)
     for (int i = 0; i < (SUMS ? IN_FLIGHT : DEPTH); ++i, place.advance())
       place.request(x, dy, i < steps);
   }

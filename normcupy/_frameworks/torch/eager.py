@@ -49,9 +49,9 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Any, ...]:
-        ctx.way_back, saved, results = arguments[-1]
-        ctx.save_for_backward(*saved)
-        ctx.set_materialize_grads(False)
+        # All that save_for_backward and set_materialize_grads do, without their two calls.
+        ctx.way_back, ctx.to_save, results = arguments[-1]
+        ctx.materialize_grads = False
         return results
 
     @staticmethod

@@ -3,11 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from normcupy._frameworks.base import run_by
-from normcupy._frameworks.dispatch import call_mixed
+from normcupy._frameworks.dispatch import run_mixed
 from normcupy._ops.base import Arrays, Names, Op, Run, by_name
-
-_run_op = run_by(call_mixed)
 
 
 class Rule(NamedTuple):
@@ -21,7 +18,7 @@ class Rule(NamedTuple):
         saved: Sequence[Any],
         cotangents: Arrays,
         needs: Sequence[bool],
-        run: Run = _run_op,
+        run: Run = run_mixed,
     ) -> tuple[Any, ...]:
         """One for each of the node's arguments."""
         op = self.op
