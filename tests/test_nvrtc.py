@@ -7,6 +7,7 @@ import plans
 import pytest
 
 from normcupy._cuda import source
+from normcupy._ops import GROUP_NORM, ROW_NORM
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cuda12 or cuda13 extra")
 pytestmark = pytest.mark.no_gpu
@@ -22,6 +23,8 @@ COVERING = {
     ),
     "split rows": (plans.row_norm, (4, 1_000_000), {"dtype": "float64", "centered": True}),
     "rows first": (plans.row_norm, (8, 96, 49), {"axis": (1,), "weight": (96, 1)}),
+    "folded rows": (plans.row_norm, (8, 6, 5, 12), {"axis": (1, 3), "weight": (6, 5, 12)}),
+    "odd fp8 blocks": (plans.row_norm, (64, 960), {"fp8": "e4m3", "fp8_block": 96}),
     "fp8 blocks": (plans.row_norm, (64, 1024), {"fp8": "e4m3", "fp8_block": 128}),
     "fp8 rows": (plans.gated, (64, 80_000), {"fp8": "e5m2", "limit": 7.0}),
     "gated": (plans.gated, (64, 6840), {"activation": "gelu", "packing": "interleaved"}),
@@ -86,6 +89,22 @@ def test_compiles_and_matches_its_plan(case, capability):
         reserved = 1024 if capability >= 80 else 0
         shared = -(-(figure(r"(\d+) bytes smem", log) + launch.shared_bytes) // 256) * 256
         assert resident * (shared + reserved) <= card.shared_bytes + reserved
+
+
+def test_the_most_shared_memory_that_rows_take_fits():
+    specs = {"x": plans.spec((8, 384, 49)), "weight": plans.spec((384, 1), "float64")}
+    options = ROW_NORM.options_type(centered=True, axis=(1,))
+    _, backward = plans.both_passes(ROW_NORM, specs, options, plans.H100)
+    assert 32 << 10 < figure(r"(\d+) bytes smem", compiled(backward.kernels[0], 90)[1]) <= 48 << 10
+
+
+@pytest.mark.parametrize("capability", [75, 90, 120])
+@pytest.mark.parametrize("order", [None, (0, 2, 3, 1)])
+def test_gathered_images_compile(order, capability):
+    shape, options = (1, 128, 1023, 512), GROUP_NORM.options_type(32)
+    specs, dy = {"x": plans.spec(shape, order=order, padding=1)}, plans.spec(shape)
+    for plan in plans.both_passes(GROUP_NORM, specs, options, plans.CARDS[capability], dy):
+        assert "mul.hi.u64" in compiled(plan.kernels[-1], capability)[0]
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import normcupy as nc
+from normcupy._frameworks import lazy_torch
 import normcupy.torch as nct
 from normcupy._frameworks.torch import storage
 
@@ -151,6 +152,7 @@ def test_an_eager_results_backward_pass_inside_a_compiled_function(device, compi
 
 
 def test_a_later_import_does_not_recompile(device, monkeypatch):
+    monkeypatch.delitem(vars(lazy_torch), "is_dynamo_compiling", raising=False)  # as at first
     torch.compiler.reset()
     compiled = torch.compile(nc.rms_norm, fullgraph=True, backend="aot_eager")
     x = torch.ones(2, 8, device=device)

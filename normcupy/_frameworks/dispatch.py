@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from normcupy._frameworks import lazy_torch
 from normcupy._frameworks.base import Adapter, Outs, run_by
 from normcupy._ops.base import OUT_ARGUMENTS, Names, Op
 
@@ -58,13 +59,10 @@ def call(
     Absent arrays are None. `outs` holds the caller's arrays for the first outputs, if any.
     """
     x = arrays[0]
-    if hasattr(x, "__torch_function__"):
-        import torch  # Dynamo traces this far, and cannot be shown sys.modules
+    if hasattr(x, "__torch_function__") and lazy_torch.is_dynamo_compiling():
+        from normcupy._frameworks.torch.dynamo import call_in_graph
 
-        if torch.compiler.is_dynamo_compiling():
-            from normcupy._frameworks.torch.dynamo import call_in_graph
-
-            return call_in_graph(op.name, arrays, arguments, outs, wanted)
+        return call_in_graph(op.name, arrays, arguments, outs, wanted)
 
     try:
         options = op.cached_options(*arguments)

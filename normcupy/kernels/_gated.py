@@ -19,6 +19,9 @@ from normcupy.kernels._rows import (
 from normcupy.kernels._view import View, ceil_div
 
 _THREADS = 256
+# A long forward pass runs fastest with 48 KB asked for by each multiprocessor, which is fewer
+# blocks than fit. Unused shared memory keeps the others out.
+_STREAMING_BLOCKS, _LONG_WAVES = 6, 8
 
 
 def _halves(views: dict[str, View], options: GatedOptions) -> tuple[dict[str, View], bool]:
@@ -72,6 +75,10 @@ def _launch(
     threads = tiling.block if reduces else _THREADS
     if not reduces and threads % tiling.threads == 0:
         tiling = tiling.filling(threads)
+    blocks = ceil_div(rows * tiling.threads * tiling.parts, threads)
+    streams = output.get("SCALING") == "Scaling::none" and tiling.vectors == 1
+    long = blocks > _LONG_WAVES * _STREAMING_BLOCKS * builder.device.multiprocessors
+    padding = builder.device.shared_bytes // (_STREAMING_BLOCKS + 1) if streams and long else 0
     constants, numbers = _formula(options, interleaved)
     launch_rows(
         builder,
@@ -87,9 +94,10 @@ def _launch(
         operands,
         extents,
         [rows, rows_ahead(builder.device, map(views.get, ("x", "up", "dy"))), *numbers],
-        blocks=ceil_div(rows * tiling.threads * tiling.parts, threads),
+        blocks=blocks,
         threads=threads,
         reductions=int(reduces),
+        shared_bytes=padding,
     )
 
 

@@ -114,6 +114,7 @@ def plan(builder: Builder, views: dict[str, View], options: GroupNormOptions) ->
         positions,
         options.groups,
         channels_last,
+        channels_last and any(each.strides[-1] == 1 for each in images if each not in dense),
         vec,
         views["x"].itemsize,
         sum(views[name].itemsize for name in ("x", "dy") if name in views),

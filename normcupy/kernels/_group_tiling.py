@@ -30,6 +30,7 @@ class Image(NamedTuple):
     positions: int
     groups: int
     channels_last: bool
+    crossed: bool  # whether some image is dense along the positions instead
     vec: int  # the longest pack that alignment allows
     itemsize: int  # of x
     loaded_bytes: int  # for each element: x's, and dy's in the backward pass
@@ -62,6 +63,8 @@ _STYLES = {
 }
 # For a channels-last slab that outgrows all the rings: its forward pass only streams.
 _STREAMING = _Style(512, 1, 2.0, 8, interleaved=True)
+# For channels-last images beside one that is not: narrow slabs give its channels longer runs.
+_CROSSED = _Style(320, 2, 2.0, 3, row_bytes=_LINE_BYTES // 2)
 
 
 @dataclass(frozen=True)
@@ -243,7 +246,9 @@ def tile_image(image: Image, device: Device) -> Tiling:
         return clustered
     backward = image.channel_sums > 0
     style = _STYLES[image.channels_last, backward]
-    if image.channels_last and not backward:
+    if image.crossed:
+        style = _CROSSED
+    elif image.channels_last and not backward:
         alone = _grid_wide(image._replace(samples=1), device, style)
         if alone.steps > style.overflow * alone.depth:
             style = _STREAMING

@@ -34,7 +34,7 @@ _ELEMENTS = 16  # for each thread, in float32 arithmetic
 _BYTES_IN_FLIGHT = 32 << 10
 _OTHER_REGISTERS = 30  # addresses, indices and sums
 _LONGEST_WALK = 512  # rows that a team adds in one register, which bounds the rounding error
-_FEW_ROWS = 8  # for each warp of a block that sums columns; with more, a second launch is quicker
+_FEW_ROWS = 16  # for each warp of a block that sums columns; with more, a second launch is quicker
 
 
 class _Pace(NamedTuple):

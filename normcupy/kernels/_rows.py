@@ -198,6 +198,7 @@ def launch_rows(
     blocks: int,
     reductions: int,
     threads: int | None = None,
+    shared_bytes: int = 0,
 ) -> None:
     """One launch, or where the row is split, one for each reduction and one more."""
     stages = reductions + 1 if tiling.split else 1
@@ -215,5 +216,6 @@ def launch_rows(
             blocks=blocks,
             threads=threads or tiling.block,
             cluster=tiling.cluster,
+            shared_bytes=shared_bytes,
             summary=f"{tiling}{f'; stage {stage + 1} of {stages}' if stages > 1 else ''}",
         )

@@ -188,15 +188,22 @@ class Tile {
 // Calls run(tile) for each of the block's tiles, once their first packs are on their way.
 template <class Run>
 INLINE void each_tile(const Arguments& args, Run run) {
-  for (u32 number = blockIdx.x;; sync_block()) {
-    const Tile tile(args, number);
-    if (number < lesser(u32(FIRST_WAVE), u32(args.blocks))) tile.prefetch();
-    wait_for_earlier_kernels();
-    let_later_kernels_start();
-    tile.start();
-    run(tile);
+  u32 number = blockIdx.x;
+  // Never taken. With two ways in, LLVM leaves the loop alone and compiles a tenth sooner.
+  if (GRID_WIDE && args.tiles == 0) goto between_tiles;
+  for (;;) {
+    {
+      const Tile tile(args, number);
+      if (number < lesser(u32(FIRST_WAVE), u32(args.blocks))) tile.prefetch();
+      wait_for_earlier_kernels();
+      let_later_kernels_start();
+      tile.start();
+      run(tile);
+    }
     number += u32(args.blocks);
     if (!GRID_WIDE || number >= args.tiles) return;
+  between_tiles:
+    sync_block();
   }
 }
 

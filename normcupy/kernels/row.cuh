@@ -78,6 +78,7 @@ struct Share {
   using Vector = Pack<typename Row::Element, N>;
   Vector vectors[VECTORS];
 
+  Share() = default;
   INLINE Share(const Seat& seat, const Row& row) {
 #pragma unroll
     for (int vector = 0; vector < VECTORS; ++vector)
@@ -85,7 +86,7 @@ struct Share {
           seat.holds(vector) ? row.template load<N>(seat.column(vector) * (N / VEC)) : Vector{};
   }
 
-  INLINE real operator[](int i) const { return vectors[i / N][i % N]; }
+  INLINE real operator[](int i) const { return Row::PRESENT ? vectors[i / N][i % N] : 0; }
 
   INLINE void forget_values() {
     if constexpr (Row::PRESENT) {

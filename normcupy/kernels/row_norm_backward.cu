@@ -21,6 +21,7 @@ struct Inputs {
   Share<DTOTAL> dtotal;
   real mean, rstd;
 
+  Inputs() = default;
   INLINE Inputs(const Layout& layout, const Seat& seat, const Index<RANK>& row)
       : x(seat, X(layout, row)),
         dy(seat, DY(layout, row)),
@@ -45,7 +46,7 @@ struct Terms {
   real n, daffine;
 
   INLINE Terms(real x, real dy, real gate, real mean, real rstd) {
-    opening = activate<Activation::silu>(gate);
+    opening = activate<GATE::PRESENT ? Activation::silu : Activation::none>(gate);
     const real source = GATE_BEFORE ? x * opening.value : x;
     n = (CENTERED ? source - mean : source) * rstd;
     daffine = GATE_AFTER ? dy * opening.value : dy;
@@ -61,8 +62,13 @@ struct WeightedTerms : Terms {
         g(daffine * scaling) {}
 };
 
-struct ColumnSums {
-  Sums<2 * COLUMN_VEC> of[BLOCK];
+// How many of each thread's vectors the block's teams add together at once.
+constexpr int TOGETHER =
+    lesser(VECTORS, greater(int((24 << 10) / (BLOCK * VEC * sizeof(real))), 1));
+
+union BlockSums {
+  Sums<2 * COLUMN_VEC> threads[BLOCK];
+  real teams[ROWS][ROWS > 1 ? TOGETHER * THREADS * VEC + 1 : 1];
 };
 
 // Each warp takes some of the rows, and the first adds up what they found.
@@ -87,19 +93,15 @@ INLINE void sum_columns(const Arguments& args, u32 block) {
       dbias[i] += t.daffine;
     }
   }
-  auto& threads = block_shared<ColumnSums>().of;
+  auto& threads = block_shared<BlockSums>().threads;
   threads[threadIdx.x] = sums;
   sync_block();
   if (threadIdx.x >= 32 || column >= WIDTH) return;
-#pragma unroll 4
+#pragma unroll 1
   for (int other = 32; other < BLOCK; other += 32) sums.merge(threads[threadIdx.x + other]);
   WHOLE_DWEIGHT(args).store<COLUMN_VEC>(column, dweight);
   WHOLE_DBIAS(args).store<COLUMN_VEC>(column, dbias);
 }
-
-struct TeamSums {
-  real of[ROWS][THREADS * VEC + 1];
-};
 
 // Adds the block's teams together and writes the result as partial sum number `split`.
 template <class Target>
@@ -109,19 +111,20 @@ INLINE void store_partial(const Seat& seat, Target target, i64 split, const real
     if constexpr (ROWS == 1) {
       store_share(seat, target, sums);
     } else {
-      auto& teams = block_shared<TeamSums>().of;
+      auto& teams = block_shared<BlockSums>().teams;
+      real* mine = teams[seat.team % ROWS] + seat.lane * VEC;
 #pragma unroll
-      for (int vector = 0; vector < VECTORS; ++vector) {
+      for (int vector = 0; vector < VECTORS; vector += TOGETHER) {
+        const int first = vector * THREADS * VEC, count = lesser(TOGETHER, VECTORS - vector);
         sync_block();
 #pragma unroll
-        for (int i = 0; i < VEC; ++i)
-          teams[seat.team % ROWS][seat.lane * VEC + i] = sums[vector * VEC + i];
+        for (int i = 0; i < TOGETHER * VEC; ++i)
+          if (i < count * VEC) mine[i / VEC * THREADS * VEC + i % VEC] = sums[vector * VEC + i];
         sync_block();
-        const int first = vector * THREADS * VEC;
 #pragma unroll 1
-        for (int i = threadIdx.x; i < THREADS * VEC && first + i < WIDTH; i += BLOCK) {
+        for (int i = threadIdx.x; i < count * THREADS * VEC && first + i < WIDTH; i += BLOCK) {
           real sum = 0;
-#pragma unroll 8
+#pragma unroll 4
           for (int team = 0; team < ROWS; ++team) sum += teams[team][i];
           target.set(first + i, sum);
         }
@@ -147,13 +150,14 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
   announce_mailboxes();
 
   i64 first = i64(split) * ROWS;
-#pragma unroll
+#pragma unroll 1
   for (int ahead = 0; ahead < PREFETCH_ROWS; ++ahead) prefetch(first + place + ahead * stride);
   wait_for_earlier_kernels();
   let_later_kernels_start();
   Share<WEIGHT> weight(seat, WEIGHT(args, index_of(0)));
   Share<BIAS> bias(seat, BIAS(args, index_of(0)));
-  Inputs next(args, seat, index_of(lesser(first + place, last)));
+  Inputs next;
+  if constexpr (LOOKAHEAD) next = Inputs(args, seat, index_of(lesser(first + place, last)));
   wait_for_mailboxes();
 
   real dweight[HELD] = {}, dbias[HELD] = {};
