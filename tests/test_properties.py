@@ -54,22 +54,23 @@ def test_row_norms(backend, data):
     shape, width = draw(LEADING), draw(WIDTHS)
     axis = draw(st.integers(0, len(shape)) | st.just(len(shape)))
     shape.insert(axis, width)
+    axes = {axis} | draw(st.just(set()) | st.sets(st.integers(0, len(shape) - 1)))
     name = draw(st.sampled_from(["rms_norm", "layer_norm", "add_rms_norm", "add_layer_norm"]))
 
     def parameter():
-        sizes = [n if a == axis or draw(st.booleans()) else 1 for a, n in enumerate(shape)]
-        return draw(st.none() | arrays(sizes[draw(st.integers(0, axis)) :]))
+        sizes = [n if a in axes or draw(st.booleans()) else 1 for a, n in enumerate(shape)]
+        return draw(st.none() | arrays(sizes[draw(st.integers(0, min(axes))) :]))
 
     given = {"x": draw(arrays(shape)), "weight": parameter(), "bias": parameter()}
     given["residual"] = draw(arrays(shape)) if "add" in name else None
     given["gate"] = draw(st.none() | arrays(shape))
     options = {
-        "axis": axis,
+        "axis": tuple(axes) if len(axes) > 1 else axis,
         "eps": draw(st.sampled_from([1e-6, 0.1])),
         "weight_offset": draw(st.sampled_from([0.0, 1.0])),
         "gate_position": draw(st.sampled_from(["after", "before"])),
     }
-    check_somehow(draw, backend, name, given, shape, width, **options)
+    check_somehow(draw, backend, name, given, shape, width if len(axes) == 1 else None, **options)
 
 
 @EXAMPLES

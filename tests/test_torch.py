@@ -17,8 +17,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import normcupy as nc
-from normcupy._frameworks import lazy_torch
 import normcupy.torch as nct
+from normcupy._frameworks import lazy_torch
 from normcupy._frameworks.torch import storage
 
 EACH_OP = pytest.mark.parametrize("name", CASES)

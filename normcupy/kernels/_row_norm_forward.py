@@ -49,10 +49,9 @@ def plan_forward(builder: Builder, views: dict[str, View], options: RowNormOptio
         return
 
     # For odd blocks, one launch finds the statistics, and another takes each block as a row.
-    statistics = {
-        name: builder.scratch(name, views["x"].shape[:-row_axes], builder.real)[..., None]
-        for name in (("mean", "rstd") if options.centered else ("rstd",))
-    }
+    names = ("mean", "rstd") if options.centered else ("rstd",)
+    found = builder.scratch("statistics", (*rows["x"].shape[:-1], len(names)), builder.real)
+    statistics = {name: found[..., place : place + 1] for place, name in enumerate(names)}
     sources = {name: rows[name] for name in _SOURCES if name in rows}
     plain = options._replace(fp8=None, fp8_block=None, fp8_scale=None)
     _launch(builder, sources | statistics, tiling, plain)
