@@ -261,6 +261,8 @@ SUITES = {
         *rows_of("add_rms", (2880, 7168)),
         *rows_of("swiglu", (6840, 22016)),
         Case("rms_qkv", "16384x32x128"),
+        Case("rms", "48x3072"),
+        Case("layer", "100x1024"),
         *shapes_of("gn_nchw", *DIFFUSION, "2x64x32x64x64", "8x256x57x75", "64x512x7x7"),
         *shapes_of("gn_silu_nhwc", *DIFFUSION, "2x64x32x64x64", "8x256x57x75", "64x512x7x7"),
         Case("gn_nchw", "8x320x64x64", "float32"),

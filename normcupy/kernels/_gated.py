@@ -2,7 +2,8 @@
 
 import math
 
-from normcupy._cuda.device import RESIDENT_THREADS
+from normcupy._cuda.device import RESIDENT_THREADS, Device
+from normcupy._layout import VECTOR_BYTES
 from normcupy._options import GatedOptions, unpack
 from normcupy.kernels._builder import Builder, Constants
 from normcupy.kernels._rows import (
@@ -19,9 +20,8 @@ from normcupy.kernels._rows import (
 from normcupy.kernels._view import View, ceil_div
 
 _THREADS = 256
-# A long forward pass runs fastest with 48 KB asked for by each multiprocessor, which is fewer
-# blocks than fit. Unused shared memory keeps the others out.
-_STREAMING_BLOCKS, _LONG_WAVES = 6, 8
+_STREAMING_BLOCKS = 6  # on each multiprocessor; they ask for 48 KB at a time
+_LONG_WAVES = 8
 
 
 def _halves(views: dict[str, View], options: GatedOptions) -> tuple[dict[str, View], bool]:
@@ -59,6 +59,14 @@ def _elementwise(views: dict[str, View], width: int) -> Tiling:
     return Tiling(width, vec, vectors, ceil_div(width // vec, vectors))
 
 
+def _padding(device: Device, x: View, tiling: Tiling, blocks: int) -> int:
+    """Memory serves a long forward pass of full-width packs fastest to fewer blocks than fit.
+    This much unused shared memory keeps the others out."""
+    full_width = x.strides[-1] == 1 and tiling.vec * x.itemsize == VECTOR_BYTES
+    long = blocks > _LONG_WAVES * _STREAMING_BLOCKS * device.multiprocessors
+    return device.shared_bytes // (_STREAMING_BLOCKS + 1) if full_width and long else 0
+
+
 def _launch(
     builder: Builder,
     name: str,
@@ -76,9 +84,7 @@ def _launch(
     if not reduces and threads % tiling.threads == 0:
         tiling = tiling.filling(threads)
     blocks = ceil_div(rows * tiling.threads * tiling.parts, threads)
-    streams = output.get("SCALING") == "Scaling::none" and tiling.vectors == 1
-    long = blocks > _LONG_WAVES * _STREAMING_BLOCKS * builder.device.multiprocessors
-    padding = builder.device.shared_bytes // (_STREAMING_BLOCKS + 1) if streams and long else 0
+    plain_forward = output.get("SCALING") == "Scaling::none"
     constants, numbers = _formula(options, interleaved)
     launch_rows(
         builder,
@@ -97,7 +103,7 @@ def _launch(
         blocks=blocks,
         threads=threads,
         reductions=int(reduces),
-        shared_bytes=padding,
+        shared_bytes=_padding(builder.device, views["x"], tiling, blocks) if plain_forward else 0,
     )
 
 

@@ -1,17 +1,7 @@
 // The row norms' gradients. Teams are persistent: each walks down the rows of one segment (a run
 // of rows that share their weight and bias) and keeps the parameters' gradients in registers.
-// Each block writes one partial sum of those, which sum.cu adds up in a fixed order.
-// With few rows, further blocks form them instead, column by column, and spare that launch.
-#include "activation.cuh"
-#include "row.cuh"
+#include "row_parameter_sums.cuh"
 
-struct Arguments : Layout {
-  i64 segments, segment_rows, splits;  // `splits` blocks share a segment
-  i64 column_blocks;
-  Number weight_offset;
-};
-
-constexpr bool GATE_BEFORE = GATE::PRESENT && GATE_FIRST, GATE_AFTER = GATE::PRESENT && !GATE_FIRST;
 constexpr bool NEEDS_MEANS = DX::PRESENT || DRESIDUAL::PRESENT || (GATE_BEFORE && DGATE::PRESENT);
 
 struct Inputs {
@@ -40,19 +30,6 @@ struct Inputs {
   }
 };
 
-// What every pass derives from one element.
-struct Terms {
-  Activated opening;
-  real n, daffine;
-
-  INLINE Terms(real x, real dy, real gate, real mean, real rstd) {
-    opening = activate<GATE::PRESENT ? Activation::silu : Activation::none>(gate);
-    const real source = GATE_BEFORE ? x * opening.value : x;
-    n = (CENTERED ? source - mean : source) * rstd;
-    daffine = GATE_AFTER ? dy * opening.value : dy;
-  }
-};
-
 struct WeightedTerms : Terms {
   real scaling, g;
 
@@ -61,77 +38,6 @@ struct WeightedTerms : Terms {
         scaling(WEIGHT::PRESENT ? weight[i] + weight_offset : 1),
         g(daffine * scaling) {}
 };
-
-// How many of each thread's vectors the block's teams add together at once.
-constexpr int TOGETHER =
-    lesser(VECTORS, greater(int((24 << 10) / (BLOCK * VEC * sizeof(real))), 1));
-
-union BlockSums {
-  Sums<2 * COLUMN_VEC> threads[BLOCK];
-  real teams[ROWS][ROWS > 1 ? TOGETHER * THREADS * VEC + 1 : 1];
-};
-
-// Each warp takes some of the rows, and the first adds up what they found.
-INLINE void sum_columns(const Arguments& args, u32 block) {
-  const u32 column = (block * 32 + threadIdx.x % 32) * COLUMN_VEC;
-  const int rows = column < WIDTH ? int(args.segment_rows) : 0;
-  wait_for_earlier_kernels();
-  let_later_kernels_start();
-  Sums<2 * COLUMN_VEC> sums{};
-  real *dweight = sums.of, *dbias = sums.of + COLUMN_VEC;
-#pragma unroll 1
-  for (int row = threadIdx.x / 32; row < rows; row += BLOCK / 32) {
-    const Index<RANK> index(row, args.extents);
-    const auto x = X(args, index).load<COLUMN_VEC>(column);
-    const auto dy = DY(args, index).load<COLUMN_VEC>(column);
-    const auto gate = GATE(args, index).load<COLUMN_VEC>(column);
-    const real mean = MEAN(args, index).get(), rstd = RSTD(args, index).get();
-#pragma unroll
-    for (int i = 0; i < COLUMN_VEC; ++i) {
-      const Terms t(x[i], dy[i], gate[i], mean, rstd);
-      dweight[i] = mul_add(t.daffine, t.n, dweight[i]);
-      dbias[i] += t.daffine;
-    }
-  }
-  auto& threads = block_shared<BlockSums>().threads;
-  threads[threadIdx.x] = sums;
-  sync_block();
-  if (threadIdx.x >= 32 || column >= WIDTH) return;
-#pragma unroll 1
-  for (int other = 32; other < BLOCK; other += 32) sums.merge(threads[threadIdx.x + other]);
-  WHOLE_DWEIGHT(args).store<COLUMN_VEC>(column, dweight);
-  WHOLE_DBIAS(args).store<COLUMN_VEC>(column, dbias);
-}
-
-// Adds the block's teams together and writes the result as partial sum number `split`.
-template <class Target>
-INLINE void store_partial(const Seat& seat, Target target, i64 split, const real* sums) {
-  if constexpr (Target::PRESENT) {
-    target.start += split * WIDTH * Target::Element::BYTES;
-    if constexpr (ROWS == 1) {
-      store_share(seat, target, sums);
-    } else {
-      auto& teams = block_shared<BlockSums>().teams;
-      real* mine = teams[seat.team % ROWS] + seat.lane * VEC;
-#pragma unroll
-      for (int vector = 0; vector < VECTORS; vector += TOGETHER) {
-        const int first = vector * THREADS * VEC, count = lesser(TOGETHER, VECTORS - vector);
-        sync_block();
-#pragma unroll
-        for (int i = 0; i < TOGETHER * VEC; ++i)
-          if (i < count * VEC) mine[i / VEC * THREADS * VEC + i % VEC] = sums[vector * VEC + i];
-        sync_block();
-#pragma unroll 1
-        for (int i = threadIdx.x; i < count * THREADS * VEC && first + i < WIDTH; i += BLOCK) {
-          real sum = 0;
-#pragma unroll 4
-          for (int team = 0; team < ROWS; ++team) sum += teams[team][i];
-          target.set(first + i, sum);
-        }
-      }
-    }
-  }
-}
 
 extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
     row_norm_backward(const __grid_constant__ Arguments args) {

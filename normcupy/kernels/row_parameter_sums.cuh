@@ -1,0 +1,75 @@
+// How the row norms' dweight and dbias get added up over the rows. Each block writes one partial
+// sum, and sum.cu adds those in a fixed order. With few rows, further blocks form the whole sums
+// instead, column by column, which spares that launch.
+#include "row_terms.cuh"
+
+// How many of each thread's vectors the block's teams add together at once.
+constexpr int TOGETHER =
+    lesser(VECTORS, greater(int((24 << 10) / (BLOCK * VEC * sizeof(real))), 1));
+
+union BlockSums {
+  Sums<2 * COLUMN_VEC> threads[BLOCK];
+  real teams[ROWS][ROWS > 1 ? TOGETHER * THREADS * VEC + 1 : 1];
+};
+
+// Each warp takes some of the rows, and the first adds up what they found.
+INLINE void sum_columns(const Arguments& args, u32 block) {
+  const u32 column = (block * 32 + threadIdx.x % 32) * COLUMN_VEC;
+  const int rows = column < WIDTH ? int(args.segment_rows) : 0;
+  wait_for_earlier_kernels();
+  let_later_kernels_start();
+  Sums<2 * COLUMN_VEC> sums{};
+  real *dweight = sums.of, *dbias = sums.of + COLUMN_VEC;
+#pragma unroll 1
+  for (int row = threadIdx.x / 32; row < rows; row += BLOCK / 32) {
+    const Index<RANK> index(row, args.extents);
+    const auto x = X(args, index).load<COLUMN_VEC>(column);
+    const auto dy = DY(args, index).load<COLUMN_VEC>(column);
+    const auto gate = GATE(args, index).load<COLUMN_VEC>(column);
+    const real mean = MEAN(args, index).get(), rstd = RSTD(args, index).get();
+#pragma unroll
+    for (int i = 0; i < COLUMN_VEC; ++i) {
+      const Terms t(x[i], dy[i], gate[i], mean, rstd);
+      dweight[i] = mul_add(t.daffine, t.n, dweight[i]);
+      dbias[i] += t.daffine;
+    }
+  }
+  auto& threads = block_shared<BlockSums>().threads;
+  threads[threadIdx.x] = sums;
+  sync_block();
+  if (threadIdx.x >= 32 || column >= WIDTH) return;
+#pragma unroll 1
+  for (int other = 32; other < BLOCK; other += 32) sums.merge(threads[threadIdx.x + other]);
+  WHOLE_DWEIGHT(args).store<COLUMN_VEC>(column, dweight);
+  WHOLE_DBIAS(args).store<COLUMN_VEC>(column, dbias);
+}
+
+// Adds the block's teams together and writes the result as partial sum number `split`.
+template <class Target>
+INLINE void store_partial(const Seat& seat, Target target, i64 split, const real* sums) {
+  if constexpr (Target::PRESENT) {
+    target.start += split * WIDTH * Target::Element::BYTES;
+    if constexpr (ROWS == 1) {
+      store_share(seat, target, sums);
+    } else {
+      auto& teams = block_shared<BlockSums>().teams;
+      real* mine = teams[seat.team % ROWS] + seat.lane * VEC;
+#pragma unroll
+      for (int vector = 0; vector < VECTORS; vector += TOGETHER) {
+        const int first = vector * THREADS * VEC, count = lesser(TOGETHER, VECTORS - vector);
+        sync_block();
+#pragma unroll
+        for (int i = 0; i < TOGETHER * VEC; ++i)
+          if (i < count * VEC) mine[i / VEC * THREADS * VEC + i % VEC] = sums[vector * VEC + i];
+        sync_block();
+#pragma unroll 1
+        for (int i = threadIdx.x; i < count * THREADS * VEC && first + i < WIDTH; i += BLOCK) {
+          real sum = 0;
+#pragma unroll 4
+          for (int team = 0; team < ROWS; ++team) sum += teams[team][i];
+          target.set(first + i, sum);
+        }
+      }
+    }
+  }
+}
