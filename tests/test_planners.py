@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import normcupy as nc
 from normcupy._dtypes import FLOATS
 from normcupy._frameworks import gpu
+from normcupy._ops import ROW_NORM
 
 pytestmark = pytest.mark.no_gpu
 
@@ -66,6 +67,23 @@ FAMILIES = {
 def test_a_new_batch_size_compiles_nothing_new(family):
     kernels = [[plan.kernels for plan in FAMILIES[family](n)] for n in (1, 2, 3, 255, 4097)]
     assert all(each == kernels[0] for each in kernels)
+
+
+def test_a_gradient_that_takes_its_own_pass_leaves_the_tiling_of_dx_alone():
+    tilings, passes = set(), set()
+    for rows in (2, 16, 32, 64):
+        shape, weight = (8, rows, 262144), (8, 1, 262144)
+        specs = {
+            "x": plans.spec(shape),
+            "weight": plans.spec(weight),
+            "bias": plans.spec(shape[2:]),
+        }
+        options = ROW_NORM.options_type(centered=True)
+        _, backward = plans.both_passes(ROW_NORM, specs, options, plans.H100)
+        launches = [each for each in backward.launches if each.kernel.name != "sum"]
+        tilings.add(launches[-1].summary)
+        passes.add(len(launches))
+    assert len(tilings) == 1 < len(passes)
 
 
 def test_a_few_rows_take_one_launch_backward():

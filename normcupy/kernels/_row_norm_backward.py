@@ -142,22 +142,26 @@ def _sum_job(terms: View, gradient: View) -> tuple[View, View]:
 
 def plan_backward(builder: Builder, views: dict[str, View], options: RowNormOptions) -> None:
     rows = flatten_rows(views, len(options.axis))
+    tiling = _tile(builder, rows, options.is_trailing(views["x"].ndim))
     if _splits_allowed(builder, rows) < 1:
         # A gradient that spans segments then has no room for its terms, and takes its own pass.
         for name in _SUMS:
             if name in rows and rows[name].shape[:-1] != _segment_shape(rows):
                 alone = {key: rows[key] for key in _SUMMED if key in rows}
                 with builder.piece():
-                    _plan_pass(builder, alone | {name: rows.pop(name)}, views, options)
+                    _plan_pass(builder, alone | {name: rows.pop(name)}, views, tiling, options)
     if any(name in rows for name in _RESULTS):
-        _plan_pass(builder, rows, views, options)
+        _plan_pass(builder, rows, views, tiling, options)
 
 
 def _plan_pass(
-    builder: Builder, views: dict[str, View], unflattened: dict[str, View], options: RowNormOptions
+    builder: Builder,
+    views: dict[str, View],
+    unflattened: dict[str, View],
+    tiling: Tiling,
+    options: RowNormOptions,
 ) -> None:
     *leading, width = views["x"].shape
-    tiling = _tile(builder, views, options.is_trailing(unflattened["x"].ndim))
     pace = _pace(builder, views, tiling)
     segment_shape, splits = _segment_shape(views), _splits(builder, views, tiling, pace.resident)
     segment_axes = [axis for axis, length in enumerate(segment_shape) if length > 1]
