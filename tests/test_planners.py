@@ -86,11 +86,6 @@ def test_a_gradient_that_takes_its_own_pass_leaves_the_tiling_of_dx_alone():
     assert len(tilings) == 1 < len(passes)
 
 
-def test_a_few_rows_take_one_launch_backward():
-    _, backward = plans.row_norm(plans.H100, (24, 2048), centered=True)
-    assert (len(backward.launches), backward.scratch_bytes) == (1, 0)
-
-
 def test_the_plan_cache_is_bounded(monkeypatch):
     monkeypatch.setattr(gpu, "_PLANS_KEPT", 8)
     backend = backend_named("turing")

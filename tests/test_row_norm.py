@@ -1,4 +1,5 @@
 import numpy as np
+import plans
 import pytest
 from checks import (
     BF16,
@@ -17,7 +18,7 @@ from checks import (
 
 import normcupy as nc
 
-FEW_AND_MANY = (7, 131)  # rows; the parameters' gradients are summed one way for each
+FEW_AND_MANY = (7, 331)  # rows; the parameters' gradients are summed one way for each
 
 NORMS = ("rms_norm", "layer_norm", "add_rms_norm", "add_layer_norm")
 
@@ -49,6 +50,13 @@ def test_every_tiling(backend, name, width):
         check(backend, name, inputs(name, (rows, width), BF16))
 
 
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("width", [8, 320, 1032, 4095])
+def test_few_rows_take_one_launch_backward_and_many_take_two(width):
+    few, many = (plans.row_norm(plans.H100, (rows, width))[1] for rows in FEW_AND_MANY)
+    assert (len(few.launches), few.scratch_bytes, len(many.launches)) == (1, 0, 2)
+
+
 @pytest.mark.parametrize("width", [40_000, 65_536, 70_001, 270_000])
 @pytest.mark.parametrize("name", ["rms_norm", "add_layer_norm"])
 def test_rows_wider_than_a_block(any_card, name, width):
@@ -60,7 +68,7 @@ def test_a_million_columns(any_card):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 64), (64, 64), (65, 64), (700, 64), (3, 333, 64), (37, 2048)]
+    "shape", [(1, 64), (320, 64), (321, 64), (700, 64), (3, 333, 64), (37, 2048)]
 )
 def test_many_rows_to_each_persistent_team(backend, shape):
     check(backend, "layer_norm", inputs("layer_norm", shape))
@@ -174,7 +182,7 @@ def test_several_axes(backend, view):
 @pytest.mark.parametrize(
     ("shape", "layout"),
     [
-        ((131, 3, 5, 8), lambda a: padded(a, 8)),  # in whole packs
+        ((331, 3, 5, 8), lambda a: padded(a, 8)),  # in whole packs
         ((3, 4, 5, 6), lambda a: padded(a, 2)),  # in parts of packs
         ((2, 24, 33, 50), channels_last),  # over a cluster
         ((1, 7, 201, 199), lambda a: padded(a, 1).swapaxes(1, 2)[:, ::-1]),  # and more than one

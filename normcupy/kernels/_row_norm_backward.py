@@ -19,7 +19,7 @@ from normcupy.kernels._rows import (
     with_rows,
 )
 from normcupy.kernels._sum import plan_sums
-from normcupy.kernels._view import View, ceil_div
+from normcupy.kernels._view import View, ceil_div, floor_power_of_two
 
 _FIRST_PASS = ("x", "dy", "gate")  # what a row's reduction waits for
 _SUMMED = (*_FIRST_PASS, "mean", "rstd")  # what the parameters' gradients depend on
@@ -34,7 +34,10 @@ _ELEMENTS = 16  # for each thread, in float32 arithmetic
 _BYTES_IN_FLIGHT = 32 << 10
 _OTHER_REGISTERS = 30  # addresses, indices and sums
 _LONGEST_WALK = 512  # rows that a team adds in one register, which bounds the rounding error
-_FEW_ROWS = 16  # for each warp of a block that sums columns; with more, a second launch is quicker
+# For the blocks that sum columns.
+_FEW_ROWS = 10  # for each thread; with more, a second launch is quicker
+_COLUMN_BLOCKS = 128  # narrower rows make up for fewer with more lanes to a column
+_MOST_COLUMN_LANES = 4  # more would leave part of each 32-byte sector unused
 
 
 class _Pace(NamedTuple):
@@ -170,7 +173,11 @@ def _plan_pass(
     # Elsewhere a lone block's kernel is that of many, so that a new row count compiles nothing.
     spares_partials = splits == 1 and bool(segment_axes or math.isfinite(builder.scratch_limit))
     has_column_blocks = tiling.parts == 1 and not segment_axes
-    few_rows = has_column_blocks and rows <= _FEW_ROWS * tiling.block // WARP
+    column_vec = math.gcd(tiling.vec, 2)
+    column_lanes = min(
+        floor_power_of_two(_COLUMN_BLOCKS * WARP * column_vec // width), _MOST_COLUMN_LANES
+    )
+    few_rows = has_column_blocks and rows <= _FEW_ROWS * column_lanes * tiling.block // WARP
     sums = []
     for name in _SUMS:
         gradient = views.get(name)
@@ -183,8 +190,7 @@ def _plan_pass(
         )
         views[name] = terms.restrided((*segment_shape, width), (*terms.strides[:-2], 1))
         sums.append(_sum_job(terms, unflattened[name]))
-    column_vec = math.gcd(tiling.vec, 2)
-    column_blocks = ceil_div(width, WARP * column_vec) if few_rows and sums else 0
+    column_blocks = ceil_div(width * column_lanes, WARP * column_vec) if few_rows and sums else 0
 
     extents, operands = row_operands(views, _OPERANDS, tiling.vec, segment_axes)
     needs_means = "dx" in views or "dresidual" in views or ("dgate" in views and options.gate_first)
@@ -196,6 +202,7 @@ def _plan_pass(
         "PINNED_LOADS": pace.lookahead,
         "PREFETCH_ROWS": pace.prefetch_rows,
         "COLUMN_VEC": column_vec,
+        "COLUMN_LANES": column_lanes,
     }
     launch_rows(
         builder,

@@ -12,16 +12,18 @@ union BlockSums {
   real teams[ROWS][ROWS > 1 ? TOGETHER * THREADS * VEC + 1 : 1];
 };
 
-// Each warp takes some of the rows, and the first adds up what they found.
+// A warp takes COLUMN_LANES rows at a time, and the first warp adds up what all have found.
 INLINE void sum_columns(const Arguments& args, u32 block) {
-  const u32 column = (block * 32 + threadIdx.x % 32) * COLUMN_VEC;
+  const u32 column = (block * 32 + threadIdx.x % 32) / COLUMN_LANES * COLUMN_VEC;
+  const int lane = threadIdx.x % COLUMN_LANES;
   const int rows = column < WIDTH ? int(args.segment_rows) : 0;
   wait_for_earlier_kernels();
   let_later_kernels_start();
   Sums<2 * COLUMN_VEC> sums{};
   real *dweight = sums.of, *dbias = sums.of + COLUMN_VEC;
 #pragma unroll 1
-  for (int row = threadIdx.x / 32; row < rows; row += BLOCK / 32) {
+  for (int row = threadIdx.x / 32 * COLUMN_LANES + lane; row < rows;
+       row += BLOCK / 32 * COLUMN_LANES) {
     const Index<RANK> index(row, args.extents);
     const auto x = X(args, index).load<COLUMN_VEC>(column);
     const auto dy = DY(args, index).load<COLUMN_VEC>(column);
@@ -35,9 +37,9 @@ INLINE void sum_columns(const Arguments& args, u32 block) {
     }
   }
   auto& threads = block_shared<BlockSums>().threads;
-  threads[threadIdx.x] = sums;
+  threads[threadIdx.x] = sums = reduce_lanes<COLUMN_LANES, true>(sums);
   sync_block();
-  if (threadIdx.x >= 32 || column >= WIDTH) return;
+  if (threadIdx.x >= 32 || lane > 0 || column >= WIDTH) return;
 #pragma unroll 1
   for (int other = 32; other < BLOCK; other += 32) sums.merge(threads[threadIdx.x + other]);
   WHOLE_DWEIGHT(args).store<COLUMN_VEC>(column, dweight);
