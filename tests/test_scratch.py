@@ -27,6 +27,8 @@ import normcupy as nc
 from normcupy._frameworks.gpu import BoundedCache
 from normcupy._ops import GROUP_NORM, OPS, ROW_NORM
 from normcupy.kernels import _pieces
+from normcupy.kernels._builder import Builder
+from normcupy.kernels._sum import plan_sums
 
 JUST_LARGE = 51_000_000  # bfloat16 elements
 
@@ -205,8 +207,17 @@ def test_pieces_of_tiny_images(cutting, layout):
     check(cutting, "group_norm", arrays | {"x": layout(arrays["x"])}, num_groups=4)
 
 
-def test_pieces_of_samples_with_unaligned_gradients(cutting):
+def test_pieces_of_samples_with_few_channels(cutting):
     check(cutting, "group_norm", inputs("group_norm", (35, 6, 2), F32), num_groups=2)
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(("start", "vec"), [(0, 4), (1, 1), (2, 2)])
+def test_a_sum_over_part_of_a_running_total_reads_only_aligned_packs(start, vec):
+    builder = Builder(plans.H100, 0, "float32", math.inf)
+    pair = builder.scratch("total", (16, 2), "float32", (1, 0)).cut(0, slice(start, start + 8))
+    plan_sums(builder, [(pair, pair[..., :1])])
+    assert f"VEC = {vec};" in builder.finish().kernels[0].constants
 
 
 @pytest.mark.parametrize("scale", [None, 0.01])

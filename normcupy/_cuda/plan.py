@@ -34,9 +34,8 @@ class Plan(NamedTuple):
     fills: tuple[Fill, ...] = ()
     scratch_bytes: int = 0
     copied: tuple[str, ...] = ()  # operands whose layout forces a copy
-    spare_kernels: tuple[
-        Kernel, ...
-    ] = ()  # compiled now, so that a new batch size compiles nothing
+    # Not launched, but compiled now, so that a new batch size compiles nothing.
+    spare_kernels: tuple[Kernel, ...] = ()
 
     @property
     def kernels(self) -> list[Kernel]:

@@ -5,7 +5,6 @@ import itertools
 import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from normcupy._cuda.device import Device
@@ -173,7 +172,7 @@ class Builder:
         start = self._scratch_end
         yield
         for stand_in, result in self._copies_out:
-            self.copy(stand_in, replace(result, dtype=stand_in.dtype))
+            self.copy(stand_in, result)
         self._copies_out.clear()
         self._scratch_end = start
 
