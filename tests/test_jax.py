@@ -1,5 +1,7 @@
 import gc
+import itertools
 import os
+import re
 import subprocess
 import sys
 
@@ -80,6 +82,47 @@ def test_vmap_of_grad_is_one_call_each_way(on_device, name, mapped):
     program = function.lower(*given).compile().as_text()
     assert program.count('custom_call_target="normcupy"') == 2
     assert "while(" not in program
+
+
+def test_same_shaped_calls_that_differentiate_different_arguments(on_device):
+    def loss(norm, p, x):
+        return norm(norm(x * p[0], p[1]) + norm(x, p[2]), p[3])
+
+    x, p = normal((5, 8)), normal((4, 8))
+    leaves = as_double(p).requires_grad_()
+    y = loss(lambda *a: oracle.row_norm(*a, centered=False, eps=1e-6)[0], leaves, as_double(x))
+    (expected,) = torch.autograd.grad(y.sin().sum(), leaves)
+    for wrap in (jax.jit, lambda f: f):
+        gradient = wrap(jax.grad(lambda p: jnp.sin(loss(nc.rms_norm, p, jnp.asarray(x))).sum()))
+        assert_close(np.asarray(gradient(jnp.asarray(p))), expected)
+
+
+def calls_in(compiled_text):
+    """The op and the operands' names of each custom call."""
+    found = re.findall(r'call = "(\w+) ([\w,]+) ', compiled_text)
+    return sorted((op, set(names.split(","))) for op, names in found)
+
+
+@EACH_OP
+@pytest.mark.parametrize("transform", [jax.jit, jax.checkpoint], ids=["jit", "checkpoint"])
+def test_one_trace_serves_each_choice_of_frozen_arguments(on_device, name, transform):
+    ours, arrays, _ = case(name)
+    shapes, options = CASES[name]
+    leaves = [as_double(array).requires_grad_() for array in arrays]
+    y = oracle.one_result(name, dict(zip(shapes, leaves, strict=True)), options)
+    expected = torch.autograd.grad(y.sin().sum(), leaves)
+    block, given, last = transform(ours), list(map(jnp.asarray, arrays)), len(arrays) - 1
+    choices = [(0,), (last,), tuple(range(len(arrays)))]
+    # Each choice comes round again after the others have been traced.
+    for chosen in itertools.chain(choices, choices):
+        gradient = jax.jit(jax.grad(lambda *a: jnp.sin(block(*a)).sum(), chosen))
+        compiled = gradient.lower(*given).compile()
+        for i, found in zip(chosen, compiled(*given), strict=True):
+            assert_close(np.asarray(found), expected[i])
+        (_, operands), *others = [c for c in calls_in(compiled.as_text()) if "backward" in c[0]]
+        computed = {key for key in shapes if f"d{key}" in operands}
+        assert not others
+        assert computed == {list(shapes)[i] for i in chosen} - {"residual"}  # that is dx again
 
 
 def test_grad_of_nested_vmap_sums_a_shared_weight(on_device):

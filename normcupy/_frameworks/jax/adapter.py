@@ -1,6 +1,7 @@
 """Gives each op its rules for jit, grad and vmap."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -52,13 +53,17 @@ def _run(op: Op, inputs: Arrays, options: Any, wanted: Names) -> Arrays:
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class _Static:
+    """What the backward pass needs that follows from the request and the arguments' types alone."""
+
     options: Any
     results: Names
-    needed: Names
     dtypes: tuple[Any, ...]
 
 
 def _differentiable(request: Request) -> Callable[..., tuple[Any, ...]]:
+    """JAX keeps a trace of `forward` for each choice of perturbed arguments, but only one tree of
+    residuals: that of the latest trace. So the tree must be the same for every choice. The choice
+    travels as the shape of an empty residual, which is part of its own trace and of every key."""
     op, names, options, wanted = request
     call = jax.custom_vjp(lambda *arrays: _mappable(request)(*arrays))
 
@@ -68,19 +73,16 @@ def _differentiable(request: Request) -> Callable[..., tuple[Any, ...]]:
         inputs, visible = by_name(names, arrays), tuple(request.results(arrays))
         results = _run(op, inputs, options, wanted or op.statistics)
         kept, kept_options = op.keep(inputs, results, options)
-        needed = tuple(
-            name for name, primal in zip(names, primals, strict=True) if primal.perturbed
-        )
-        static = _Static(kept_options, visible, needed, tuple(array.dtype for array in arrays))
-        return tuple(results[name] for name in visible), (kept, static)
+        perturbed = jnp.zeros((0, *(int(primal.perturbed) for primal in primals)), np.float32)
+        static = _Static(kept_options, visible, tuple(array.dtype for array in arrays))
+        return tuple(results[name] for name in visible), (kept, perturbed, static)
 
     def backward(saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        kept, static = saved
+        kept, perturbed, static = saved
+        needed = tuple(itertools.compress(names, perturbed.shape[1:]))
         present = [None if isinstance(each, SymbolicZero) else each for each in cotangents]
         op.check_cotangents(by_name(static.results, present))
-        found = op.pull_back(
-            _run, kept, static.options, by_name(static.results, present), static.needed
-        )
+        found = op.pull_back(_run, kept, static.options, by_name(static.results, present), needed)
         return tuple(
             found[name].astype(dtype) if name in found else None
             for name, dtype in zip(names, static.dtypes, strict=True)
