@@ -31,6 +31,9 @@ class RowNormOptions(NamedTuple):
     fp8_scale: float | None = None  # a scale given as a number
     dependent_launch: bool = True
     batch: int = 0  # leading axes that vmap has added to every array
+    # Normalise x + residual before it is rounded to be stored. The backward pass has only the
+    # stored sum, so this is for in-place calls, which have no gradient.
+    unrounded_sum: bool = False
 
     def is_trailing(self, ndim: int) -> bool:
         """Whether the normalised axes are the last of an x of this rank."""
@@ -127,6 +130,7 @@ def row_norm_options(
     fp8_block: Any = None,
     fp8_scale: Any = None,
     dependent_launch: bool = True,
+    unrounded_sum: bool = False,
 ) -> RowNormOptions:
     axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
     if not axes:
@@ -141,6 +145,7 @@ def row_norm_options(
         float_dtype(dtype),
         *fp8_options(fp8, fp8_block, fp8_scale),
         dependent_launch,
+        unrounded_sum=unrounded_sum,
     )
 
 

@@ -25,7 +25,9 @@ def forward(arrays: Arrays, options: RowNormOptions) -> None:
         return rounded(values, dtype) if options.stepwise else values
 
     if residual is not None:
-        total = rounded(total + residual, total_dtype)
+        total = total + residual
+        if not options.unrounded_sum:
+            total = rounded(total, total_dtype)
     opening = None if gate is None else activate("silu", gate)[0]
     source = total * opening if gate is not None and options.gate_first else total
     y, mean, rstd = normalize(source, leading, options.eps, options.centered)

@@ -1,4 +1,7 @@
-"""FlagGems' norms and gated activations. Statistics are float32 (float64 for float64)."""
+"""FlagGems' norms and gated activations. Statistics are float32 (float64 for float64).
+
+FlagGems' kernels index flat memory, so an array may have any shape of the right size.
+"""
 
 import math
 from collections.abc import Sequence
@@ -41,9 +44,22 @@ def _reshaped(name: str, array: Any, shape: tuple[int, ...]) -> Any:
     return array.reshape(shape)
 
 
+def _fitted(array: Any, shape: Sequence[int]) -> Any:
+    """The array in this shape if it has the size. Otherwise the op takes or refuses it as it is."""
+    given = getattr(array, "shape", None)
+    if given is None or tuple(given) == tuple(shape) or math.prod(given) != math.prod(shape):
+        return array
+    return array.reshape(tuple(shape))
+
+
+def _shaped_as(result: Any, argument: Any) -> Any:
+    return None if result is None else _fitted(result, argument.shape)
+
+
 def rms_norm(x: Any, normalized_shape: _Shape, weight: Any, eps: float = 1e-5) -> Any:
     """Differentiable RMSNorm over the last axes."""
-    return norms.rms_norm(x, weight, axis=trailing_axes(x.shape, normalized_shape), eps=eps)
+    axis = trailing_axes(x.shape, normalized_shape)
+    return norms.rms_norm(x, _fitted(weight, x.shape[axis[0] :]), axis=axis, eps=eps)
 
 
 def rms_norm_forward(
@@ -51,6 +67,7 @@ def rms_norm_forward(
 ) -> tuple[Any, Any]:
     """Returns `(y, inv_rms)`; `inv_rms` is flat, with one entry a row."""
     arguments = _rms_arguments(x, normalized_shape, eps)
+    weight = _fitted(weight, x.shape[-len(arguments[1]) :])
     y, *_, inv_rms = call(ROW_NORM, (x, None, weight, None, None, None), arguments, None, ("rstd",))
     return y, inv_rms.reshape(math.prod(inv_rms.shape))
 
@@ -62,36 +79,55 @@ def rms_norm_backward(
     arguments = _rms_arguments(x, normalized_shape, eps)
     count = len(arguments[1])
     inv_rms = _reshaped("inv_rms", inv_rms, (*x.shape[:-count], *[1] * count))
-    arrays = (x, weight, None, None, None, inv_rms, dy, None)
+    arrays = (
+        x,
+        _fitted(weight, x.shape[-count:]),
+        None,
+        None,
+        None,
+        inv_rms,
+        _fitted(dy, x.shape),
+        None,
+    )
     dx, _, dweight, *_ = call(ROW_NORM_BACKWARD, arrays, arguments, None, ("dx", "dweight"))
-    return dx, dweight
+    return dx, _shaped_as(dweight, weight)
 
 
 def fused_add_rms_norm(
     x: Any, residual: Any, normalized_shape: _Shape, weight: Any, eps: float = 1e-5
 ) -> tuple[Any, Any]:
-    """In place: `residual` becomes x + residual and `x` its norm. Returns `(x, residual)`."""
-    axis = trailing_axes(x.shape, normalized_shape)
-    return norms.add_rms_norm(x, residual, weight, axis=axis, eps=eps, out=x, residual_out=residual)
+    """In place: `residual` becomes x + residual, and `x` the norm of that sum before it is rounded.
+
+    Returns `(x, residual)`.
+    """
+    arguments = _rms_arguments(x, normalized_shape, eps)
+    weight = _fitted(weight, x.shape[-len(arguments[1]) :])
+    no_fp8, dependent_launch, unrounded_sum = (None, None, None), True, True
+    arguments = (*arguments, *no_fp8, dependent_launch, unrounded_sum)
+    arrays = (x, norms._required(residual), weight, None, None, None)
+    y, total, *_ = call(ROW_NORM, arrays, arguments, (x, residual))
+    return y, total
 
 
-def _check_image(input: Any, samples: int, channels: int, positions: int) -> None:
+def _image(input: Any, samples: int, channels: int, positions: int) -> Any:
     shape = tuple(input.shape)
-    if (*shape[:2], math.prod(shape[2:])) != (samples, channels, positions):
+    if (*shape[:2], math.prod(shape[2:])) == (samples, channels, positions):
+        return input
+    if min(samples, channels, positions) < 0 or math.prod(shape) != samples * channels * positions:
         raise ValueError(
             f"N, C and HxW are {samples}, {channels} and {positions}; they must describe input, "
             f"which has shape {shape}"
         )
+    return input.reshape(samples, channels, positions)
 
 
 def group_norm(
     input: Any, weight: Any, bias: Any, N: int, C: int, HxW: int, group: int, eps: float = 1e-5
 ) -> tuple[Any, Any, Any]:
     """Returns `(y, mean, rstd)`, the last two of shape (N, group)."""
-    _check_image(input, N, C, HxW)
-    arguments = (group, eps, None, 1, None)
-    y, mean, rstd = call(GROUP_NORM, (input, weight, bias, None), arguments, None, ("mean", "rstd"))
-    return y, mean, rstd
+    arrays = (_image(input, N, C, HxW), _fitted(weight, (C,)), _fitted(bias, (C,)), None)
+    y, mean, rstd = call(GROUP_NORM, arrays, (group, eps, None, 1, None), None, ("mean", "rstd"))
+    return _shaped_as(y, input), mean, rstd
 
 
 def group_norm_backward(
@@ -107,24 +143,25 @@ def group_norm_backward(
     output_mask: Sequence[bool],
 ) -> tuple[Any, Any, Any]:
     """Returns `(dx, dw, db)`, with None where `output_mask` is false, and for dw with no weight."""
-    _check_image(input, N, C, HxW)
+    x = _image(input, N, C, HxW)
     if len(output_mask) != 3:
         raise ValueError(f"output_mask is {output_mask!r}; it must have three entries")
     # With no activation the bias is never read: any array of its shape and dtype can stand in.
     bias = weight
     if weight is None and output_mask[2]:
-        first = (0, slice(None), *[0] * (input.ndim - 2))
-        bias = input[first] if N * HxW else input.sum((0, *range(2, input.ndim)))
+        first = (0, slice(None), *[0] * (x.ndim - 2))
+        bias = x[first] if N * HxW else x.sum((0, *range(2, x.ndim)))
     given = zip(("dx", "dweight", "dbias"), output_mask, (input, weight, bias), strict=True)
     wanted = tuple(name for name, asked, array in given if asked and array is not None)
     if not wanted:
         return None, None, None
     statistics = _reshaped("mean", mean, (N, group)), _reshaped("rstd", rstd, (N, group))
-    arrays = (input, weight, bias, None, *statistics, grad_out)
+    parameters = _fitted(weight, (C,)), _fitted(bias, (C,))
+    arrays = (x, *parameters, None, *statistics, _fitted(grad_out, x.shape))
     dx, dweight, dbias, _ = call(
         GROUP_NORM_BACKWARD, arrays, (group, 0.0, None, 1, None), None, wanted
     )
-    return dx, dweight, dbias
+    return _shaped_as(dx, input), _shaped_as(dweight, weight), _shaped_as(dbias, bias)
 
 
 def _refuse(quantizer: Any) -> None:
@@ -136,7 +173,12 @@ def _refuse(quantizer: Any) -> None:
 
 def _gated_backward(activation: str, grad_output: Any, input_tensor: Any, quantizer: Any) -> Any:
     _refuse(quantizer)
-    arrays = (input_tensor, None, grad_output)
+    shape = tuple(input_tensor.shape)
+    arrays = (
+        input_tensor,
+        None,
+        _fitted(grad_output, (*shape[:-1], *(n // 2 for n in shape[-1:]))),
+    )
     return call(GATED_BACKWARD, arrays, (activation, "gate_up"), None, ("dx",))[0]
 
 

@@ -83,6 +83,7 @@ def _launch(
         "GATE_FIRST": options.gate_first,
         "STATISTICS_GIVEN": statistics_given,
         "STEPWISE": options.stepwise,
+        "UNROUNDED_SUM": options.unrounded_sum,
         "NormalizedStep": Type(narrower(views.get("residual", views["x"]).dtype, y_dtype)),
         "ResultStep": Type(y_dtype),
         "MIN_BLOCKS": 1,

@@ -61,8 +61,10 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
 #pragma unroll
   for (int i = 0; i < HELD; ++i) total[i] = RESIDUAL::PRESENT ? x[i] + residual[i] : x[i];
   if constexpr (RESIDUAL::PRESENT) {
+    if constexpr (!UNROUNDED_SUM) {
 #pragma unroll
-    for (int i = 0; i < HELD; i += VEC) round_to<RESIDUAL::Element, VEC>(total + i);
+      for (int i = 0; i < HELD; i += VEC) round_to<RESIDUAL::Element, VEC>(total + i);
+    }
     // An earlier stage must leave the residual as it is for the later ones.
     if (active && LAST_STAGE) store_share(seat, TOTAL(args, index), total);
   }

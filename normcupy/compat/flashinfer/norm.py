@@ -6,6 +6,7 @@ from normcupy import _fp8
 from normcupy._dtypes import dtype_name
 from normcupy._frameworks.dispatch import call
 from normcupy._ops import ROW_NORM
+from normcupy._options import choice
 from normcupy.norms import _required, layer_norm
 
 __all__ = [
@@ -17,6 +18,8 @@ __all__ = [
     "rmsnorm",
     "rmsnorm_quant",
 ]
+
+_BACKENDS = ("auto", "specialized", "cuda", "cute-dsl")
 
 
 def _rms(
@@ -30,25 +33,42 @@ def _rms(
     scale: Any = None,
     fp8: tuple[Any, ...] = (None, None, None),
 ) -> Any:
-    """The residual, if there is one, becomes the sum."""
+    """The residual, if there is one, becomes the sum, which is normalised before it is rounded."""
     dependent = enable_pdl is None or bool(enable_pdl)
-    arguments = (False, -1, eps, offset, "once", "after", None, *fp8, dependent)
+    unrounded_sum = residual is not None
+    arguments = (False, -1, eps, offset, "once", "after", None, *fp8, dependent, unrounded_sum)
     outs = None if out is None else (out, residual)
     return call(ROW_NORM, (input, residual, weight, None, None, scale), arguments, outs)[0]
 
 
-def _quantizing(out: Any, scale: Any) -> tuple[Any, tuple[Any, ...]]:
+def _as_float32(scale: Any, input: Any) -> Any:
+    """FlashInfer takes a scale of any dtype, and moves it to the input's device."""
+    if hasattr(scale, "__torch_function__"):
+        return scale.float().to(input.device) if hasattr(input, "is_cuda") else scale.float()
+    if hasattr(scale, "astype") and scale.dtype != "float32":
+        return scale.astype("float32")
+    return scale
+
+
+def _quantizing(out: Any, input: Any, scale: Any) -> tuple[Any, tuple[Any, ...]]:
     for name, argument in (("out", out), ("scale", scale)):
         if argument is None:
             raise TypeError(f"{name} is None; it is required")
     is_e5m2 = hasattr(out, "dtype") and dtype_name(out.dtype) == "float8_e5m2"
-    return _fp8.split(_fp8.FP8("e5m2" if is_e5m2 else "e4m3", scale))
+    return _fp8.split(_fp8.FP8("e5m2" if is_e5m2 else "e4m3", _as_float32(scale, input)))
 
 
 def rmsnorm(
-    input: Any, weight: Any, eps: float = 1e-6, out: Any = None, enable_pdl: bool | None = None
+    input: Any,
+    weight: Any,
+    eps: float = 1e-6,
+    out: Any = None,
+    enable_pdl: bool | None = None,
+    *,
+    backend: str = "auto",
 ) -> Any:
-    """Returns RMSNorm(input) * weight."""
+    """Returns RMSNorm(input) * weight. Every `backend` runs the same kernel."""
+    choice("backend", backend, _BACKENDS)
     return _rms(input, None, weight, eps, 0.0, out, enable_pdl)
 
 
@@ -82,7 +102,7 @@ def rmsnorm_quant(
     out: Any, input: Any, weight: Any, scale: Any, eps: float = 1e-6, enable_pdl: bool | None = None
 ) -> None:
     """Writes `rmsnorm(input) / scale` to `out`, in its FP8 dtype (e4m3 if that is uint8)."""
-    _rms(input, None, weight, eps, 0.0, out, enable_pdl, *_quantizing(out, scale))
+    _rms(input, None, weight, eps, 0.0, out, enable_pdl, *_quantizing(out, input, scale))
 
 
 def fused_add_rmsnorm_quant(
@@ -95,4 +115,5 @@ def fused_add_rmsnorm_quant(
     enable_pdl: bool | None = None,
 ) -> None:
     """`residual` becomes input + residual, and `out` gets `rmsnorm_quant` of that."""
-    _rms(input, _required(residual), weight, eps, 0.0, out, enable_pdl, *_quantizing(out, scale))
+    quantizing = _quantizing(out, input, scale)
+    _rms(input, _required(residual), weight, eps, 0.0, out, enable_pdl, *quantizing)
