@@ -9,8 +9,8 @@ import numpy as np
 from normcupy import activations, norms
 from normcupy._options import integer
 from normcupy.autodiff import vjp
-from normcupy.autodiff._rules import array_module
-from normcupy.autodiff._traced import Traced, is_plain_array, untraced
+from normcupy.autodiff._arrays import array_module, is_plain_array
+from normcupy.autodiff._traced import Traced, untraced
 
 __all__ = ["GeGLU", "Gradients", "GroupNorm", "LayerNorm", "RMSNorm", "SwiGLU"]
 

@@ -1,4 +1,5 @@
 import pickle
+import random
 
 import numpy as np
 import oracle
@@ -15,6 +16,8 @@ EXPRESSIONS = [
     "a @ c",
     "c @ a",
     "b @ c + a @ b + b @ b",
+    "c @ c.reshape(2, 3, 4) + (c @ a[:, 0])[:, None] + b @ a.T @ a",
+    "c[:1] @ c.reshape(2, 1, 3, 4)",
     "a[1:, ::-1][None] if xp is not torch else a[1:].flip(1)[None]",
     "a[rows] * b[2]",
     "a[rows, rows]",
@@ -49,6 +52,62 @@ def test_arithmetic_matches_torch(real_backend, expression):
     for key, gradient in pullback(real_backend.put(dy))[0].items():
         wanted = torch.zeros_like(leaves[key]) if leaves[key].grad is None else leaves[key].grad
         assert_close(real_backend.get(gradient), wanted)
+
+
+# Each makes a (4, 8) value of A and B, which are such values, and of the vectors P and Q.
+STEPS = [
+    ("nc.rms_norm(A, P)", "rms(A, P)"),
+    ("nc.layer_norm(A, P, Q, gate=B)", "layer(A, P, Q, B)"),
+    ("nc.add_rms_norm(A, B, P)[0]", "rms(A + B, P)"),
+    ("nc.add_layer_norm(A, B, P)[1]", "A + B"),
+    ("sum(nc.add_rms_norm(A, B, P))", "rms(A + B, P) + A + B"),
+    ("nc.group_norm(A, 2, P, Q)", "group(A, P, Q)"),
+    ("nc.swiglu(A, B)", "swiglu(A, B)"),
+    ("A * P + B", "A * P + B"),
+    ("A * nc.stop_gradient(B)", "A * B.detach()"),
+]
+FORMULAS = {
+    "rms": lambda *a: oracle.row_norm(*a, centered=False, eps=1e-6)[0],
+    "layer": lambda *a: oracle.row_norm(*a, centered=True, eps=1e-5)[0],
+    "group": lambda *a: oracle.group_norm(*a, num_groups=2)[0],
+    "swiglu": lambda *a: oracle.gated(*a, activation="silu")[0],
+}
+
+
+def test_random_programs_one_after_another(real_backend):
+    """Calls of one shape differ in which arrays are differentiated, and must not be confused."""
+    host = {name: normal((4, 8), F64, seed=ord(name)) for name in "ab"}
+    host |= {name: normal(8, F64, 0.3, 1.0, seed=ord(name)) for name in "pqr"}
+    placed = {name: real_backend.put(array) for name, array in host.items()}
+    dy = normal((4, 8), F64, seed=1)
+
+    def run(lines, scope):
+        exec("\n".join(lines), scope)
+        return sum(scope[f"v{n}"] for n in range(len(lines))) + scope["a"] * scope["p"]
+
+    for seed in range(8 if real_backend.name == "gpu" else 100):
+        draw, lines = random.Random(seed), []
+        for n in range(4):
+            values = ["a", "b", *(f"v{earlier}" for earlier in range(n))]
+            names = str.maketrans(
+                dict(zip("ABPQ", draw.choices(values, k=2) + draw.choices("pqr", k=2), strict=True))
+            )
+            lines.append([f"v{n} = {text.translate(names)}" for text in draw.choice(STEPS)])
+        ours, plain = zip(*lines, strict=True)
+        wrt = draw.sample(sorted(host), draw.randint(1, 4))
+        y, pullback = nc.vjp(
+            lambda some, ours=ours: run(ours, {"nc": nc} | placed | some),
+            {name: placed[name] for name in wrt},
+        )
+        leaves = {name: as_double(array).requires_grad_() for name, array in host.items()}
+        expected = run(plain, FORMULAS | leaves)
+        wanted = torch.autograd.grad(
+            expected, [leaves[name] for name in wrt], as_double(dy), materialize_grads=True
+        )
+        assert_close(real_backend.get(y), expected, what=ours)
+        (found,) = pullback(real_backend.put(dy))
+        for name, gradient in zip(wrt, wanted, strict=True):
+            assert_close(real_backend.get(found[name]), gradient, what=(ours, name))
 
 
 def test_gradients_have_their_arguments_dtypes(real_backend):

@@ -1,5 +1,11 @@
 """Reverse-mode differentiation of functions of CuPy or NumPy arrays, with JAX's names."""
 
-from normcupy.autodiff._transforms import custom_vjp, grad, stop_gradient, value_and_grad, vjp
+from normcupy._frameworks import dispatch as _dispatch
+from normcupy.autodiff._adapter import TracedAdapter as _TracedAdapter
+from normcupy.autodiff._custom import custom_vjp
+from normcupy.autodiff._traced import Traced as _Traced
+from normcupy.autodiff._transforms import grad, stop_gradient, value_and_grad, vjp
 
 __all__ = ["custom_vjp", "grad", "stop_gradient", "value_and_grad", "vjp"]
+
+_dispatch.register(_Traced, _TracedAdapter())

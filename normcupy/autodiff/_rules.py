@@ -1,141 +1,127 @@
-"""The arithmetic that joins ops into a model.
+"""The arithmetic that joins ops into a model, as a table of rules.
 
-Each rule takes plain arrays and returns the result, then for each operand a function from the
-result's cotangent to the operand's.
+A rule is a function of plain arrays, then for each operand a function from the result's cotangent
+`g` to that operand's. The latter's other parameters name all that the tape keeps for it: the
+operands `a` and `b`, its own operand's `shape`, and options of the call. They get 16-bit arrays
+as float32, and may leave the axes that broadcasting added for `apply` to sum.
 """
 
+import copy
+import functools
+import inspect
 import math
-import sys
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-Ruled = tuple[Any, ...]
+from normcupy.autodiff._arrays import array_module, wide
+from normcupy.autodiff._tape import CONSTANT, Tape, Value
+
+Shape = tuple[int, ...]
+Options = Mapping[str, Any]
+# The views that lead from an array to a part of it.
+Path = tuple[tuple["Rule", Options], ...]
+
+_OPERANDS = ("a", "b")
 
 
-def array_module(*arrays: Any) -> Any:
-    cupy = sys.modules.get("cupy")
-    return cupy.get_array_module(*arrays) if cupy else np
+class Rule:
+    def __init__(self, forward: Callable[..., Any], *backs: Callable[..., Any]) -> None:
+        self.forward = forward
+        self.backs = [(back, list(inspect.signature(back).parameters)[1:]) for back in backs]
+
+    def __deepcopy__(self, memo: Any) -> "Rule":
+        return self
 
 
-def _wide(array: Any) -> Any:
-    """Sums of 16-bit floats are formed in float32."""
-    return array.astype(np.float32) if array.dtype.itemsize < 4 else array
+def apply(tape: Tape, rule: Rule, operands: Sequence[Value], options: Options) -> Value:
+    result = rule.forward(*(operand.array for operand in operands), **options)
+    named = dict(zip(_OPERANDS, operands, strict=False))
+
+    def saved(name: str, shape: Shape) -> Any:
+        if name in named:
+            return tape.save(named[name].array, named[name].node is CONSTANT)
+        return shape if name == "shape" else copy.deepcopy(options[name])  # an index may change
+
+    needed = [
+        (node, back, {name: saved(name, node.shape) for name in names})
+        for (_, node), (back, names) in zip(operands, rule.backs, strict=True)
+        if node is not CONSTANT
+    ]
+    inputs = [node for node, *_ in needed]
+    return tape.record(inputs, [result], functools.partial(_pull_back, needed))[0]
 
 
-def _sum_to(gradient: Any, operand: Any) -> Any:
-    added = gradient.ndim - operand.ndim
-    stretched = (added + a for a, n in enumerate(operand.shape) if n != gradient.shape[added + a])
+def _pull_back(needed: Sequence[Any], cotangents: list[Any]) -> list[Any]:
+    g = wide(cotangents[0])
+    return [
+        _sum_to(
+            back(g, **{name: wide(v) if name in _OPERANDS else v for name, v in saved.items()}),
+            node.shape,
+        )
+        for node, back, saved in needed
+    ]
+
+
+def _sum_to(gradient: Any, shape: Shape) -> Any:
+    added = gradient.ndim - len(shape)
+    stretched = (added + a for a, n in enumerate(shape) if n != gradient.shape[added + a])
     axes = (*range(added), *stretched)
-    return _wide(gradient).sum(axes).reshape(operand.shape) if axes else gradient
+    return gradient.sum(axes).reshape(shape) if axes else gradient
 
 
-def _broadcasting(result: Any, a: Any, b: Any, to_a: Any, to_b: Any) -> Ruled:
-    # ml_dtypes lets a Python number widen bfloat16, which no other float dtype allows.
-    for array, other in ((a, b), (b, a)):
-        if type(other) in (int, float):
-            result = result.astype(array.dtype, copy=False)
-    return result, lambda g: _sum_to(to_a(g), a), lambda g: _sum_to(to_b(g), b)
+def follow(path: Path, array: Any) -> Any:
+    for rule, options in path:
+        array = rule.forward(array, **options)
+    return array
 
 
-def add(a: Any, b: Any) -> Ruled:
-    return _broadcasting(a + b, a, b, lambda g: g, lambda g: g)
+def _arithmetic(operation: Callable[[Any, Any], Any], *backs: Callable[..., Any]) -> Rule:
+    def forward(a: Any, b: Any) -> Any:
+        result = operation(a, b)
+        # ml_dtypes lets a Python number widen bfloat16, which no other float dtype allows.
+        for array, other in ((a, b), (b, a)):
+            if type(other) in (int, float):
+                result = result.astype(array.dtype, copy=False)
+        return result
+
+    return Rule(forward, *backs)
 
 
-def subtract(a: Any, b: Any) -> Ruled:
-    return _broadcasting(a - b, a, b, lambda g: g, lambda g: -g)
-
-
-def multiply(a: Any, b: Any) -> Ruled:
-    return _broadcasting(a * b, a, b, lambda g: g * b, lambda g: g * a)
-
-
-def divide(a: Any, b: Any) -> Ruled:
-    return _broadcasting(a / b, a, b, lambda g: g / b, lambda g: -(g / b) * (a / b))
-
-
-def power(a: Any, b: Any) -> Ruled:
-    # The comparisons keep 0 * inf out of the slopes of a**0 and 0**b.
-    return _broadcasting(
-        a**b,
-        a,
-        b,
-        lambda g: g * b * a ** (b - 1 + (b == 0)),
-        lambda g: g * a**b * array_module(g).log(a + (a == 0)),
-    )
-
-
-def matmul(a: Any, b: Any) -> Ruled:
-    left, right = (a[None] if a.ndim == 1 else a), (b[:, None] if b.ndim == 1 else b)
-    shape = (
-        *np.broadcast_shapes(left.shape[:-2], right.shape[:-2]),
-        left.shape[-2],
-        right.shape[-1],
-    )
-
-    def to_a(g: Any) -> Any:
-        return _sum_to(_product(g.reshape(shape), right.swapaxes(-1, -2)), left).reshape(a.shape)
-
-    def to_b(g: Any) -> Any:
-        if right.ndim == 2:  # one product, not one for each matrix in the batch
-            rows = math.prod(shape[:-1])
-            return _product(left.reshape(rows, a.shape[-1]).T, g.reshape(rows, shape[-1])).reshape(
-                b.shape
-            )
-        return _sum_to(_product(left.swapaxes(-1, -2), g.reshape(shape)), right)
-
-    return _product(a, b), to_a, to_b
-
-
-def _product(a: Any, b: Any) -> Any:
+def _matmul(a: Any, b: Any) -> Any:
     if "bfloat16" not in (a.dtype.name, b.dtype.name):
         return a @ b
-    product = _wide(a) @ _wide(b)  # CuPy has no bfloat16 matrix product
+    product = wide(a) @ wide(b)  # CuPy has no bfloat16 matrix product
     return product.astype(a.dtype) if a.dtype == b.dtype else product
 
 
-def negative(a: Any) -> Ruled:
-    return -a, lambda g: -g
+def _matmul_to_a(g: Any, b: Any, shape: Shape) -> Any:
+    if b.ndim == 1:
+        return g[..., None] * b
+    return (g[..., None, :] if len(shape) == 1 else g) @ b.swapaxes(-1, -2)
 
 
-def exp(a: Any) -> Ruled:
-    return array_module(a).exp(a), lambda g: g * array_module(a).exp(a)
+def _matmul_to_b(g: Any, a: Any, shape: Shape) -> Any:
+    if len(shape) <= 2:  # one product, not one for each matrix in the batch
+        rows = math.prod(a.shape[:-1])
+        return (a.reshape(rows, shape[0]).T @ g.reshape(rows, math.prod(shape[1:]))).reshape(shape)
+    return a[:, None] * g[..., None, :] if a.ndim == 1 else a.swapaxes(-1, -2) @ g
 
 
-def log(a: Any) -> Ruled:
-    return array_module(a).log(a), lambda g: g / a
-
-
-def astype(a: Any, dtype: Any) -> Ruled:
-    return a.astype(dtype), lambda g: g
-
-
-def reshape(a: Any, shape: Any) -> Ruled:
-    return a.reshape(*shape), lambda g: g.reshape(a.shape)
-
-
-def transpose(a: Any, axes: Any) -> Ruled:
-    order = normalize_axis_tuple(axes, a.ndim)
-    return a.transpose(order), lambda g: g.transpose([order.index(i) for i in range(a.ndim)])
-
-
-def index(a: Any, key: Any) -> Ruled:
+def _scatter(g: Any, shape: Shape, key: Any) -> Any:
+    xp = array_module(g)
+    gradient = xp.zeros(shape, g.dtype)
     parts = key if isinstance(key, tuple) else (key,)
-    may_repeat = not all(p is None or p is ... or isinstance(p, int | slice) for p in parts)
-
-    def scatter(g: Any) -> Any:
-        xp = array_module(a)
-        gradient = xp.zeros(a.shape, _wide(g).dtype)
-        if not may_repeat:
-            gradient[key] = g
-        elif xp is np:
-            np.add.at(gradient, key, g)
-        else:
-            _add_at_in_order(xp, gradient, key, g)
-        return gradient
-
-    return a[key], scatter
+    if all(part is None or part is ... or isinstance(part, int | slice) for part in parts):
+        gradient[key] = g
+    elif xp is np:
+        np.add.at(gradient, key, g)
+    else:
+        _add_at_in_order(xp, gradient, key, g)
+    return gradient
 
 
 def _add_at_in_order(xp: Any, target: Any, key: Any, values: Any) -> None:
@@ -150,25 +136,89 @@ def _add_at_in_order(xp: Any, target: Any, key: Any, values: Any) -> None:
     target.reshape(-1)[places] = sums[last]
 
 
-def _reducing(a: Any, axis: Any, keepdims: bool, kept: Any, share: Any) -> Ruled:
-    result = (kept if keepdims else kept.squeeze(axis)).astype(a.dtype, copy=False)
-    return result, lambda g: array_module(a).broadcast_to(share(g.reshape(kept.shape)), a.shape)
+def _places(array: Any, path: Path) -> Any:
+    """The row-major position in `array` of each element of a view of it."""
+    return follow(path, array_module(array).arange(array.size).reshape(array.shape))
 
 
-def sum(a: Any, axis: Any, keepdims: bool) -> Ruled:
-    return _reducing(a, axis, keepdims, _wide(a).sum(axis, keepdims=True), lambda g: g)
+def _put(a: Any, b: Any, path: Path) -> Any:
+    """a, with b in the place of a view of it."""
+    flat = wide(a).flatten()
+    flat[_places(a, path).ravel()] = wide(b.astype(a.dtype, copy=False)).ravel()
+    return flat.reshape(a.shape).astype(a.dtype, copy=False)
 
 
-def mean(a: Any, axis: Any, keepdims: bool) -> Ruled:
-    kept = _wide(a).mean(axis, keepdims=True)
-    return _reducing(a, axis, keepdims, kept, lambda g: _wide(g) * (kept.size / (a.size or 1)))
+def _put_to_a(g: Any, path: Path) -> Any:
+    flat = g.flatten()
+    flat[_places(g, path).ravel()] = 0
+    return flat.reshape(g.shape)
 
 
-def maximum(a: Any, axis: Any, keepdims: bool) -> Ruled:
-    kept = _wide(a).max(axis, keepdims=True)
+def _assign(a: Any, like: Any) -> Any:
+    """a, with another array's dtype and order of axes in memory."""
+    if (a.dtype, a.strides) == (like.dtype, like.strides) and not isinstance(a, np.generic):
+        return a
+    result = array_module(like).empty_like(like)
+    result[...] = a.astype(like.dtype, copy=False)
+    return result
 
-    def share(g: Any) -> Any:  # ties share the gradient equally
-        is_largest = (_wide(a) == kept).astype(kept.dtype)
-        return g * (is_largest / is_largest.sum(axis, keepdims=True))
 
-    return _reducing(a, axis, keepdims, kept.copy(), share)
+def _reduction(method: str, back: Callable[..., Any]) -> Rule:
+    def forward(a: Any, axis: Any, keepdims: bool) -> Any:
+        return getattr(wide(a), method)(axis, keepdims=keepdims).astype(a.dtype, copy=False)
+
+    return Rule(forward, back)
+
+
+def _spread(g: Any, shape: Shape, axis: Any) -> Any:
+    """A reduction's cotangent, repeated along the reduced axes."""
+    axes = (
+        range(len(shape)) if axis is None or not shape else normalize_axis_tuple(axis, len(shape))
+    )
+    kept = tuple(1 if each in axes else size for each, size in enumerate(shape))
+    return array_module(g).broadcast_to(g.reshape(kept), shape)
+
+
+def _max_to_a(g: Any, a: Any, axis: Any) -> Any:
+    """Ties share the gradient equally."""
+    is_largest = (a == a.max(axis, keepdims=True)).astype(a.dtype)
+    return _spread(g, a.shape, axis) * (is_largest / is_largest.sum(axis, keepdims=True))
+
+
+# By the name of NumPy's ufunc.
+UFUNCS = {
+    "add": _arithmetic(operator.add, lambda g: g, lambda g: g),
+    "subtract": _arithmetic(operator.sub, lambda g: g, lambda g: -g),
+    "multiply": _arithmetic(operator.mul, lambda g, b: g * b, lambda g, a: g * a),
+    "divide": _arithmetic(operator.truediv, lambda g, b: g / b, lambda g, a, b: -(g / b) * (a / b)),
+    # The comparisons keep 0 * inf out of the slopes of a**0 and 0**b.
+    "power": _arithmetic(
+        operator.pow,
+        lambda g, a, b: g * b * a ** (b - 1 + (b == 0)),
+        lambda g, a, b: g * a**b * array_module(g).log(a + (a == 0)),
+    ),
+    "matmul": Rule(_matmul, _matmul_to_a, _matmul_to_b),
+    "negative": Rule(operator.neg, lambda g: -g),
+    "exp": Rule(lambda a: array_module(a).exp(a), lambda g, a: g * array_module(a).exp(a)),
+    "log": Rule(lambda a: array_module(a).log(a), lambda g, a: g / a),
+}
+UFUNCS["true_divide"] = UFUNCS["divide"]
+
+ASTYPE = Rule(lambda a, dtype: a.astype(dtype), lambda g: g)
+SUM = _reduction("sum", _spread)
+MEAN = _reduction(
+    "mean", lambda g, shape, axis: _spread(g * (g.size / (math.prod(shape) or 1)), shape, axis)
+)
+MAX = _reduction("max", _max_to_a)
+
+# These may give views.
+RESHAPE = Rule(lambda a, sizes: a.reshape(*sizes), lambda g, shape: g.reshape(shape))
+TRANSPOSE = Rule(
+    lambda a, axes: a.transpose(axes),
+    lambda g, axes: g.transpose([axes.index(axis) for axis in range(g.ndim)]),
+)
+INDEX = Rule(lambda a, key: a[key], _scatter)
+
+# These stand for writes.
+PUT = Rule(_put, _put_to_a, lambda g, path: follow(path, g))
+ASSIGN = Rule(_assign, lambda g: g)

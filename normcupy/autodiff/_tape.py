@@ -1,54 +1,131 @@
-"""The record of a computation, and the reverse sweep over it. It knows no derivative."""
+"""The record of a computation, and the reverse sweep over it. It knows no derivative.
 
-from collections.abc import Callable, Sequence
+References run only from a result back to its inputs. So there is no cycle, and a step that no
+result needs is freed with the last value that came of it.
+"""
+
+import heapq
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
+
+from normcupy._dtypes import FLOATS, dtype_name
+from normcupy.autodiff._arrays import (
+    array_module,
+    copied,
+    is_mutable_array,
+    owner,
+    same_bits,
+    wide,
+)
 
 # Takes a cotangent for each result, None where there is none, and gives one for each input.
 Pullback = Callable[[list[Any]], Sequence[Any]]
 
-
-def owner(array: Any) -> int:
-    """The same for all views of one buffer."""
-    return id(array if array.base is None else array.base)
+# A constant up to this size is copied at each use, which costs less than comparing it on a GPU.
+_SMALL_BYTES = 1 << 16
 
 
-class Node(NamedTuple):
-    """A traced array's place on the tape. It does not keep the array alive."""
+@dataclass(slots=True, eq=False, repr=False)
+class Step:
+    number: int  # 0 for the step whose results are the arguments
+    inputs: Sequence["Node"]
+    result_count: int
+    back: Pullback | None
 
-    number: int
-    dtype: Any
+
+@dataclass(slots=True, eq=False, repr=False)
+class Node:
+    """An array's place on the tape. It does not keep the array alive."""
+
+    step: Step | None = None
+    position: int = 0
+    shape: tuple[int, ...] = ()
+    dtype: Any = None
+    xp: Any = None
+
+    @classmethod
+    def of(cls, array: Any, step: Step | None, position: int) -> "Node":
+        if dtype_name(array.dtype) not in FLOATS:
+            raise TypeError(f"a value of dtype {array.dtype} has no gradient; use a float dtype")
+        return cls(step, position, array.shape, array.dtype, array_module(array))
+
+
+CONSTANT = Node()
+
+
+class Value(NamedTuple):
+    """An array and its node. The layer never writes to the array."""
+
+    array: Any
+    node: Node = CONSTANT
 
 
 class Tape:
     def __init__(self) -> None:
         self.open = True
-        self.read_later: set[int] = set()  # the `owner` of each array that a pullback may read
-        self._steps: list[tuple[Sequence[Node | None], Sequence[Node], Pullback]] = []
-        self._count = 0
-
-    def node(self, dtype: Any) -> Node:
-        self._count += 1
-        return Node(self._count, dtype)
+        self.taken: set[int] = set()  # the `owner` of each array that a result must not share
+        self.overwritten: list[Any] = []  # the caller's arrays that a plain call would have changed
+        self._numbers = itertools.count()
+        self._snapshots: Any = weakref.WeakValueDictionary()
 
     def record(
-        self, inputs: Sequence[Node | None], results: Sequence[Node], back: Pullback
-    ) -> None:
-        self._steps.append((inputs, results, back))
+        self, inputs: Sequence[Node], results: Sequence[Any], back: Pullback | None
+    ) -> list[Value]:
+        step = Step(next(self._numbers), inputs, len(results), back)
+        return [Value(array, Node.of(array, step, n)) for n, array in enumerate(results)]
 
-    def sweep(self, seeds: Sequence[tuple[Node, Any]]) -> dict[Node, Any]:
-        """The gradients of the nodes that no step made. It writes to no array."""
-        gradients: dict[Node, Any] = {}
+    def save(self, array: Any, is_constant: bool) -> Any:
+        """An array for a pullback to read. f may yet overwrite a constant, so that is copied."""
+        if not is_mutable_array(array):
+            return array
+        array = self._snapshot(array) if is_constant else array
+        self.taken.add(owner(array))
+        return array
 
-        def add(node: Node | None, gradient: Any) -> None:
-            if node is not None and gradient is not None:
-                total = gradients[node] + gradient if node in gradients else gradient
-                gradients[node] = total.astype(node.dtype, copy=False)
+    def _snapshot(self, array: Any) -> Any:
+        """One copy serves all the uses between which a large array has not changed."""
+        has_bits = array.itemsize in (1, 2, 4, 8) and not array.dtype.hasobject
+        if array.nbytes <= _SMALL_BYTES or not has_bits:
+            return copied(array)
+        address = array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+        key = (type(array), address, array.shape, array.strides, array.dtype)
+        snapshot = self._snapshots.get(key)
+        if snapshot is None or not same_bits(snapshot, array):
+            snapshot = self._snapshots[key] = copied(array)
+        return snapshot
 
-        for seed in seeds:
-            add(*seed)
-        for inputs, results, back in reversed(self._steps):
-            cotangents = [gradients.pop(result, None) for result in results]
-            if any(cotangent is not None for cotangent in cotangents):
-                for node, gradient in zip(inputs, back(cotangents), strict=True):
-                    add(node, gradient)
-        return gradients
+
+def sweep(seeds: Iterable[tuple[Node, Any]], once: bool) -> list[Any] | None:
+    """The arguments' cotangents, unrounded. It writes to no array; if `once`, it frees steps."""
+    pending: dict[int, tuple[Step, list[Any]]] = {}
+    latest_first: list[int] = []
+
+    def add(pairs: Iterable[tuple[Node, Any]]) -> None:
+        for node, gradient in pairs:
+            if node.step is None or gradient is None:
+                continue
+            if node.step.number not in pending:
+                pending[node.step.number] = node.step, [None] * node.step.result_count
+                heapq.heappush(latest_first, -node.step.number)
+            totals = pending[node.step.number][1]
+            if totals[node.position] is not None:
+                gradient = wide(totals[node.position]) + wide(gradient)
+            if gradient.dtype != node.dtype:
+                real = np.float64 if node.dtype == np.float64 else np.float32
+                gradient = gradient.astype(real, copy=False)
+            totals[node.position] = gradient
+
+    add(seeds)
+    while latest_first:
+        step, cotangents = pending.pop(-heapq.heappop(latest_first))
+        if step.back is None:
+            return cotangents
+        add(zip(step.inputs, step.back(cotangents), strict=True))
+        if once:
+            step.back = None
+    return None

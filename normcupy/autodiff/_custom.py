@@ -1,0 +1,125 @@
+"""Functions with hand-written derivatives.
+
+The user's fwd and bwd may write to any array that they see, now or later. So each array is copied
+on its way between them and the tape.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from normcupy.autodiff._arrays import copied, is_mutable_array, overlap, same_bits
+from normcupy.autodiff._tape import Node, Tape, Value
+from normcupy.autodiff._traced import Traced, read, tape_of, untraced
+from normcupy.autodiff._transforms import is_jax
+from normcupy.autodiff._trees import leaves, matched, tree_map, with_leaves
+from normcupy.autodiff._views import Memory, View
+
+_POSITIONAL_ONLY = "custom_vjp takes traced values only as its ordinary positional arguments"
+
+
+class custom_vjp:
+    """A function with a hand-written derivative, given by `defvjp`."""
+
+    def __init__(self, f: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> None:
+        functools.update_wrapper(self, f)
+        self._f = f
+        self._fixed = sorted(nondiff_argnums)
+        self._rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+
+    def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
+        """`fwd(*args)` returns `(result, saved)`; `bwd(*nondiff, saved, dy)`, the gradients."""
+        self._rules = fwd, bwd
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        given = leaves((arguments, keywords))
+        if any(getattr(leaf, "requires_grad", False) or is_jax(leaf) for leaf in given):
+            raise TypeError("torch and JAX would ignore this custom_vjp's derivative; use theirs")
+        if tape_of(given) is None:
+            return self._f(*arguments, **keywords)
+        if self._rules is None:
+            raise TypeError("this custom_vjp function has no derivative; call its defvjp first")
+        bound = inspect.signature(self._f).bind(*arguments, **keywords)
+        bound.apply_defaults()
+        if bound.kwargs:
+            raise TypeError(_POSITIONAL_ONLY)
+        return _record(*self._rules, bound.args, self._fixed)
+
+
+def _record(
+    fwd: Callable[..., Any], bwd: Callable[..., Any], arguments: Any, nondiff: Sequence[int]
+) -> Any:
+    fixed = [arguments[n] for n in nondiff]
+    varying = [value for n, value in enumerate(arguments) if n not in nondiff]
+    if tape_of(leaves(fixed)):
+        raise TypeError(_POSITIONAL_ONLY)
+    tape, inputs = read(leaves(varying))
+    loans = {id(leaf): _Loan(leaf) for leaf in leaves(varying) if isinstance(leaf, Traced)}
+    result, saved = fwd(
+        *tree_map(lambda leaf: loans[id(leaf)].copy if id(leaf) in loans else leaf, arguments)
+    )
+    if tape_of(leaves((result, saved))):
+        raise TypeError(_POSITIONAL_ONLY)
+
+    unchanged = {id(loan.copy): loan.original for loan in loans.values() if loan.take_back()}
+
+    def save(leaf: Any) -> Any:
+        return tape.save(unchanged.get(id(leaf), leaf), is_constant=id(leaf) not in unchanged)
+
+    nodes = [value.node for value in inputs]
+    back = functools.partial(
+        _pull_back,
+        bwd,
+        tree_map(save, (*fixed, saved)),
+        with_leaves(varying, nodes),
+        tree_map(lambda leaf: Node.of(leaf, None, 0), result),
+    )
+    values = tape.record(nodes, [save(leaf) for leaf in leaves(result)], back)
+    constants = [leaf for leaf in leaves(arguments) if id(leaf) not in loans]
+    memories = _memories(tape, values, leaves(result), list(loans.values()), constants)
+    return with_leaves(result, (Traced(View(memory)) for memory in memories))
+
+
+class _Loan:
+    """A traced argument, and the copy of it that fwd gets."""
+
+    def __init__(self, argument: Traced) -> None:
+        self.memory, self.original = argument._view.memory, untraced(argument)
+        self.copy = copied(self.original)
+
+    def take_back(self) -> bool:
+        """Whether the original can stand for the copy. A write by fwd makes it unusable."""
+        if not is_mutable_array(self.original):
+            return False
+        is_same = same_bits(self.original, self.copy)
+        if is_same is False:
+            self.memory.overwrite(None)
+        return bool(is_same)
+
+
+def _memories(
+    tape: Tape, values: list[Value], results: list[Any], loans: list[_Loan], constants: list[Any]
+) -> list[Memory]:
+    """Each result's memory, tied to the arguments and other results that fwd made it share."""
+    sources = [(loan.copy, memory) for loan in loans for memory in loan.memory.with_aliases()]
+    memories = []
+    for value, result in zip(values, results, strict=True):
+        borrowed = result if any(overlap(result, other) for other in constants) else None
+        memories.append(Memory(tape, value, result, borrowed))
+        for array, memory in sources:
+            if overlap(result, array):
+                memory.add_alias(memories[-1])
+        sources.append((result, memories[-1]))
+    return memories
+
+
+def _pull_back(
+    bwd: Callable[..., Any], kept: Any, inputs: Any, results: Any, cotangents: list[Any]
+) -> list[Any]:
+    given = (
+        node.xp.zeros(node.shape, node.dtype) if g is None else g.astype(node.dtype)
+        for node, g in zip(leaves(results), cotangents, strict=True)
+    )
+    gradients = bwd(*tree_map(copied, kept), with_leaves(results, given))
+    return [copied(gradient) for gradient in matched(inputs, gradients, "what bwd returns")]

@@ -1,0 +1,60 @@
+"""Nested dicts, lists and tuples of arrays."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from normcupy.autodiff._arrays import is_plain_array
+from normcupy.autodiff._tape import Node
+
+
+def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Applies a function to the leaves. None stays None."""
+    if isinstance(tree, dict):
+        return {key: tree_map(function, value) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        children = [tree_map(function, child) for child in tree]
+        return type(tree)(*children) if hasattr(tree, "_fields") else type(tree)(children)
+    return None if tree is None else function(tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    tree_map(found.append, tree)
+    return found
+
+
+def with_leaves(tree: Any, new: Iterable[Any]) -> Any:
+    remaining = iter(new)
+    return tree_map(lambda _: next(remaining), tree)
+
+
+def matched(tree: Any, cotangents: Any, name: str) -> Iterator[Any]:
+    """The cotangent of each leaf of a tree of nodes. None stands for all the leaves below it."""
+    if cotangents is None or tree is None:
+        yield from [None] * len(leaves(tree))
+    elif isinstance(tree, dict):
+        if not isinstance(cotangents, dict) or cotangents.keys() != tree.keys():
+            raise TypeError(f"{name} must be a dict with the keys {list(tree)}")
+        for key, child in tree.items():
+            yield from matched(child, cotangents[key], name)
+    elif isinstance(tree, list | tuple):
+        if not isinstance(cotangents, list | tuple) or len(cotangents) != len(tree):
+            raise TypeError(f"{name} must be a tuple of {len(tree)}, with None for an absent one")
+        for child, cotangent in zip(tree, cotangents, strict=True):
+            yield from matched(child, cotangent, name)
+    else:
+        yield None if tree.step is None else _checked_cotangent(tree, cotangents, name)
+
+
+def _checked_cotangent(node: Node, cotangent: Any, name: str) -> Any:
+    xp = node.xp
+    if isinstance(cotangent, int | float | np.generic):
+        cotangent = xp.full((), cotangent, node.dtype)
+    if not isinstance(cotangent, xp.ndarray) or cotangent.dtype.kind in "biuc":
+        got = getattr(cotangent, "dtype", "") if is_plain_array(cotangent) else ""
+        raise TypeError(f"{name} must be a float {xp.__name__} array, got {type(cotangent)} {got}")
+    if cotangent.shape != node.shape:
+        raise ValueError(f"{name} has shape {cotangent.shape}; it must be {node.shape}")
+    return cotangent

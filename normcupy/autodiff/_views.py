@@ -1,0 +1,100 @@
+"""In-place updates, as NumPy's views would see them, with no array ever written.
+
+An update gives a `Memory` a new value. Each `View` of it takes its part of that when next read.
+"""
+
+import copy
+import weakref
+from typing import Any
+
+from normcupy.autodiff._arrays import array_module, is_mutable_array, overlap
+from normcupy.autodiff._rules import ASSIGN, PUT, Options, Path, Rule, apply, follow
+from normcupy.autodiff._tape import Tape, Value
+
+
+def require_current(tape: Tape, array: Any) -> None:
+    if any(overlap(array, overwritten) for overwritten in tape.overwritten):
+        raise TypeError(
+            "f updates an argument in place, and has another array that shares its memory; "
+            "pass a copy, or write `x = x + ...` for `x += ...`"
+        )
+
+
+class Memory:
+    """What would be one array in a plain call."""
+
+    __slots__ = ("__weakref__", "aliases", "borrowed", "is_lost", "layout", "tape", "whole")
+
+    def __init__(self, tape: Tape, whole: Value, layout: Any = None, borrowed: Any = None) -> None:
+        self.tape, self.whole = tape, whole
+        self.borrowed = borrowed  # the caller's array that this stands for
+        self.aliases: list[weakref.ref[Memory]] = []  # overlapping, in a way that we cannot follow
+        self.is_lost = False
+        self._keep_layout(layout)
+
+    def _keep_layout(self, layout: Any) -> None:
+        """The plain call's strides decide whether a reshape copies, so keep them if ours differ."""
+        differs = layout is not None and layout.strides != self.whole.array.strides
+        self.layout = layout if differs else None
+
+    def with_aliases(self) -> list["Memory"]:
+        return [self, *(memory for alias in self.aliases if (memory := alias()))]
+
+    def add_alias(self, other: "Memory") -> None:
+        for one, another in ((self, other), (other, self)):
+            one.aliases = [*(alias for alias in one.aliases if alias()), weakref.ref(another)]
+
+    def overwrite(self, whole: Value | None) -> None:
+        """None stands for contents that the tape knows nothing of."""
+        for memory in self.with_aliases():
+            memory.is_lost = memory is not self or whole is None
+            if memory.borrowed is not None:
+                self.tape.overwritten.append(memory.borrowed)
+                memory.borrowed = None
+        if whole is not None:
+            layout = self.whole.array if self.layout is None else self.layout
+            self.whole = apply(self.tape, ASSIGN, [whole], {"like": self.whole.array})
+            self._keep_layout(layout)
+
+
+class View:
+    """All of a memory, or the part to which `path` leads."""
+
+    __slots__ = ("_read_from", "last_read", "memory", "path")
+
+    def __init__(self, memory: Memory, path: Path = (), value: Value | None = None) -> None:
+        self.memory, self.path = memory, path
+        self.last_read, self._read_from = value or memory.whole, memory.whole.node
+
+    def read(self) -> Value:
+        memory = self.memory
+        if memory.is_lost:
+            raise TypeError(
+                "this value was changed in place by a custom_vjp function, or through an array "
+                "that one returned or was given; have that function work on a copy"
+            )
+        if self._read_from is not memory.whole.node:
+            value = memory.whole
+            for rule, options in self.path:
+                value = apply(memory.tape, rule, [value], options)
+            self.last_read, self._read_from = value, memory.whole.node
+        require_current(memory.tape, self.last_read.array)
+        return self.last_read
+
+    def write(self, value: Value) -> None:
+        memory = self.memory
+        if self.path:
+            value = apply(memory.tape, PUT, [memory.whole, value], {"path": self.path})
+        memory.overwrite(value)
+        self.read()  # lets go of the old array
+
+    def derive(self, rule: Rule, options: Options) -> "View":
+        """A rule's result, which shares this memory if it would in a plain call."""
+        memory, source = self.memory, self.read()
+        value = apply(memory.tape, rule, [source], options)
+        before, after = source.array, value.array
+        if memory.layout is not None:
+            before, after = memory.layout, follow((*self.path, (rule, options)), memory.layout)
+        if is_mutable_array(before) and array_module(before).may_share_memory(before, after):
+            return View(memory, (*self.path, (rule, copy.deepcopy(options))), value)
+        return View(Memory(memory.tape, value, layout=after))
