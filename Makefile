@@ -10,7 +10,7 @@ DEMO_READY := $(VENV)/demo-installed
 DEV_READY := $(VENV)/dev-installed
 endif
 
-.PHONY: demo test test-gpu sanitize lint
+.PHONY: demo test test-gpu test-lowest sanitize lint
 
 demo: $(DEMO_READY)
 	$(PYTHON) -m examples.train_characters
@@ -20,6 +20,9 @@ test: $(DEV_READY)
 
 test-gpu: $(DEV_READY)
 	$(MAKE) test ARGS="--require-gpu -m gpu $(ARGS)"
+
+test-lowest: $(DEV_READY)
+	$(PYTHON) tests/lowest.py $(CUDA)
 
 sanitize: $(DEV_READY)
 	PYTHONPATH=. $(PYTHON) tests/sanitize.py
@@ -39,8 +42,6 @@ $(VENV)/demo-installed: pyproject.toml | $(VENV)/bin/python
 	$(if $(HAS_GPU),$(PYTHON) -m pip install --quiet -e ".[$(CUDA)]")
 	touch $@
 
-# In two steps, since torch may ask for the other CUDA version's bindings.
 $(VENV)/dev-installed: pyproject.toml | $(VENV)/bin/python
-	$(PYTHON) -m pip install --quiet -e ".[dev]" $(if $(HAS_GPU),"jax[$(CUDA)]")
-	$(PYTHON) -m pip install --quiet -e ".[$(CUDA)]"
+	$(PYTHON) -m pip install --quiet -e ".[dev,$(CUDA)]" $(if $(HAS_GPU),"jax[$(CUDA)]")
 	touch $@
