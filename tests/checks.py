@@ -27,19 +27,116 @@ def same_bits(a, b):
     return (a.shape, a.dtype) == (b.shape, b.dtype) and a.tobytes() == b.tobytes()
 
 
-def assert_close(actual, expected, *, what="", terms=None, conditioning=1.0, steps=1, real=None):
-    """Relative L2 error, against `terms` where the expected value is left of larger ones."""
-    assert actual.shape == tuple(expected.shape), what
-    expected = torch.as_tensor(expected).detach()
-    arithmetic = BOUND[real or (F64 if actual.dtype == F64 else F32)]
-    bound = steps * BOUND[actual.dtype] + arithmetic * (conditioning - 1)
+def assert_close(
+    actual, expected, *, what="", terms=None, sizes=None, conditioning=1.0, steps=1, real=None
+):
+    """Bounds the relative L2 error, and each element's. A tensor is checked on its own device.
+
+    `terms` is the L2 norm of what cancelled to leave `expected`, and `sizes` the size of each
+    element's terms. `steps` counts the computations that rounded on the way.
+    """
+    assert tuple(actual.shape) == tuple(expected.shape), what
+    if isinstance(actual, torch.Tensor):
+        dtype, actual = np.dtype(str(actual.dtype).removeprefix("torch.")), actual.detach()
+    else:
+        dtype, actual = actual.dtype, as_double(actual)
+    expected = torch.as_tensor(expected).detach().to(actual.device, torch.float64)
+    errors = (actual - expected).abs_()
+    arithmetic = BOUND[real or (F64 if dtype == F64 else F32)]
+
+    bound = steps * BOUND[dtype] + arithmetic * (conditioning - 1)
     size = max(float(expected.norm()), 0.0 if terms is None else float(terms.detach()))
-    error = float((as_double(actual) - expected).norm())
+    error = float(errors.norm())
     # Results below the dtype's smallest normal number are outside the guarantee.
-    underflow = float(ml_dtypes.finfo(actual.dtype).smallest_subnormal) * actual.size**0.5
+    underflow = float(ml_dtypes.finfo(dtype).smallest_subnormal) * errors.numel() ** 0.5
     assert error <= bound * size + underflow, (
         f"{what}: error {error / (size or 1):.3g} > {bound:.3g}"
     )
+
+    allowed = element_bounds(expected, dtype, sizes, arithmetic * conditioning, steps)
+    within = (errors <= allowed) & errors.isfinite()
+    if not within.all():
+        worst = int((errors / allowed).nan_to_num_(torch.inf).argmax())
+        at = tuple(int(i) for i in np.unravel_index(worst, errors.shape))
+        raise AssertionError(
+            f"{what}: error {float(errors[at]):.3g} > {float(allowed[at]):.3g} at {at}, where "
+            f"{float(actual[at]):.9g} should be {float(expected[at]):.9g}; "
+            f"{int((~within).sum())} of {errors.numel()} elements are wrong"
+        )
+
+
+def element_bounds(expected, dtype, sizes, arithmetic, steps):
+    """The rounding of each element to `dtype`, plus the arithmetic's share of its terms.
+
+    Rounding to nearest moves a value by at most eps / 2 of itself. The arithmetic errs by a share
+    of the terms, however they cancel. In float32 that share is 1e-5, or 168 roundings. A GPU's
+    exp2, reciprocal and rsqrt cost up to 4 each, a sum a few dozen, and the worst case, the slope
+    of the tanh GELU near 5, about 100. Each further step may round a term to `dtype` three times.
+
+    With no `sizes`, the terms are taken to be as large as a typical element of the last axis or of
+    the whole array, whichever is larger.
+    """
+    limits = ml_dtypes.finfo(dtype)
+    rounding, magnitude = float(limits.eps) / 2, expected.abs()
+    if sizes is None:
+        sizes = torch.maximum(root_mean_square(expected, -1), root_mean_square(expected))
+    share = steps * arithmetic + 3 * (steps - 1) * rounding
+    # A GPU flushes float32's subnormals to zero.
+    flushed = 0.0 if dtype == F64 else float(np.finfo(F32).tiny)
+    underflow = max(float(limits.smallest_subnormal), flushed)
+    return magnitude.mul_(rounding + share).add_(sizes, alpha=share).add_(underflow)
+
+
+def root_mean_square(values, axes=None):
+    norm = torch.linalg.vector_norm(values, dim=axes, keepdim=True)
+    return norm * (norm.numel() / max(values.numel(), 1)) ** 0.5
+
+
+def term_sizes(name, arrays, options, dy=None, dtotal=None):
+    """`sizes` for a norm's y and, given dy, for each array's gradient, from float64 tensors.
+
+    These are the norm's formulas with each term replaced by its magnitude, and each activation's
+    slope by 1. A sum's roundings are independent, so its terms count by their L2 norm. For
+    add + norm, `arrays["x"]` is the total.
+    """
+    if not name.endswith("norm"):
+        return {}
+    given = {key: array.detach() for key, array in arrays.items()}
+    normalized = oracle.evaluate(name, given, options)[1]
+    arrays, restore = given | {"dy": dy}, lambda values: values
+    if name == "group_norm":  # as (sample, channel, position), so that the parameters broadcast
+        axis = options.get("channel_axis", 1)
+        shape = given["x"].movedim(axis, 1).shape
+        arrays = {key: array.reshape(-1, shape[1], 1) for key, array in given.items() if key != "x"}
+        for key, image in (("x", given["x"]), ("dy", dy)):
+            arrays[key] = None if image is None else image.movedim(axis, 1).reshape(*shape[:2], -1)
+        restore = lambda values: values.reshape(shape).movedim(1, axis)  # noqa: E731
+    x, dy = arrays["x"], arrays["dy"]
+
+    # An error in the mean moves every normalised value alike, however small the value is.
+    n = normalized.n.abs() + 1
+    weight = (arrays["weight"] + options.get("weight_offset", 0)).abs() if "weight" in arrays else 1
+    affine = n.reshape(x.shape) * weight + (arrays["bias"].abs() if "bias" in arrays else 0)
+    gate = oracle.ACTIVATIONS["silu"](arrays["gate"]).abs() if "gate" in arrays else 1
+    is_gate_first = options.get("gate_position") == "before"
+    before, after = (gate, 1) if is_gate_first else (1, gate)
+    sizes = {"y": restore(affine * after)}
+    if dy is None:
+        return sizes
+
+    daffine = dy.abs() * after
+    g = (daffine * weight).reshape(n.shape)
+    row = [axis for axis, size in enumerate(normalized.rstd.shape) if size == 1]
+    dsource = (normalized.rstd * (g + n * root_mean_square(g, row))).reshape(x.shape)
+    sizes["x"] = restore(dsource * before) + (0 if dtotal is None else dtotal.abs())
+    sizes["residual"] = sizes["x"]
+    if "gate" in arrays:
+        sizes["gate"] = dsource * x.abs() if is_gate_first else dy.abs() * affine
+    summands = {"weight": daffine * n.reshape(x.shape), "bias": daffine, "pre_bias": dsource}
+    for key in summands.keys() & given.keys():
+        squares = summands[key].square().sum_to_size(arrays[key].shape)
+        sizes[key] = squares.sqrt().reshape(given[key].shape)
+    return sizes
 
 
 def call(name, arrays, **options):
@@ -73,14 +170,18 @@ def check(backend, name, arrays, *, wrt=None, dy=None, **options):
         "conditioning": normalized.conditioning if normalized else 1.0,
         "real": F64 if F64 in (y.dtype, *(a.dtype for a in arrays.values())) else F32,
     }
-    assert_close(
-        y, expected, what="y", steps=2 if options.get("rounding") == "stepwise" else 1, **tolerance
-    )
-
-    gradients = {}
+    dtotal = None
     if wrt:
         dy = normal(y.shape, y.dtype, seed=1) if dy is None else dy
         dtotal = None if total is None else normal(y.shape, total.dtype, 0.1, seed=2)
+    sizes = term_sizes(
+        name, leaves, options, *(as_double(d) for d in (dy, dtotal) if d is not None)
+    )
+    steps = 2 if options.get("rounding") == "stepwise" else 1
+    assert_close(y, expected, what="y", sizes=sizes.get("y"), steps=steps, **tolerance)
+
+    gradients = {}
+    if wrt:
         cotangents = backend.put(dy), backend.put(dtotal)
         (found,) = pullback(cotangents[0] if total is None else cotangents)
         assert same_bits(backend.get(cotangents[0]), np.array(dy)), "dy was overwritten"
@@ -89,7 +190,12 @@ def check(backend, name, arrays, *, wrt=None, dy=None, **options):
             gradients[key] = backend.get(found[key])
             assert gradients[key].dtype == arrays[key].dtype
             assert_close(
-                gradients[key], wanted[key], what=f"d{key}", terms=terms.get(key), **tolerance
+                gradients[key],
+                wanted[key],
+                what=f"d{key}",
+                terms=terms.get(key),
+                sizes=sizes.get(key),
+                **tolerance,
             )
     for key, array in arrays.items():
         assert same_bits(backend.get(placed[key]), np.array(array)), f"{key} was overwritten"

@@ -152,4 +152,9 @@ def test_torchs_scaled_matmul_takes_the_results_as_they_come(fp8):
         oracle.row_norm(as_double(t.float().cpu().numpy()), centered=False, eps=1e-6)[0]
         for t in (x, weight)
     )
-    assert (product.cpu() - left @ right.T).norm() < 0.05 * (left @ right.T).norm()
+    expected = left @ right.T
+    errors = (product.cpu() - expected).abs()
+    assert errors.norm() < 0.05 * expected.norm()
+    # Rounding both factors to e4m3 gives each term an independent error of 0.038 of itself.
+    deviations = 0.038 * (left**2 @ right.T**2).sqrt()
+    assert (errors <= 7 * deviations + 2**-8 * expected.abs()).all()

@@ -9,9 +9,9 @@ import torch
 from backends import Emulated, backend_named
 from checks import (
     BF16,
-    BOUND,
     F32,
     VIEWS,
+    assert_close,
     channels_last,
     check,
     check_fp8,
@@ -253,4 +253,4 @@ def test_pieces_at_full_size():
     doubles = [tensor.detach().double().requires_grad_() for tensor in tensors]
     expected = torch.nn.functional.group_norm(doubles[0], 8, *doubles[1:])
     for a, b in zip(found, torch.autograd.grad(expected, doubles, dy.double()), strict=True):
-        assert (a - b).norm() <= BOUND[BF16] * b.norm()
+        assert_close(a, b)
