@@ -85,6 +85,8 @@ def number(name: str, value: Any, *, minimum: float | None = None) -> float:
         raise ValueError(f"{name} must be a finite number within float32's range, got {value}")
     if minimum is not None and float(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum:g}, got {value}")
+    if float(value) == 0:
+        return 0.0  # to every cache -0.0 is the same key, so it must be the same number
     return float(value)
 
 

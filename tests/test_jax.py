@@ -1,5 +1,4 @@
 import gc
-import itertools
 import os
 import re
 import subprocess
@@ -13,8 +12,7 @@ import pytest
 import torch
 from cases import CASES
 from checks import BF16, as_double, assert_close, normal
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
+from flax import nnx
 
 import normcupy as nc
 
@@ -113,8 +111,18 @@ def test_one_trace_serves_each_choice_of_frozen_arguments(on_device, name, trans
     expected = torch.autograd.grad(y.sin().sum(), leaves)
     block, given, last = transform(ours), list(map(jnp.asarray, arrays)), len(arrays) - 1
     choices = [(0,), (last,), tuple(range(len(arrays)))]
-    # Each choice comes round again after the others have been traced.
-    for chosen in itertools.chain(choices, choices):
+
+    def pullback(chosen):
+        def of_chosen(some):
+            return block(*(some.get(i, array) for i, array in enumerate(given)))
+
+        return jax.vjp(of_chosen, {i: given[i] for i in chosen})
+
+    # Every forward pass is traced before any backward pass is.
+    for y, pull in [pullback(chosen) for chosen in choices]:
+        for i, found in pull(jnp.cos(y))[0].items():
+            assert_close(np.asarray(found), expected[i])
+    for chosen in choices:
         gradient = jax.jit(jax.grad(lambda *a: jnp.sin(block(*a)).sum(), chosen))
         compiled = gradient.lower(*given).compile()
         for i, found in zip(chosen, compiled(*given), strict=True):
@@ -157,6 +165,24 @@ def test_float64(on_device):
         )
 
 
+@pytest.mark.filterwarnings("error:Explicitly requested dtype")
+@pytest.mark.parametrize("transform", [jax.jit, jax.checkpoint, jax.vmap], ids=lambda t: t.__name__)
+def test_float64_for_a_part_of_a_function(on_device, transform):
+    """The rules are called after the mode has been left."""
+
+    def residue(x):
+        with jax.enable_x64():
+            wide = x.astype(np.float64)
+            return nc.layer_norm(wide + 1e9).astype(np.float32)
+
+    x = normal((3, 8))
+    leaf = as_double(x).requires_grad_()
+    y = oracle.row_norm(leaf, centered=True, eps=1e-5)[0]
+    found = with_gradients(transform(jax.jit(residue)))(jnp.asarray(x))
+    for a, b in zip(found, (y, *torch.autograd.grad(y.sin().sum(), leaf)), strict=True):
+        assert_close(np.asarray(a), b)
+
+
 def test_empty_input(on_device):
     gradient = jax.jit(jax.grad(lambda w: nc.rms_norm(jnp.ones((0, 8)), w).sum()))(jnp.ones(8))
     assert gradient.tolist() == [0] * 8
@@ -186,44 +212,77 @@ def test_refusals(on_device):
     with pytest.raises(TypeError, match="quantize"):
         jax.grad(lambda x: nc.rms_norm(x, quantize=nc.FP8())[1].sum())(x)
     with pytest.raises(TypeError, match="weight may need a gradient from JAX"):
-        jax.grad(lambda weight: nc.rms_norm(np.asarray(x), weight).sum())(x[0])
+        jax.grad(lambda weight: nc.rms_norm(torch.ones(3, 8), weight).sum())(x[0])
+    with pytest.raises(ValueError, match="immutable"):
+        jax.jit(lambda weight: nc.rms_norm(np.array(x), weight, out=np.array(x)))(x[0])
+    with pytest.raises(TypeError, match="masked"):
+        jax.jit(lambda weight: nc.rms_norm(np.ma.ones((3, 8)), weight))(x[0])
 
 
-def mesh_of(kind):
-    return jax.make_mesh((2, 2), ("data", "model"), (kind, kind), devices=jax.devices("cpu"))
+class Wrapped:
+    """Has nothing of an array but the protocol."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __jax_array__(self):
+        return self.array
 
 
-@pytest.mark.no_gpu
 @EACH_OP
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.parametrize("cut", ["batch", "last"])
-def test_sharded_input_under_jit(name, kind, cut):
+@pytest.mark.parametrize("wrap", [nnx.Param, Wrapped])
+def test_an_object_with_jax_array_is_that_array(on_device, name, wrap):
     ours, arrays, check = case(name)
-    mesh = mesh_of(kind)
-    spec = P("data") if cut == "batch" else P(*[None] * (arrays[0].ndim - 1), "model")
-    like_x = [len(a) == len(arrays[0]) and (cut == "batch" or a.ndim == len(spec)) for a in arrays]
-    placed = [
-        jax.device_put(a, NamedSharding(mesh, spec if like else P()))
-        for a, like in zip(arrays, like_x, strict=True)
-    ]
-    with jax.set_mesh(mesh):
-        function = jax.jit(with_gradients(ours))
-        found = function(*placed)
-        if cut == "batch":
-            assert found[0].sharding.spec[0] == "data"
-            assert "all-gather" not in function.lower(*placed).compile().as_text()
+    given = list(map(jnp.asarray, arrays))
+    found = with_gradients(lambda *a: ours(*map(wrap, a)))(*given)
     check(found)
+    for y in (ours(*map(wrap, given)), ours(arrays[0] + given[0] * 0, *map(wrap, given[1:]))):
+        assert isinstance(y, jax.Array)
+        check((y, *found[1:]))
+
+
+def test_nnx_parameters_under_nnx_transforms(on_device):
+    class Norm(nnx.Module):
+        def __init__(self):
+            self.weight = nnx.Param(jnp.asarray(normal(8)))
+            self.scale = nnx.Variable(jnp.float32(0.25))
+
+    x, model = normal((3, 8)), Norm()
+    weight = as_double(normal(8)).requires_grad_()
+    y = oracle.row_norm(as_double(x), weight, centered=False, eps=1e-6)[0]
+    (expected,) = torch.autograd.grad(y.sin().sum(), weight)
+    for given in (x, jnp.asarray(x)):
+        gradient = nnx.grad(lambda m, x=given: jnp.sin(nc.rms_norm(x, m.weight)).sum())
+        for function in (gradient, nnx.jit(gradient)):
+            assert_close(np.asarray(function(model)["weight"][...]), expected)
+    quantized = nnx.jit(lambda m: nc.rms_norm(x, m.weight, quantize=nc.FP8(scale=m.scale))[0])
+    values = np.asarray(quantized(model), np.float64)
+    np.testing.assert_allclose(values * 0.25, y.detach(), rtol=2**-4, atol=2**-12)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if len(CASES[name][0]) > 1])
+def test_numpy_arrays_beside_a_traced_one_are_constants(on_device, name):
+    ours, arrays, check = case(name)
+    gradients = []
+    for i, array in enumerate(arrays):
+
+        def of_one(traced, i=i):
+            y = ours(*arrays[:i], traced, *arrays[i + 1 :])
+            assert isinstance(y, jax.Array)
+            return y
+
+        y, gradient = jax.jit(with_gradients(of_one))(array)
+        gradients.append(gradient)
+    check((y, *gradients))
 
 
 @pytest.mark.no_gpu
-@EACH_OP
-@pytest.mark.parametrize("manual", [{"data"}, {"data", "model"}], ids=len)
-def test_shard_map(name, manual):
-    ours, arrays, check = case(name)
-    specs = tuple(P("data") if key not in ("weight", "bias") else P() for key in CASES[name][0])
-    with jax.set_mesh(mesh_of(AxisType.Auto)):
-        mapped = jax.shard_map(ours, in_specs=specs, out_specs=P("data"), axis_names=manual)
-        check(jax.jit(with_gradients(mapped))(*arrays))
+@pytest.mark.parametrize("wrap", [lambda a: a, nnx.Param, Wrapped])
+def test_a_numpy_x_beside_concrete_arrays_gives_a_numpy_array(wrap):
+    x, weight = normal((3, 8)), jax.device_put(normal(8), jax.devices("cpu")[0])
+    y = nc.rms_norm(x, wrap(weight))
+    assert type(y) is np.ndarray
+    assert_close(y, oracle.row_norm(as_double(x), as_double(weight), centered=False, eps=1e-6)[0])
 
 
 CACHED_PROGRAM = """

@@ -3,6 +3,7 @@
 import copy
 import os
 
+import oracle
 import pytest
 import torch
 import torch.distributed as dist
@@ -81,6 +82,44 @@ def dtensors(rank, mesh):
         nc.rms_norm(tensors[0], whole[1])
 
 
+def column_parallel(rank, mesh):
+    from torch.distributed.tensor import Shard, distribute_tensor
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    def by_columns(tensors):
+        return [distribute_tensor(tensor.clone(), mesh, [Shard(1)]) for tensor in tensors]
+
+    torch.manual_seed(0)
+    for columns in (8, 5):
+        *halves, dy = torch.randn(3, 4, columns)
+        doubles = [half.double().requires_grad_() for half in halves]
+        expected = oracle.gated(*doubles, activation="silu")[0]
+        expected = expected, *torch.autograd.grad(expected, doubles, dy.double())
+        gate, up, cotangent = by_columns([*halves, dy])
+        with CommDebugMode() as communication:
+            y = nc.swiglu(gate.requires_grad_(), up.requires_grad_())
+            found = y, *torch.autograd.grad(y, (gate, up), cotangent)
+        assert communication.get_total_counts() == 0
+        for a, b in zip(found, expected, strict=True):
+            assert a.placements == (Shard(1),)
+            torch.testing.assert_close(a.full_tensor(), b.float(), rtol=1e-5, atol=1e-6)
+
+    # Packed halves and a scale found from the row each tie a column to others.
+    halves = torch.randn(2, 4, 8)
+    packed = nc.swiglu(*by_columns(halves[:1])).full_tensor()
+    expected = oracle.gated(halves[0].double(), activation="silu")[0]
+    torch.testing.assert_close(packed, expected.float(), rtol=1e-5, atol=1e-6)
+    y = oracle.gated(*halves.double(), activation="silu")[0]
+    for given, expected_scale in ((None, y.abs().amax(-1, keepdim=True) / 448), (0.5, 0.5)):
+        values, scale = nc.swiglu(*by_columns(halves), quantize=nc.FP8(scale=given))
+        assert (values.placements == (Shard(1),)) == (given is not None)
+        assert torch.allclose(
+            scale.full_tensor().double() / expected_scale, torch.ones(()).double()
+        )
+        whole = values.double().full_tensor()
+        torch.testing.assert_close(whole, y / expected_scale, rtol=2**-4, atol=2**-10)
+
+
 def worker(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
@@ -88,6 +127,7 @@ def worker(rank, store):
         mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
         data_parallel(rank, mesh)
         dtensors(rank, mesh)
+        column_parallel(rank, mesh)
     finally:
         dist.destroy_process_group()
 

@@ -1,9 +1,13 @@
 """Sends a call to the adapter for its arrays."""
 
+import functools
 import importlib
+import numbers
 import sys
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from normcupy._frameworks import lazy_torch
 from normcupy._frameworks.base import Adapter, Outs, run_by
@@ -16,6 +20,8 @@ _FRAMEWORKS = (
     ("torch", ("Tensor",), "torch"),
     ("jax", ("Array", "core.Tracer"), "jax"),
 )
+_NUMPY_TYPES = (np.ndarray, np.generic)
+_PROTOCOLS = (("__jax_array__", "jax"), ("__dlpack__", "dlpack"))
 _by_type: dict[type, Adapter] = {}
 
 
@@ -26,25 +32,35 @@ def register(kind: type, adapter: Adapter) -> None:
 def adapter_for(name: str, array: Any) -> Adapter:
     adapter = _by_type.get(type(array))
     if adapter is None:
-        module = importlib.import_module(f"normcupy._frameworks.{_adapter_name(name, array)}")
-        adapter = _by_type[type(array)] = module.ADAPTER
+        module, for_whole_type = _adapter_name(name, array)
+        adapter = importlib.import_module(f"normcupy._frameworks.{module}").ADAPTER
+        if for_whole_type:
+            _by_type[type(array)] = adapter
     return adapter
 
 
-def _adapter_name(name: str, array: Any) -> str:
+def _adapter_name(name: str, array: Any) -> tuple[str, bool]:
+    """Also whether the type alone decides: a proxy answers for whatever it stands for."""
     for framework, paths, adapter in _FRAMEWORKS:
         for path in paths:
             kind: Any = sys.modules.get(framework)
             for part in path.split("."):
                 kind = getattr(kind, part, None)
             if kind is not None and isinstance(array, kind):
-                return adapter
-    if hasattr(array, "__dlpack__"):
-        return "dlpack"
+                return adapter, issubclass(type(array), kind)
+    for method, adapter in _PROTOCOLS:
+        if hasattr(array, method):
+            forwards = hasattr(type(array), "__getattr__") or array.__class__ is not type(array)
+            return adapter, hasattr(type(array), method) and not forwards
     raise TypeError(
         f"{name} is a {type(array).__name__}; it must be a CuPy, NumPy, torch or JAX array, "
-        "or have __dlpack__"
+        "or have __dlpack__ or __jax_array__"
     )
+
+
+@functools.lru_cache(1024, typed=True)
+def _are_integers(*items: Any) -> bool:
+    return all(isinstance(item, numbers.Integral) and not isinstance(item, bool) for item in items)
 
 
 def call(
@@ -65,10 +81,10 @@ def call(
         return call_in_graph(op.name, arrays, arguments, outs, wanted)
 
     try:
-        options = op.cached_options(*arguments)
+        options, axes_at = op.cached_options(*arguments)
     except TypeError:  # either unhashable, as a list of axes is, or about to raise again
         options = None
-    if options is None:
+    if options is None or (axes_at and not _are_integers(*arguments[axes_at])):
         options = op.make_options(*arguments)
 
     adapter = _by_type.get(type(x)) or adapter_for("x", x)
@@ -90,6 +106,10 @@ def call_mixed(
     if tracer:
         return tracer.call(op, arrays, options, wanted, outs)
     adapter = adapter_for("x", arrays[0])
+    if isinstance(arrays[0], _NUMPY_TYPES):  # a constant of any JAX trace that the call is part of
+        for (_, array), owner in zip(named, owners, strict=True):
+            if owner and hasattr(owner, "traces") and owner.traces(array):
+                adapter = owner
     own = [
         array
         if owner is None or owner is adapter

@@ -1,7 +1,6 @@
 """What every op provides, and all that an adapter may know of one."""
 
 import functools
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from normcupy._cuda.device import Device
 from normcupy._cuda.plan import Fill, Plan
 from normcupy._dtypes import FLOATS, NUMPY_DTYPES, arithmetic_dtype
 from normcupy._layout import Result, Shape, Spec
+from normcupy._ops import stored
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._pieces import plan_within_scratch, usual_scratch_limit
 from normcupy.kernels._view import View
@@ -47,7 +47,12 @@ class Op(ABC):
     def __init__(self) -> None:
         self.slots = self.inputs + self.outputs
         # Typed, so that 2.0 and True are not taken for a cached 2 and 1.
-        self.cached_options = functools.lru_cache(1024, typed=True)(self.make_options)
+        self.cached_options = functools.lru_cache(1024, typed=True)(self._options_and_axes)
+
+    def _options_and_axes(self, *arguments: Any) -> tuple[Any, int | None]:
+        """Also which argument is a tuple of axes: the cache cannot see the types inside one."""
+        tuples = (at for at, argument in enumerate(arguments) if isinstance(argument, tuple))
+        return self.make_options(*arguments), next(tuples, None)
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
@@ -86,6 +91,8 @@ class Op(ABC):
 
         Sizes may be symbolic: they are compared and multiplied, never hashed.
         """
+        if inputs["x"].ndim < options.batch:
+            raise ValueError(f"x has shape {inputs['x'].shape}, but {options.batch} mapped axes")
         for name, spec in inputs.items():
             if spec.dtype not in FLOATS:
                 raise TypeError(f"{name} has dtype {spec.dtype}; use one of {', '.join(FLOATS)}")
@@ -116,15 +123,19 @@ class Op(ABC):
         if any(name in cotangents for name in self.statistics):
             raise TypeError("a norm's statistics have no gradient; stop it where they are used")
 
+    def shard_axes(self, shapes: Mapping[str, Shape], options: Any) -> Shape:
+        """The axes along which x can be cut and each piece given a call of its own."""
+        return self.independent_axes(len(shapes["x"]), options)
+
     def shard_labels(
         self, shapes: Mapping[str, Shape], options: Any
     ) -> dict[str, tuple[int | None, ...]]:
-        """For each axis of each operand, the independent axis of x that it is cut with, if any."""
+        """For each axis of each operand, the shard axis of x that it is cut with, if any."""
         x = shapes["x"]
-        independent = self.independent_axes(len(x), options)
+        cuttable = self.shard_axes(shapes, options)
         return {
             name: tuple(
-                axis if axis in independent and size == x[axis] else None
+                axis if axis in cuttable and size == x[axis] else None
                 for size, axis in zip(
                     shape, self.placement(name, len(shape), len(x), options), strict=True
                 )
@@ -185,18 +196,11 @@ class Op(ABC):
 
     def encode(self, options: Any, wanted: Names) -> str:
         """A call's options as the text that traced programs carry."""
-        defaults = self.options_type._field_defaults
-        changed = {key: value for key, value in options._asdict().items() if value != defaults[key]}
-        return json.dumps({**changed, "wanted": wanted}, separators=(",", ":"))
+        return stored.encode(options, wanted)
 
     @functools.lru_cache(1024)  # noqa: B019 - ops live as long as the process
     def decode(self, text: str) -> tuple[Any, Names]:
-        fields = {
-            key: tuple(value) if isinstance(value, list) else value
-            for key, value in json.loads(text).items()
-        }
-        wanted = fields.pop("wanted")
-        return self.options_type(**fields), wanted
+        return stored.decode(text, self.options_type, self.outputs)
 
 
 def by_name(names: Names, arrays: Sequence[Any]) -> dict[str, Any]:

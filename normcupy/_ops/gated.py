@@ -1,6 +1,6 @@
 """GeGLU, SwiGLU and ReGLU: activation(gate) * up, from one packed array or from two."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from normcupy._host import gated as host
@@ -43,6 +43,16 @@ class _GatedOp(Op):
 
     def axis_order(self, ndim: int, options: GatedOptions) -> Shape:
         return tuple(range(ndim))
+
+    def shard_axes(self, shapes: Mapping[str, Shape], options: GatedOptions) -> Shape:
+        """Columns too, unless one is tied to another: packed with it, or under one found scale."""
+        x = shapes["x"]
+        given_scale = "scale" in shapes or options.fp8_scale is not None
+        elementwise = not options.fp8 or (given_scale and not options.fp8_block)
+        # A lone column is not cut, or a scale of shape (..., 1) would be cut with it.
+        if "up" in shapes and elementwise and x[-1:] != (1,):
+            return tuple(range(len(x)))
+        return super().shard_axes(shapes, options)
 
 
 class _Forward(_GatedOp):

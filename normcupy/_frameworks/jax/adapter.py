@@ -14,7 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from normcupy._frameworks import dlpack
 from normcupy._frameworks.base import Adapter, Outs, lost_gradient, not_writable
 from normcupy._frameworks.jax import sharding
-from normcupy._frameworks.jax.custom_call import Request, dense_spec
+from normcupy._frameworks.jax.custom_call import Request, dense_spec, in_this_x64_mode
 from normcupy._layout import Spec
 from normcupy._ops.base import OUT_ARGUMENTS, Arrays, Names, Op, by_name
 
@@ -24,13 +24,12 @@ def _mappable(request: Request) -> Callable[..., tuple[Any, ...]]:
     call = jax.custom_batching.custom_vmap(lambda *arrays: sharding.partitioned(request, *arrays))
 
     @call.def_vmap
+    @in_this_x64_mode
     def stack(size: int, mapped: Sequence[bool], *arrays: Any) -> tuple[Any, ...]:
-        stacked = [
-            array if is_mapped else jnp.broadcast_to(array, (size, *array.shape))
-            for array, is_mapped in zip(arrays, mapped, strict=True)
-        ]
         options = request.options._replace(batch=request.options.batch + 1)
-        results = _mappable(request._replace(options=options))(*stacked)
+        whole = request._replace(options=options)
+        stacked = sharding.stacked(size, mapped, arrays)
+        results = sharding.over_explicit_mesh(whole, _mappable(whole), stacked)
         return results, (True,) * len(results)
 
     return call
@@ -88,7 +87,7 @@ def _differentiable(request: Request) -> Callable[..., tuple[Any, ...]]:
             for name, dtype in zip(names, static.dtypes, strict=True)
         )
 
-    call.defvjp(forward, backward, symbolic_zeros=True)
+    call.defvjp(in_this_x64_mode(forward), in_this_x64_mode(backward), symbolic_zeros=True)
     return lambda *arrays: call(*sharding.vary_like(arrays, arrays))
 
 
@@ -104,31 +103,44 @@ def _jitted(request: Request) -> Callable[..., dict[str, Any]]:
     return jax.jit(call)
 
 
+def _unwrapped(array: Any) -> Any:
+    """The array that an object such as Flax's `nnx.Param` stands for."""
+    if isinstance(array, jax.Array) or not hasattr(array, "__jax_array__"):
+        return array
+    return array.__jax_array__()
+
+
 class JaxAdapter(Adapter):
+    def traces(self, array: Any) -> bool:
+        return isinstance(_unwrapped(array), jax.core.Tracer)
+
     def call(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> list[Any]:
         for name in by_name(op.outputs, outs or ()):
             raise not_writable(
-                OUT_ARGUMENTS[name], "given with a JAX x, whose arrays are immutable"
+                OUT_ARGUMENTS[name], "given in a call on JAX arrays, which are immutable"
             )
         inputs = by_name(op.inputs, arrays)
-        results = _jitted(Request(op, tuple(inputs), options, wanted))(*inputs.values())
+        results = _jitted(Request(op, tuple(inputs), options, wanted))(
+            *map(_unwrapped, inputs.values())
+        )
         return [results.get(name) for name in op.outputs]
 
     def lend(self, name: str, array: Any, writing: bool) -> Any:
         if writing:
             raise not_writable(name, "a JAX array, which is immutable")
-        if isinstance(array, jax.core.Tracer):
+        if self.traces(array):
             raise lost_gradient(name, "JAX")
-        return dlpack.view(name, array)
+        return dlpack.view(name, _unwrapped(array))
 
     def adopt(self, name: str, array: Any) -> Any:
         """A NumPy array is a constant with no device, as it is everywhere in JAX."""
         return array if isinstance(array, np.ndarray) else jnp.from_dlpack(array)
 
     def layout(self, name: str, array: Any) -> tuple[Spec, int | None]:
-        devices = () if isinstance(array, jax.core.Tracer) else array.devices()
+        array = _unwrapped(array)
+        devices = () if self.traces(array) or isinstance(array, np.ndarray) else array.devices()
         gpus = (device.local_hardware_id for device in devices if device.platform == "gpu")
         return dense_spec(array), next(gpus, None)
 

@@ -7,7 +7,7 @@ import contextlib
 import ctypes
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,10 +19,11 @@ from normcupy._cuda.device import Device
 from normcupy._cuda.plan import Plan
 from normcupy._dtypes import ITEMSIZE, NUMPY_DTYPES, dtype_name
 from normcupy._frameworks.gpu import BoundedCache
-from normcupy._frameworks.jax import ffi
-from normcupy._layout import Result, Spec, alignment_of, dense_strides
+from normcupy._frameworks.jax import export, ffi
+from normcupy._layout import Result, Shape, Spec, alignment_of, dense_strides
 from normcupy._ops import OPS
 from normcupy._ops.base import Names, Op, Specs
+from normcupy._ops.stored import damaged
 
 _TARGET = "normcupy"
 
@@ -38,6 +39,23 @@ class Request(NamedTuple):
     def results(self, arrays: Sequence[Any]) -> dict[str, Result]:
         specs = {name: dense_spec(array) for name, array in zip(self.inputs, arrays, strict=True)}
         return self.op.results(specs, self.options, self.wanted)
+
+    def text(self, arrays: Sequence[Any]) -> str:
+        """The custom call's attribute."""
+        operands = ",".join((*self.inputs, *self.results(arrays)))
+        return f"{self.op.name} {operands} {self.op.encode(self.options, self.wanted)}"
+
+
+def in_this_x64_mode(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """JAX calls a rule long after the call that it belongs to, in whichever mode then holds."""
+    enabled = jax.enable_x64.value
+
+    @functools.wraps(rule)
+    def in_mode(*arguments: Any) -> Any:
+        with jax.enable_x64(enabled):
+            return rule(*arguments)
+
+    return in_mode
 
 
 def dense_spec(array: Any) -> Spec:
@@ -56,7 +74,7 @@ def _scratch_bytes(op: Op, specs: dict[str, Spec], options: Any) -> int:
 
 
 def emit(request: Request, *arrays: Any) -> tuple[Any, ...]:
-    op, inputs, options, wanted = request
+    op, inputs, options, _ = request
     results = request.results(arrays)
     types = [
         jax.ShapeDtypeStruct(r.shape, jax.dtypes.canonicalize_dtype(NUMPY_DTYPES[r.dtype]))
@@ -66,20 +84,42 @@ def emit(request: Request, *arrays: Any) -> tuple[Any, ...]:
         fills = zip(types, results.values(), strict=True)
         return tuple(jnp.full(kind.shape, result.fill, kind.dtype) for kind, result in fills)
     specs = dict(zip((*inputs, *results), map(dense_spec, (*arrays, *types)), strict=True))
-    if scratch := _scratch_bytes(op, specs, options):
+    scratch = export.scratch_for_any_size(_scratch_bytes, op, specs, options)
+    if scratch != 0:
         types.append(jax.ShapeDtypeStruct((scratch,), np.uint8))
-    text = f"{op.name} {','.join(specs)} {op.encode(options, wanted)}"
+    text = request.text(arrays)
     return tuple(jax.ffi.ffi_call(_TARGET, types)(*arrays, call=text)[: len(results)])
 
 
 @functools.lru_cache(1024)
 def _parse(text: str) -> tuple[Op, list[str], Any]:
-    name, operands, options = text.split(" ", 2)
-    return OPS[name], operands.split(","), OPS[name].decode(options)[0]
+    name, _, rest = text.partition(" ")
+    operands, _, options = rest.partition(" ")
+    op, names = OPS.get(name), operands.split(",")
+    if op is None or names[0] != "x" or names != [slot for slot in op.slots if slot in names]:
+        raise damaged(text, "it names no op of this release, or not that op's operands")
+    return op, names, op.decode(options)[0]
+
+
+@functools.lru_cache(1024)
+def _check_buffers(text: str, *layouts: tuple[Shape, str]) -> None:
+    """A stored call's text may not fit its buffers, which a kernel would then overrun."""
+    op, names, options = _parse(text)
+    specs = {
+        name: Spec(shape, dense_strides(shape), dtype)
+        for name, (shape, dtype) in zip(names, layouts, strict=False)
+    }
+    inputs = {name: spec for name, spec in specs.items() if name in op.inputs}
+    results = {name: spec.shape for name, spec in specs.items() if name not in inputs}
+    expected = {name: r.shape for name, r in op.results(inputs, options, tuple(results)).items()}
+    scratch = [dtype for _, dtype in layouts[len(names) :]]
+    if results != expected or len(specs) < len(names) or scratch not in ([], ["uint8"]):
+        raise damaged(text, "it does not describe the call's arrays")
 
 
 def _run_on_host(call: ffi.Call) -> None:
     op, names, options = _parse(call.text)
+    _check_buffers(call.text, *((buffer.shape, buffer.dtype) for buffer in call.buffers))
     views = {}
     for name, (address, shape, dtype) in zip(names, call.buffers, strict=False):
         memory = (ctypes.c_char * (math.prod(shape) * ITEMSIZE[dtype])).from_address(address)

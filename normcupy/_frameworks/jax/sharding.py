@@ -1,13 +1,17 @@
 """Runs an op on each device's own shard, under each of JAX's three ways of sharding."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from normcupy._frameworks.jax.custom_call import Request, emit
+from normcupy._frameworks.jax.custom_call import Request, emit, in_this_x64_mode
+from normcupy._frameworks.jax.export import unless_exported
 
 Labels = list[tuple[int | None, ...]]
 
@@ -43,6 +47,18 @@ def vary_like(arrays: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, ...]:
     )
 
 
+def stacked(size: int, mapped: Sequence[bool], arrays: Sequence[Any]) -> list[Any]:
+    """Gives each array that vmap does not map the mapped axis, cut as it is in the others."""
+    cut = jax.typeof(arrays[list(mapped).index(True)]).sharding.spec[0]
+
+    def repeated(array: Any) -> Any:
+        own = jax.typeof(array).sharding
+        placed = own.update(spec=PartitionSpec(cut, *own.spec)) if cut else None
+        return jnp.broadcast_to(array, (size, *array.shape), out_sharding=placed)
+
+    return [a if is_mapped else repeated(a) for a, is_mapped in zip(arrays, mapped, strict=True)]
+
+
 def over_explicit_mesh(
     request: Request, function: Callable[..., Any], arrays: Sequence[Any]
 ) -> Any:
@@ -56,12 +72,15 @@ def over_explicit_mesh(
         jax.sharding.reshard(array, NamedSharding(mesh, spec))
         for array, spec in zip(arrays, in_specs, strict=True)
     ]
+    # Naming no axis means all but those that a vmap has taken, which may not be named.
+    cut = set().union(*(_mesh_axes(s.spec) for s in shardings))
+    axis_names = set() if mesh.are_all_axes_explicit else cut
     return jax.shard_map(
         lambda *shards: _summed(request, function(*shards), shards, in_specs, out_specs),
         mesh=mesh,
         in_specs=in_specs,
         out_specs=out_specs,
-        axis_names=set(mesh.explicit_axes),
+        axis_names=axis_names,
     )(*placed)
 
 
@@ -83,17 +102,21 @@ def partitioned(request: Request, *arrays: Any) -> tuple[Any, ...]:
     if arrays[0].size == 0 or jax.sharding.get_abstract_mesh().manual_axes:
         return vary_like(emit(request, *arrays), arrays)
     inputs, results = _labels(request, arrays)
+    whole = in_this_x64_mode(lambda *operands: emit(request, *operands))
 
+    @in_this_x64_mode
     def partition(mesh: Any, arguments: Any, _: Any) -> tuple[Any, ...]:
-        in_specs, out_specs = (
-            _specs(side, arguments[0].sharding.spec) for side in (inputs, results)
-        )
+        x = arguments[0].sharding
+        if mesh.empty:  # no argument or result of the program names one, so there is only a gather
+            mesh = Mesh(list(x.device_set), ("all",))
+            x = NamedSharding(mesh, PartitionSpec())
+        in_specs, out_specs = (_specs(side, x.spec) for side in (inputs, results))
         shardings = (tuple(NamedSharding(mesh, s) for s in side) for side in (out_specs, in_specs))
 
         def on_shards(*shards: Any) -> tuple[Any, ...]:
             return _summed(request, emit(request, *shards), shards, in_specs, out_specs)
 
-        return mesh, on_shards, *shardings
+        return mesh, in_this_x64_mode(on_shards), *shardings
 
     def infer(mesh: Any, arguments: Any, shapes: Any) -> Any:
         return partition(mesh, arguments, shapes)[2]
@@ -106,7 +129,12 @@ def partitioned(request: Request, *arrays: Any) -> tuple[Any, ...]:
             for i, each in enumerate(side)
         )
 
-    call = custom_partitioning(lambda *operands: emit(request, *operands))
+    call = custom_partitioning(whole)
     rule = f"{factors(inputs, 'in')} -> {factors(results, 'out')}"
     call.def_partition(partition, infer, sharding_rule=rule)
-    return tuple(call(*arrays))
+    # Until it is partitioned, the program holds only the rule's address. JAX can be told to leave
+    # that out of its persistent cache's key, where this then tells one call from another.
+    digest = hashlib.sha256(request.text(arrays).encode()).hexdigest()
+    with set_xla_metadata(normcupy=digest):
+        # An exported program cannot hold the rule, so there the operands are gathered.
+        return unless_exported(call, whole, arrays)

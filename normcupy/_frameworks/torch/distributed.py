@@ -1,4 +1,4 @@
-"""DTensors: each rank runs the op on its own shard, wherever x is cut along an independent axis."""
+"""DTensors: each rank runs the op on its own shard, wherever x is cut along a shard axis."""
 
 import sys
 from typing import Any

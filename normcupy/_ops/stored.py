@@ -1,0 +1,88 @@
+"""A call's options as the text that exported programs hold.
+
+The text comes back from files, and its values steer kernels, so each is checked as a caller's is.
+"""
+
+import json
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+from normcupy._dtypes import FLOATS
+from normcupy._options import (
+    GROUP_ACTIVATIONS,
+    PACKINGS,
+    choice,
+    fp8_options,
+    integer,
+    number,
+)
+
+
+def damaged(text: str, reason: object) -> ValueError:
+    return ValueError(
+        f"the stored call {text!r:.200} is damaged, or was written by a later release of normcupy: "
+        f"{reason!s:.200}"
+    )
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}; it must be true or false")
+    return value
+
+
+def _axes(name: str, value: Any) -> tuple[int, ...]:
+    if not isinstance(value, list) or not value:
+        raise TypeError(f"{name} is {value!r}; it must list at least one axis")
+    return tuple(integer(name, each) for each in value)
+
+
+def _channel_axis(name: str, value: Any) -> int:
+    if integer(name, value) not in (1, -1):
+        raise ValueError(f"{name} is {value}; it must be 1 or -1")
+    return value
+
+
+# Every field that is not a flag.
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "activation": partial(choice, allowed=[name for name in GROUP_ACTIVATIONS if name]),
+    "alpha": number,
+    "axis": _axes,
+    "batch": partial(integer, minimum=0),
+    "channel_axis": _channel_axis,
+    "dtype": partial(choice, allowed=FLOATS),
+    "eps": partial(number, minimum=0),
+    "fp8": lambda _, value: fp8_options(value, None, None)[0],
+    "fp8_block": lambda _, value: fp8_options(None, value, None)[1],
+    "fp8_scale": lambda _, value: fp8_options(None, None, value)[2],
+    "groups": partial(integer, minimum=1),
+    "limit": partial(number, minimum=0),
+    "packing": partial(choice, allowed=PACKINGS),
+    "up_offset": number,
+    "weight_offset": number,
+}
+
+
+def encode(options: Any, wanted: tuple[str, ...]) -> str:
+    defaults = options._field_defaults
+    changed = {key: value for key, value in options._asdict().items() if value != defaults[key]}
+    return json.dumps({**changed, "wanted": wanted}, separators=(",", ":"))
+
+
+def decode(text: str, options_type: Any, outputs: Collection[str]) -> tuple[Any, tuple[str, ...]]:
+    """The options, and which of `outputs` are wanted."""
+    try:
+        fields = json.loads(text)
+        if not isinstance(fields, dict) or not isinstance(fields.get("wanted"), list):
+            raise ValueError("it does not list the results that are wanted")
+        wanted = tuple(choice("a wanted result", name, outputs) for name in fields.pop("wanted"))
+        checked = {}
+        for name, value in fields.items():
+            if name not in options_type._fields:
+                raise ValueError(f"this op has no option {name!r}")
+            if value is not None or options_type._field_defaults[name] is not None:
+                checked[name] = _CHECKS.get(name, _flag)(name, value)
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise damaged(text, error) from None
+    return options_type(**checked), wanted
