@@ -132,7 +132,8 @@ def test_a_symbolic_width_is_for_the_cpu_alone(monkeypatch):
     with pytest.raises(ValueError, match="may have symbolic sizes"):
         reloaded(ours, packed)
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
-    check(reloaded(with_gradients(ours), packed)(*arrays))
+    with jax.default_device(jax.devices("cpu")[0]):
+        check(reloaded(with_gradients(ours), packed)(*arrays))
 
 
 def sharded(name, kind):
