@@ -214,6 +214,20 @@ def test_the_tape_keeps_only_what_the_pullback_reads(meter, step, kept):
     assert meter.arrays() < 0.5
 
 
+def test_the_tape_grows_no_faster_than_a_chain_of_views_and_updates(meter):
+    def held(count):
+        f = repeated("h = h.reshape(16, 16).T; h += 1; h = h.T.reshape(-1)", None, count)
+        before = meter.bytes()
+        _, pullback = nc.vjp(f, np.ones(256))
+        after = meter.bytes()
+        assert (pullback(1.0)[0] == 1).all()
+        return after - before
+
+    if meter.pool:
+        pytest.skip("the tape is in the host's memory")
+    assert held(120) < 6 * held(30)
+
+
 def test_grad_frees_the_tape_as_it_sweeps(meter):
     held = []
     probe = nc.custom_vjp(lambda x: x)

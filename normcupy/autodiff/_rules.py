@@ -22,8 +22,6 @@ from normcupy.autodiff._tape import CONSTANT, Tape, Value
 
 Shape = tuple[int, ...]
 Options = Mapping[str, Any]
-# The views that lead from an array to a part of it.
-Path = tuple[tuple["Rule", Options], ...]
 
 _OPERANDS = ("a", "b")
 
@@ -32,9 +30,6 @@ class Rule:
     def __init__(self, forward: Callable[..., Any], *backs: Callable[..., Any]) -> None:
         self.forward = forward
         self.backs = [(back, list(inspect.signature(back).parameters)[1:]) for back in backs]
-
-    def __deepcopy__(self, memo: Any) -> "Rule":
-        return self
 
 
 def apply(tape: Tape, rule: Rule, operands: Sequence[Value], options: Options) -> Value:
@@ -71,12 +66,6 @@ def _sum_to(gradient: Any, shape: Shape) -> Any:
     stretched = (added + a for a, n in enumerate(shape) if n != gradient.shape[added + a])
     axes = (*range(added), *stretched)
     return gradient.sum(axes).reshape(shape) if axes else gradient
-
-
-def follow(path: Path, array: Any) -> Any:
-    for rule, options in path:
-        array = rule.forward(array, **options)
-    return array
 
 
 def _arithmetic(operation: Callable[[Any, Any], Any], *backs: Callable[..., Any]) -> Rule:
@@ -136,33 +125,6 @@ def _add_at_in_order(xp: Any, target: Any, key: Any, values: Any) -> None:
     target.reshape(-1)[places] = sums[last]
 
 
-def _places(array: Any, path: Path) -> Any:
-    """The row-major position in `array` of each element of a view of it."""
-    return follow(path, array_module(array).arange(array.size).reshape(array.shape))
-
-
-def _put(a: Any, b: Any, path: Path) -> Any:
-    """a, with b in the place of a view of it."""
-    flat = wide(a).flatten()
-    flat[_places(a, path).ravel()] = wide(b.astype(a.dtype, copy=False)).ravel()
-    return flat.reshape(a.shape).astype(a.dtype, copy=False)
-
-
-def _put_to_a(g: Any, path: Path) -> Any:
-    flat = g.flatten()
-    flat[_places(g, path).ravel()] = 0
-    return flat.reshape(g.shape)
-
-
-def _assign(a: Any, like: Any) -> Any:
-    """a, with another array's dtype and order of axes in memory."""
-    if (a.dtype, a.strides) == (like.dtype, like.strides) and not isinstance(a, np.generic):
-        return a
-    result = array_module(like).empty_like(like)
-    result[...] = a.astype(like.dtype, copy=False)
-    return result
-
-
 def _reduction(method: str, back: Callable[..., Any]) -> Rule:
     def forward(a: Any, axis: Any, keepdims: bool) -> Any:
         return getattr(wide(a), method)(axis, keepdims=keepdims).astype(a.dtype, copy=False)
@@ -218,7 +180,3 @@ TRANSPOSE = Rule(
     lambda g, axes: g.transpose([axes.index(axis) for axis in range(g.ndim)]),
 )
 INDEX = Rule(lambda a, key: a[key], _scatter)
-
-# These stand for writes.
-PUT = Rule(_put, _put_to_a, lambda g, path: follow(path, g))
-ASSIGN = Rule(_assign, lambda g: g)

@@ -8,8 +8,61 @@ import weakref
 from typing import Any
 
 from normcupy.autodiff._arrays import array_module, is_mutable_array, overlap
-from normcupy.autodiff._rules import ASSIGN, PUT, Options, Path, Rule, apply, follow
+from normcupy.autodiff._rules import Options, Rule, apply
 from normcupy.autodiff._tape import Tape, Value
+
+
+class Path:
+    """The views that lead from an array to a part of it."""
+
+    def __init__(self, steps: tuple[tuple[Rule, Options], ...] = ()) -> None:
+        self.steps = steps
+
+    def __deepcopy__(self, memo: Any) -> "Path":
+        return self
+
+    def then(self, rule: Rule, options: Options) -> "Path":
+        return Path((*self.steps, (rule, copy.deepcopy(options))))
+
+    def get(self, array: Any) -> Any:
+        for rule, options in self.steps:
+            array = rule.forward(array, **options)
+        return array
+
+    def put(self, array: Any, values: Any) -> Any:
+        """A copy of the array, with `values` as this part of it."""
+        xp = array_module(array)
+        array = xp.asanyarray(array).copy("K")
+        part = self.get(array)
+        if xp.may_share_memory(part, array):
+            part[...] = values
+            return array
+        # With other strides than the plain call's, a reshape on the way may have copied.
+        flat = array.flatten()
+        flat[self.get(xp.arange(array.size).reshape(array.shape))] = values
+        return flat.reshape(array.shape)
+
+
+def _assign(a: Any, like: Any) -> Any:
+    """a, with another array's dtype and order of axes in memory."""
+    if (a.dtype, a.strides) == (like.dtype, like.strides) and is_mutable_array(a):
+        return a
+    result = array_module(like).empty_like(like)
+    result[...] = a.astype(like.dtype, copy=False)
+    return result
+
+
+_WHOLE = Path()
+_GET = Rule(
+    lambda a, path: path.get(a),
+    lambda g, shape, path: path.put(array_module(g).zeros(shape, g.dtype), g),
+)
+_PUT = Rule(
+    lambda a, b, path: path.put(a, b.astype(a.dtype, copy=False)),
+    lambda g, path: path.put(g, 0),
+    lambda g, path: path.get(g),
+)
+_ASSIGN = Rule(_assign, lambda g: g)
 
 
 def require_current(tape: Tape, array: Any) -> None:
@@ -53,7 +106,7 @@ class Memory:
                 memory.borrowed = None
         if whole is not None:
             layout = self.whole.array if self.layout is None else self.layout
-            self.whole = apply(self.tape, ASSIGN, [whole], {"like": self.whole.array})
+            self.whole = apply(self.tape, _ASSIGN, [whole], {"like": self.whole.array})
             self._keep_layout(layout)
 
 
@@ -62,7 +115,7 @@ class View:
 
     __slots__ = ("_read_from", "last_read", "memory", "path")
 
-    def __init__(self, memory: Memory, path: Path = (), value: Value | None = None) -> None:
+    def __init__(self, memory: Memory, path: Path = _WHOLE, value: Value | None = None) -> None:
         self.memory, self.path = memory, path
         self.last_read, self._read_from = value or memory.whole, memory.whole.node
 
@@ -75,16 +128,16 @@ class View:
             )
         if self._read_from is not memory.whole.node:
             value = memory.whole
-            for rule, options in self.path:
-                value = apply(memory.tape, rule, [value], options)
+            if self.path.steps:
+                value = apply(memory.tape, _GET, [value], {"path": self.path})
             self.last_read, self._read_from = value, memory.whole.node
         require_current(memory.tape, self.last_read.array)
         return self.last_read
 
     def write(self, value: Value) -> None:
         memory = self.memory
-        if self.path:
-            value = apply(memory.tape, PUT, [memory.whole, value], {"path": self.path})
+        if self.path.steps:
+            value = apply(memory.tape, _PUT, [memory.whole, value], {"path": self.path})
         memory.overwrite(value)
         self.read()  # lets go of the old array
 
@@ -94,7 +147,7 @@ class View:
         value = apply(memory.tape, rule, [source], options)
         before, after = source.array, value.array
         if memory.layout is not None:
-            before, after = memory.layout, follow((*self.path, (rule, options)), memory.layout)
+            before, after = memory.layout, self.path.then(rule, options).get(memory.layout)
         if is_mutable_array(before) and array_module(before).may_share_memory(before, after):
-            return View(memory, (*self.path, (rule, copy.deepcopy(options))), value)
+            return View(memory, self.path.then(rule, options), value)
         return View(Memory(memory.tape, value, layout=after))
