@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from backends import Backend
+from backends import TINY_HOPPER, Backend, Emulated
 from checks import BF16, DTYPES, F16, F32, as_double, assert_close, check, inputs, normal
 
 SHAPE, AT = (7, 40_000), (3, 12_345)
@@ -93,3 +93,37 @@ def test_check_bounds_each_element_by_its_own_rows_terms(name, shape, options, n
     check(Backend(), name, arrays, **options)
     with pytest.raises(AssertionError, match=f"^{what}: error .* 1 of"):
         check(Planting(nth), name, arrays, **options)
+
+
+def with_errors_of(units):
+    """An emulated card whose fast functions are that far off, except where they are exact."""
+    nudged = f"""inline float nudged(float x) {{
+      if (x < 0x1p-126f) return 0;
+      int bits;
+      __builtin_memcpy(&bits, &x, 4);
+      if (bits & 0x7fffff) bits += {units};
+      __builtin_memcpy(&x, &bits, 4);
+      return x;
+    }}
+    """
+    edits = [("inline float fast_exp2", nudged + "inline float fast_exp2")]
+    for exact in ("__builtin_exp2f(x)", "1 / x", "1 / __builtin_sqrtf(x)"):
+        edits.append((f"{{ return {exact}; }}", f"{{ return nudged({exact}); }}"))
+    return Emulated("inexact", TINY_HOPPER, tuple(edits))
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("units", [-2, 2])
+def test_the_bounds_leave_room_for_a_gpus_fast_functions(units):
+    backend = with_errors_of(units)
+    gate = np.linspace(-15, 15, 8192, dtype=F32).reshape(8, -1)
+    for name, options in (("geglu", {}), ("geglu", {"approximate": "none"}), ("swiglu", {})):
+        check(backend, name, {"x": gate, "up": normal(gate.shape)}, **options)
+    image = inputs("group_norm", (2, 16, 8, 8))
+    check(backend, "group_norm", image, num_groups=4, activation="gelu_tanh")
+
+
+@pytest.mark.no_gpu
+def test_the_bounds_leave_no_room_for_far_worse_ones():
+    with pytest.raises(AssertionError, match="y: error"):
+        check(with_errors_of(400), "swiglu", {"x": normal((8, 64))})
