@@ -76,6 +76,7 @@ def test_nothing_is_copied(device):
 
 def test_the_exchange_api_gives_a_views_own_address(device):
     code, tensor = StraightLine("x"), torch.ones(4, 8, device=device, dtype=torch.bfloat16)
+    code.add("x_start = x.storage_offset()")
     dlpack.write_addresses(code, torch.Tensor, ["x"])
     code.add("return x_at")
     for view in (tensor, tensor[1:, 3::2], torch.nn.Parameter(tensor[2])):
@@ -117,3 +118,130 @@ def test_a_gradient_from_another_framework_is_not_dropped():
             call()
     with torch.no_grad():
         assert isinstance(nc.rms_norm(x, weight), np.ndarray)
+
+
+class CopyingProducer(Producer):
+    def __dlpack__(self, **request):
+        return self.array.__dlpack__(**request | {"copy": True})
+
+
+class PinnedProducer(Producer):
+    """Calls host memory pinned, as the libraries that pin it do."""
+
+    def __dlpack__(self, **request):
+        capsule = self.array.__dlpack__(**request)
+        pointer = dlpack._capsule_pointer(capsule, b"dltensor_versioned")
+        dlpack._VersionedTensor.from_address(pointer).tensor.device[0] = 3
+        return capsule
+
+    def __dlpack_device__(self):
+        return 3, 0
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def misaligned(array):
+    memory = np.zeros(array.nbytes + 1, np.uint8)[1:]
+    view = memory.view(array.dtype).reshape(array.shape)
+    view[...] = array
+    return view
+
+
+def in_records(array):
+    records = np.zeros(array.shape, [("value", array.dtype), ("flag", "u1")])
+    records["value"] = array
+    return records["value"]
+
+
+def read_only(array):
+    return np.broadcast_to(array.copy(), array.shape)
+
+
+HOST_KINDS = {
+    "numpy": np.copy,
+    "misaligned": misaligned,
+    "odd strides": in_records,
+    "reversed": lambda a: a[::-1, ::-1].copy()[::-1, ::-1],
+    "big-endian": lambda a: a.astype(">f4"),
+    "read-only": read_only,
+    "torch": torch.tensor,
+    "negated": lambda a: torch._neg_view(torch.tensor(-a)),
+    "subclass": lambda a: torch.tensor(a).as_subclass(Subclass),
+    "jax": lambda a: jax.device_put(a, jax.devices("cpu")[0]),
+    "producer": lambda a: Producer(a.copy()),
+    "misaligned producer": lambda a: Producer(misaligned(a)),
+    "read-only producer": lambda a: Producer(read_only(a)),
+    "old producer": lambda a: OldProducer(torch.tensor(a)),
+    "copying producer": lambda a: CopyingProducer(a.copy()),
+    "pinned producer": lambda a: PinnedProducer(a.copy()),
+    "pinned numpy": lambda a: np.from_dlpack(PinnedProducer(a.copy())),
+}
+ALWAYS_WRITTEN = ("numpy", "torch", "subclass", "producer", "pinned producer", "pinned numpy")
+
+
+def values_of(array):
+    array = array.array if isinstance(array, Producer) else array
+    return np.array(array.resolve_neg().numpy() if torch.is_tensor(array) else array, "float32")
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("x_kind", HOST_KINDS)
+def test_every_kind_of_input_is_read_and_every_output_written_or_refused(x_kind):
+    x, residual, before = (normal((4, 8), seed=seed) for seed in range(3))
+    total = as_double(x) + as_double(residual)
+    y = oracle.row_norm(total, centered=False, eps=1e-6)[0]
+    for kind, make in HOST_KINDS.items():
+        if (x_kind, kind) != ("jax", "pinned numpy"):
+            assert_close(values_of(nc.add_rms_norm(HOST_KINDS[x_kind](x), make(residual))[0]), y)
+        for argument, expected in (("out", y), ("residual_out", total)):
+            out = make(before)
+            try:
+                nc.add_rms_norm(HOST_KINDS[x_kind](x), residual, **{argument: out})
+            except ValueError as error:
+                assert str(error).startswith(argument), (kind, error)
+                assert x_kind == "jax" or kind not in ALWAYS_WRITTEN, (kind, error)
+                assert (values_of(out) == before).all(), kind
+            else:
+                assert_close(values_of(out), expected, what=f"{argument}={kind}")
+
+
+def test_a_producer_whose_memory_was_freed(device):
+    x, weight = torch.ones(4, 8, device=device), torch.ones(8, device=device)
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="weight has no memory"):
+        nc.rms_norm(x, Producer(weight))
+
+
+@pytest.mark.gpu
+def test_managed_memory_and_negative_strides_beside_a_torch_x():
+    import cupy
+
+    def managed(host):
+        array = cupy.ndarray(host.shape, host.dtype, cupy.cuda.malloc_managed(host.nbytes))
+        array.set(host)
+        return array
+
+    x, weight = normal((4, 8)), normal(8)
+    expected = oracle.row_norm(as_double(x), as_double(weight), centered=False, eps=1e-6)[0]
+    tensor = torch.tensor(x, device="cuda")
+    for wrap in (lambda array: array, Producer, OldProducer):
+        out = managed(np.zeros_like(x))
+        nc.rms_norm(tensor, wrap(managed(weight)), out=wrap(out))
+        assert_close(out.get(), expected)
+        y = nc.rms_norm(wrap(managed(x)), torch.tensor(weight, device="cuda"))
+        assert_close(y.get(), expected)
+    y = nc.rms_norm(tensor, cupy.asarray(weight[::-1].copy())[::-1])
+    assert_close(y.cpu().numpy(), expected)
+
+
+@pytest.mark.gpu
+def test_pinned_tensors_are_host_arrays():
+    x, weight = normal((4, 8)), normal(8)
+    expected = oracle.row_norm(as_double(x), as_double(weight), centered=False, eps=1e-6)[0]
+    for first in (x, torch.tensor(x).pin_memory(), Producer(torch.tensor(x).pin_memory())):
+        for wrap in (lambda tensor: tensor, Producer):
+            out = torch.zeros(4, 8).pin_memory()
+            nc.rms_norm(first, wrap(torch.tensor(weight).pin_memory()), out=wrap(out))
+            assert_close(out.numpy(), expected)

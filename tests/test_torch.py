@@ -4,7 +4,7 @@ import itertools
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import oracle
 import pytest
@@ -19,7 +19,6 @@ from torch.utils.checkpoint import checkpoint
 import normcupy as nc
 import normcupy.torch as nct
 from normcupy._frameworks import lazy_torch
-from normcupy._frameworks.torch import storage
 
 EACH_OP = pytest.mark.parametrize("name", CASES)
 
@@ -263,16 +262,7 @@ def test_autograd_notices_a_write_through_out(device):
         product.sum().backward()
 
 
-@pytest.fixture(params=["guards", "no guards"])
-def eps(request, monkeypatch):
-    """With torch's guards and without. Each has its own eps, and so its own routines."""
-    if request.param == "guards":
-        return 1e-3
-    monkeypatch.setattr(storage, "guards_type", lambda: None)
-    return 2e-3
-
-
-def test_a_repeat_call_notices_every_change(device, eps):
+def test_a_repeat_call_notices_every_change(device):
     buffer = torch.randn(3, 65, device=device)
     x, weight, bias = (row[:64].clone().view(8, 8) for row in buffer)
     variants = [
@@ -291,16 +281,16 @@ def test_a_repeat_call_notices_every_change(device, eps):
     ]
     for records, tensors in itertools.product((False, True, False), variants * 2):
         with torch.set_grad_enabled(records):
-            y = nc.rms_norm(*tensors, eps=eps)
+            y = nc.rms_norm(*tensors, eps=1e-3)
             doubles = [t if t is None else t.double().cpu() for t in tensors]
-            expected = oracle.row_norm(*doubles, centered=False, eps=eps)[0]
+            expected = oracle.row_norm(*doubles, centered=False, eps=1e-3)[0]
         assert_same(y, expected)
         assert y.requires_grad == expected.requires_grad
 
 
-def test_a_repeat_call_is_still_seen_by_tracers_and_transforms(device, eps):
+def test_a_repeat_call_is_still_seen_by_tracers_and_transforms(device):
     def norm(x):
-        return nc.layer_norm(x, eps=eps)
+        return nc.layer_norm(x, eps=1e-3)
 
     def pull_back(dy):
         return torch.autograd.grad(y, leaf, dy, retain_graph=True)[0]
@@ -318,7 +308,7 @@ def test_a_repeat_call_is_still_seen_by_tracers_and_transforms(device, eps):
         norm(torch.autograd.forward_ad.make_dual(other, x))
 
 
-def test_a_repeat_backward_pass_notices_every_change(device, eps):
+def test_a_repeat_backward_pass_notices_every_change(device):
     x, residual, dy, dtotal = torch.randn(4, 8, 8, device=device)
     leaves = [x.clone().requires_grad_(), residual.clone().requires_grad_()]
     transposing = torch.autograd.graph.saved_tensors_hooks(
@@ -327,15 +317,70 @@ def test_a_repeat_backward_pass_notices_every_change(device, eps):
     cotangents = [(dy, None), (dy, dtotal), (None, dtotal), (dy, dy), (dy.T, dy[0].expand(8, 8))]
     for hooks, pair in itertools.product((nullcontext(), transposing), cotangents * 2):
         with hooks:
-            ours = nc.add_rms_norm(*leaves, eps=eps)
+            ours = nc.add_rms_norm(*leaves, eps=1e-3)
         total = sum(leaf.double().cpu() for leaf in leaves)
-        expected = oracle.row_norm(total, centered=False, eps=eps)[0], total
+        expected = oracle.row_norm(total, centered=False, eps=1e-3)[0], total
         found = []
         for results in (ours, expected):
             used = [(r, c.to(r)) for r, c in zip(results, pair, strict=True) if c is not None]
             found.append(torch.autograd.grad([r for r, _ in used], leaves, [c for _, c in used]))
         for gradients in zip(*found, strict=True):
             assert_same(*gradients)
+
+
+def test_repeat_backward_passes_for_other_inputs_and_with_a_graph(device):
+    ours, expected, tensors = case("add_layer_norm", device)
+    subsets = [[0], [2], [1, 3], [4], range(5)]
+    for trained in [*subsets, *subsets]:
+        leaves = [t.detach().requires_grad_(i in trained) for i, t in enumerate(tensors)]
+        losses = [function(*leaves).sin().sum() for function in (ours, expected)]
+        for i in trained:
+            assert_same(*[torch.autograd.grad(y, leaves[i], retain_graph=True)[0] for y in losses])
+        (gradient,) = torch.autograd.grad(losses[0], leaves[trained[0]], create_graph=True)
+        with pytest.raises(NotImplementedError, match="second derivative"):
+            gradient.sum().backward()
+
+
+@contextmanager
+def setting(set_to, value, usual):
+    set_to(value)
+    try:
+        yield
+    finally:
+        set_to(usual)
+
+
+@contextmanager
+def gradients_enabled_in_inference_mode():
+    with torch.inference_mode(), torch.enable_grad():
+        yield
+
+
+def test_a_repeat_call_follows_every_mode(device):
+    ours, expected, tensors = case("layer_norm", device)
+    y = expected(*tensors)
+    gradients = torch.autograd.grad(y.sin().sum(), tensors)
+    modes = [
+        nullcontext,
+        torch.no_grad,
+        torch.inference_mode,
+        gradients_enabled_in_inference_mode,
+        lambda: torch.autocast(device, torch.bfloat16),
+        lambda: torch.device("meta"),
+        torch.overrides.BaseTorchFunctionMode,
+        lambda: setting(torch.set_default_dtype, torch.float64, torch.float32),
+        lambda: setting(torch.use_deterministic_algorithms, True, False),
+    ]
+    for mode in modes * 2:
+        with mode():
+            found, torchs = ours(*tensors), tensors[0].sin()
+            assert (found.dtype, found.device) == (torchs.dtype, torchs.device)
+            assert found.requires_grad == torchs.requires_grad
+            assert found.is_inference() == torchs.is_inference()
+            ours_gradients = found.requires_grad and torch.autograd.grad(found.sin().sum(), tensors)
+        assert_same(found, y)
+        for pair in zip(ours_gradients, gradients, strict=True) if ours_gradients else ():
+            assert_same(*pair)
 
 
 def test_threads_that_share_a_routine(device):

@@ -14,7 +14,8 @@ from normcupy._frameworks.dispatch import call_mixed
 from normcupy._ops.base import Names, Op
 from normcupy._straight_line import StraightLine
 
-_HOST_DEVICES, _CUDA_DEVICES = (1, 3), (2, 13)  # CPU and pinned; CUDA and managed
+_CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
+CPU = (_CPU, 0)
 _UNSIGNED = 1
 _AS_INTEGERS = {4: "bfloat16", 10: "float8_e4m3fn", 12: "float8_e5m2"}  # NumPy refuses these
 _MAJOR_VERSION = 1
@@ -51,7 +52,8 @@ class _ExchangeApi(ctypes.Structure):
         ("version", ctypes.c_uint32 * 2),
         ("older", ctypes.c_void_p),
         ("managed_tensor_functions", ctypes.c_void_p * 3),
-        ("describe", ctypes.PYFUNCTYPE(ctypes.c_int)),  # (object, _Tensor*), owning nothing
+        # (object, _Tensor*), owning nothing. A failure raises, so its status need not be read.
+        ("describe", ctypes.PYFUNCTYPE(None)),
     )
 
 
@@ -81,26 +83,30 @@ def _blank_description() -> tuple[Any, memoryview]:
 
 def write_addresses(code: StraightLine, kind: type, names: Iterable[str]) -> None:
     """Sets `<name>_at` to the address of each named array of this type, through the C exchange
-    API. That costs a fraction of what `__dlpack__` does, and orders no streams."""
+    API. That costs a fraction of what `__dlpack__` does, and orders no streams.
+
+    `<name>_start` must say how far into its allocation the array starts. At 0 it has no offset.
+    """
     code.bind("describe", _describer(kind))
     code.bind("pointer", ctypes.c_void_p.from_param)
-    data, byte_offset = _Tensor.data.offset // 8, _Tensor.byte_offset.offset // 8
+    data = f"words[{_Tensor.data.offset // 8}]"
+    byte_offset = f"words[{_Tensor.byte_offset.offset // 8}]"
     with code.borrowing("description, words", _blank_description):
         for name in names:
             code.add(f"describe(pointer(id({name})), description)")
-            code.add(f"{name}_at = words[{data}] + words[{byte_offset}]")
+            code.add(f"{name}_at = {data} + {byte_offset} if {name}_start else {data}")
 
 
 class _Export:
-    """Stands between a producer and NumPy or CuPy, to see the capsule on its way."""
+    """Stands between a producer and a consumer, to see and amend the capsule on its way."""
 
-    def __init__(self, producer: Any, on_host: bool) -> None:
-        self._producer, self._on_host = producer, on_host
+    def __init__(self, producer: Any, device: tuple[int, int]) -> None:
+        self._producer, self._device = producer, device
         self.dtype: str | None = None
-        self.writable = True
+        self.writable = self.has_address = True
 
-    def __dlpack_device__(self) -> Any:
-        return self._producer.__dlpack_device__()
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._device
 
     def __dlpack__(self, **request: Any) -> Any:
         try:
@@ -114,27 +120,44 @@ class _Export:
             tensor, self.writable = managed.tensor, not managed.flags & _READ_ONLY_OR_COPIED
         else:
             tensor = _Tensor.from_address(_capsule_pointer(capsule, name))
-        if tensor.code in _AS_INTEGERS and (self._on_host or tensor.bits == 8):
+        self.has_address = bool(tensor.data)
+        if tensor.device[0] in (_PINNED, _MANAGED):
+            tensor.device[:] = self._device
+        if tensor.code in _AS_INTEGERS and (self._device == CPU or tensor.bits == 8):
             self.dtype, tensor.code = _AS_INTEGERS[tensor.code], _UNSIGNED
         return capsule
 
 
-def view(name: str, producer: Any, writing: bool = False) -> Any:
-    """The producer's memory as a NumPy array, or as a CuPy array ready on CuPy's current stream."""
-    device_type, ordinal = producer.__dlpack_device__()
-    export = _Export(producer, on_host=device_type in _HOST_DEVICES)
-    if device_type in _HOST_DEVICES:
-        array = np.from_dlpack(export)
+def on_plain_device(array: Any) -> Any:
+    """A producer of a NumPy or CuPy array's memory that calls it the CPU's or a GPU's, even if it
+    is pinned or managed. torch refuses those two kinds."""
+    return _Export(array, CPU if isinstance(array, np.ndarray) else (_CUDA, array.device.id))
+
+
+def view(
+    name: str, producer: Any, writing: bool = False, device: tuple[int, int] | None = None
+) -> Any:
+    """The producer's memory as a NumPy array, or as a CuPy array ready on CuPy's current stream.
+
+    The producer is asked for its device unless that is given.
+    """
+    device_type, ordinal = device or producer.__dlpack_device__()
+    if device_type in (_CPU, _PINNED):
+        array = np.from_dlpack(export := _Export(producer, CPU))
         if export.dtype:
             array = array.view(NUMPY_DTYPES[export.dtype])
-    elif device_type in _CUDA_DEVICES:
+    elif device_type in (_CUDA, _MANAGED):
         cupy = driver.import_cupy()
         with cupy.cuda.Device(ordinal):
-            array = cupy.from_dlpack(export)
+            array = cupy.from_dlpack(export := _Export(producer, (device_type, ordinal)))
     else:
         raise ValueError(f"{name} is on DLPack device {device_type!r}; use the CPU or a CUDA GPU")
+    if array.size and not export.has_address:
+        raise ValueError(f"{name} has no memory; if it has been freed, restore it first")
     if writing and not export.writable:
-        raise not_writable(name, "read-only")
+        raise not_writable(name, "read-only, or exported as a copy")
+    if writing and isinstance(array, np.ndarray) and not array.flags.writeable:
+        raise not_writable(name, "read-only to NumPy, since it comes by DLPack from before 1.0")
     return array
 
 

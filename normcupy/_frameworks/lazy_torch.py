@@ -7,9 +7,20 @@ in each call would cost more than this look-up.
 from typing import Any
 
 
+def import_torch() -> Any:
+    import torch
+
+    # Tensors cross by DLPack's C exchange API, which builds from before 2.10's release may lack.
+    release = tuple(int(part) for part in torch.__version__.split(".")[:2])
+    if release < (2, 10) or not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+        raise ImportError(
+            f"torch is {torch.__version__}; normcupy needs a release of 2.10 or later: "
+            "run `pip install --upgrade torch`"
+        )
+    return torch
+
+
 def __getattr__(name: str) -> Any:
     if name != "is_dynamo_compiling":
         raise AttributeError(name)
-    import torch
-
-    return globals().setdefault(name, torch.compiler.is_dynamo_compiling)
+    return globals().setdefault(name, import_torch().compiler.is_dynamo_compiling)

@@ -22,14 +22,16 @@ def strided_allocator(empty: Callable[..., Any], result: Result, dtype: Any) -> 
     return lambda: empty(in_memory, dtype).transpose(back)
 
 
-def _plain(name: str, array: Any) -> np.ndarray[Any, Any]:
+def _plain(name: str, array: Any, writing: bool) -> np.ndarray[Any, Any]:
+    """Only an input is ever copied."""
+    name = OUT_ARGUMENTS.get(name, name)
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be ignored; fill it first")
-    if name in OUT_ARGUMENTS:
-        if not array.flags.writeable:
-            raise not_writable(OUT_ARGUMENTS[name], "read-only")
-        return np.asarray(array)
-    return np.require(array, requirements=["ALIGNED", "ENSUREARRAY"])
+    if not writing:
+        return np.require(array, requirements=["ALIGNED", "ENSUREARRAY"])
+    if not array.flags.writeable:
+        raise not_writable(name, "read-only")
+    return np.asarray(array)
 
 
 def fill(op: Op, views: Arrays, fresh: Mapping[str, Result], options: Any) -> None:
@@ -46,7 +48,7 @@ class NumpyAdapter(Adapter):
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> list[Any]:
         given = by_name(op.slots, (*arrays, *(outs or ())))
-        views = {name: _plain(name, array) for name, array in given.items()}
+        views = {name: _plain(name, array, name in op.outputs) for name, array in given.items()}
         specs = {name: strided_spec(name, view, view.ctypes.data) for name, view in views.items()}
         fresh = op.fresh_results(specs, options, wanted)
         OverlapCheck(op, specs).check([view.ctypes.data for view in views.values()])
@@ -56,9 +58,12 @@ class NumpyAdapter(Adapter):
         return [given.get(name, views.get(name)) for name in op.outputs]
 
     def lend(self, name: str, array: Any, writing: bool) -> Any:
-        if writing and not array.flags.writeable:
-            raise not_writable(name, "read-only")
-        return _plain(name, array)
+        array = _plain(name, array, writing)
+        if array.dtype.isnative:
+            return array
+        if writing:
+            raise not_writable(name, "not in this machine's byte order, which x's framework needs")
+        return array.astype(array.dtype.newbyteorder("="))
 
     def adopt(self, name: str, array: Any) -> Any:
         if not isinstance(array, np.ndarray):

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import SymInt, nn
 
 from normcupy import activations, norms
 from normcupy._options import trailing_axes
@@ -13,7 +13,9 @@ WIDENED_BY_AUTOCAST = frozenset(
     (name, device)
     for name in ("rms_norm", "layer_norm", "group_norm")
     for device in ("cpu", "cuda")
-    if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", f"Autocast{device.upper()}")
+    if getattr(torch.ops.aten, name).default.has_kernel_for_dispatch_key(
+        getattr(torch.DispatchKey, f"Autocast{device.upper()}")
+    )
 )
 
 
@@ -49,18 +51,38 @@ def group_forward(module: Any, input: torch.Tensor, **options: Any) -> Any:
     return y if y.ndim in (4, 5) and y.stride(1) == 1 else y.contiguous()
 
 
+def _gated_nested(module: nn.Module, x: Any, up: Any) -> torch.Tensor:
+    """Runs a gated module on the dense tensors within nested ones."""
+    given = [x] if up is None else [x, up]
+    if not all(each.is_nested and each.layout == x.layout for each in given):
+        raise TypeError(f"x is a nested tensor of layout {x.layout}; up must be one too")
+    if x.layout == torch.strided:
+        pieces = zip(*(each.unbind() for each in given), strict=True)
+        return torch.nested.as_nested_tensor([module.forward(*each) for each in pieces])
+    # A jagged tensor's ragged size is a symbol that stands for its offsets.
+    ragged = next(
+        a for a, n in enumerate(x.shape) if isinstance(n, SymInt) and n.node.is_nested_int()
+    )
+    if up is None and ragged == x.ndim - 1:
+        raise ValueError("x's last axis is ragged; without `up` it must hold both gate and up")
+    if up is not None and up.shape != x.shape:
+        raise ValueError(f"up has shape {tuple(up.shape)}; it must be x's, with the same offsets")
+    values = module.forward(*(each.values() for each in given))
+    return torch.nested.nested_tensor_from_jagged(values, x.offsets(), x.lengths(), ragged)
+
+
 class RMSNorm(nn.RMSNorm):
     """`torch.nn.RMSNorm` on normcupy's kernels."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return rms_forward(self, x)
+        return super().forward(x) if x.is_nested else rms_forward(self, x)
 
 
 class LayerNorm(nn.LayerNorm):
     """`torch.nn.LayerNorm` on normcupy's kernels."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return layer_forward(self, input)
+        return super().forward(input) if input.is_nested else layer_forward(self, input)
 
 
 class GroupNorm(nn.GroupNorm):
@@ -71,6 +93,8 @@ class GroupNorm(nn.GroupNorm):
         self.activation = activation
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if input.is_nested and self.activation is None:
+            return super().forward(input)
         return group_forward(self, input, activation=self.activation)
 
     def extra_repr(self) -> str:
@@ -85,6 +109,8 @@ class GeGLU(nn.Module):
         self.approximate, self.packing = approximate, packing
 
     def forward(self, x: torch.Tensor, up: torch.Tensor | None = None) -> torch.Tensor:
+        if x.is_nested:
+            return _gated_nested(self, x, up)
         return activations.geglu(x, up, approximate=self.approximate, packing=self.packing)
 
     def extra_repr(self) -> str:
@@ -99,6 +125,8 @@ class SwiGLU(nn.Module):
         self.packing = packing
 
     def forward(self, x: torch.Tensor, up: torch.Tensor | None = None) -> torch.Tensor:
+        if x.is_nested:
+            return _gated_nested(self, x, up)
         return activations.swiglu(x, up, packing=self.packing)
 
     def extra_repr(self) -> str:

@@ -9,19 +9,24 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from normcupy._frameworks.base import Adapter, Outs, lost_gradient
-from normcupy._frameworks.torch import distributed, eager, storage
+from normcupy._frameworks.base import Adapter, Outs, lost_gradient, not_writable
+from normcupy._frameworks.torch import distributed, private, storage
+from normcupy._frameworks.torch.gradients import records_gradient
 from normcupy._layout import Spec
 from normcupy._ops.base import Names, Op, by_name
 
+if private.PRESENT:
+    from normcupy._frameworks.torch import eager
+
 
 class TorchAdapter(Adapter):
-    call_directly = staticmethod(eager.run)
+    if private.PRESENT:
+        call_directly = staticmethod(eager.run)
 
     def call(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> Sequence[Any]:
-        return eager.run(op, arrays, options, wanted, outs) or self._call_visibly(
+        return self.call_directly(op, arrays, options, wanted, outs) or self._call_visibly(
             op, arrays, options, wanted, outs
         )
 
@@ -31,7 +36,7 @@ class TorchAdapter(Adapter):
         from normcupy._frameworks.torch import library  # registering takes tenths of a second
 
         given = by_name(op.slots, (*tensors, *(outs or ())))
-        if eager.records_gradient(given.values()):
+        if records_gradient(given.values()):
             op.check_differentiable(options, outs is not None)
         if outs:
             library.check_outs(op, given, options, wanted)
@@ -40,18 +45,23 @@ class TorchAdapter(Adapter):
         else:
             results = library.call(op, tensors, options, wanted)
         for name, out in by_name(op.outputs, outs or ()).items():
-            out.copy_(results[name].view(out.dtype))
+            result = results[name]
+            out.copy_(result if result.dtype == out.dtype else result.view(out.dtype))
             results[name] = out
         return [results.get(name) for name in op.outputs]
 
     def lend(self, name: str, array: Any, writing: bool) -> Any:
-        transformed = torch._C._functorch.is_functorch_wrapped_tensor(array)
+        storage.spec_of(name, array)  # for its refusal of what DLPack cannot carry
         tangent = forward_ad.unpack_dual(array).tangent
-        if (array.requires_grad and torch.is_grad_enabled()) or transformed or tangent is not None:
+        if records_gradient([array]) or storage.is_transformed(array) or tangent is not None:
             raise lost_gradient(name, "torch")
-        if writing:
-            torch.autograd.graph.increment_version(array)
-        return storage.view(name, array if writing or storage.is_plain(array) else array.clone())
+        storage.check_storage(name, array)
+        if not writing:
+            return storage.view(name, array if storage.has_memory(array) else array.clone())
+        if not storage.has_memory(array):
+            raise not_writable(name, "lazily negated, or has no memory of its own")
+        torch.autograd.graph.increment_version(array)
+        return storage.view(name, array)
 
     def layout(self, name: str, array: Any) -> tuple[Spec, int | None]:
         return storage.placed_spec(name, array), array.device.index if array.is_cuda else None

@@ -3,37 +3,22 @@
 That costs a fraction of what a registered operator does.
 """
 
-import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd import forward_ad
 
 from normcupy._frameworks.base import Outs
 from normcupy._frameworks.gpu import LAYOUTS_KEPT, Routine, start_routine, variables
-from normcupy._frameworks.torch import storage
-from normcupy._frameworks.torch.gradients import Rule, rule_for
+from normcupy._frameworks.torch import private, storage
+from normcupy._frameworks.torch.gradients import Rule, records_gradient, rule_for
+from normcupy._frameworks.torch.runner import QuickRunner
 from normcupy._ops.base import Arrays, Names, Op, by_name
 from normcupy._straight_line import StraightLine, listed
 
-_Key = torch._C.DispatchKey
-_USUAL_KEYS = torch._C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-
-
-def _watched() -> bool:
-    """Whether torch must see each op. Every tracer and transform adds a dispatch key."""
-    added_keys = torch._C._dispatch_tls_local_include_set() - _USUAL_KEYS
-    return bool(added_keys.raw_repr() or _dispatch_modes() or forward_ad._current_level >= 0)
-
 
 def _goes_unseen(tensors: Iterable[Any]) -> bool:
-    return not _watched() and all(map(storage.is_plain, tensors))
-
-
-def records_gradient(tensors: Iterable[Any]) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return not private.is_watched() and all(t is None or storage.is_plain(t) for t in tensors)
 
 
 class _Variable(NamedTuple):
@@ -43,53 +28,27 @@ class _Variable(NamedTuple):
     dtype: Any = None
 
 
-class _Eager(torch.autograd.Function):
-    """Adopts results that are already made. Its arguments are a call's inputs, and then ((the rule,
-    its routines so far), what that saves, the results that have a gradient)."""
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Any, ...]:
-        # All that save_for_backward and set_materialize_grads do, without their two calls.
-        ctx.way_back, ctx.to_save, results = arguments[-1]
-        ctx.materialize_grads = False
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> Any:
-        (rule, routines), saved = ctx.way_back, ctx.saved_tensors
-        for routine in routines:
-            if gradients := routine(saved, cotangents):
-                return gradients
-        named = by_name(rule.op.outputs, cotangents)
-        tensors = (*saved, *named.values())
-        if not _goes_unseen(tensors) or records_gradient(tensors):
-            return rule.gradients(saved, named, ctx.needs_input_grad)
-        routine = _prepare_backward(rule, saved, cotangents, ctx.needs_input_grad)
-        routines[:] = (routine, *routines)[:LAYOUTS_KEPT]
-        return routine(saved, cotangents)
+def _backward(ctx: Any, *cotangents: Any) -> Any:
+    """The nodes of one forward routine share their rule, their needs and their routines."""
+    (rule, needs, routines), saved = ctx.way_back, ctx.saved_tensors
+    for routine in routines:
+        if gradients := routine(saved, cotangents):
+            return gradients
+    named = by_name(rule.op.outputs, cotangents)
+    tensors = (*saved, *named.values())
+    if not _goes_unseen(tensors) or records_gradient(tensors):
+        return rule.gradients(saved, named, needs)
+    routine = _prepare_backward(rule, saved, cotangents, needs)
+    routines[:] = (routine, *routines)[:LAYOUTS_KEPT]
+    return routine(saved, cotangents)
 
 
-# Function.apply adds only what torch.func needs, and that goes another way.
-_record = super(torch.autograd.Function, _Eager).apply
-# The node's own method only looks for `backward`.
-_Eager._backward_cls.apply = _Eager.backward  # type: ignore[attr-defined]
-# A backward pass may run inside a compiled function, and Dynamo must not trace this one.
-_Eager.backward._torchdynamo_disable = True  # type: ignore[attr-defined]
-with contextlib.suppress(AttributeError):
-    _frames: Any = torch._C._dynamo.eval_frame
-    _skip = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
-    _frames.set_code_exec_strategy(_Eager.backward.__code__, _skip)
+_record = private.recorder(_backward)
 
 
-class _Runner(storage.Runner):
+class _Runner(QuickRunner):
     def write_tests(self, code: StraightLine, arrays: Arrays) -> None:
-        if storage.guards_type():  # they notice added keys, but for those of dispatch modes
-            modes = code.bind("dispatch_modes", _dispatch_modes)
-            code.require(
-                f"not {modes}() and {code.bind('forward_ad', forward_ad)}._current_level < 0"
-            )
-        else:
-            code.require(f"not {code.bind('watched', _watched)}()")
+        private.write_unwatched_test(code)
         if any(tensor.requires_grad for tensor in arrays.values()):
             enabled = code.bind("grad_enabled", torch.is_grad_enabled)
             code.require(f"{enabled}() is {torch.is_grad_enabled()}")
@@ -100,16 +59,15 @@ class _ForwardRunner(_Runner):
     def prepare(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> Routine | None:
-        code, given = start_routine(op, arrays, outs)
-        if not _goes_unseen(given.values()):
+        if not _goes_unseen((*arrays, *(outs or ()))):
             return None
+        code, given = start_routine(op, arrays, outs)
         if records_gradient(given.values()):
             op.check_differentiable(options, outs is not None)
             return None if wanted else self._prepare_recorded(code, op, given, options)
         specs = self.write_call(code, op, given, options, wanted)
         if outs:
-            bump = code.bind("bump_versions", torch._C._increment_version)
-            code.add(f"{bump}({listed(by_name(op.outputs, outs))})")
+            private.write_version_bumps(code, listed(by_name(op.outputs, outs)))
         code.add(f"return {variables(op.outputs, specs)}")
         return code.function()
 
@@ -119,7 +77,8 @@ class _ForwardRunner(_Runner):
         operands = {name: _Variable(name, spec.dtype) for name, spec in specs.items()}
         rule, saved = rule_for(op, options, tuple(given), operands)
         last = max(op.outputs.index(n) for n in op.outputs if n in specs and n not in op.statistics)
-        way_back = code.bind("way_back", (rule, []))
+        needs = tuple(tensor.requires_grad for tensor in given.values())
+        way_back = code.bind("way_back", (rule, needs, []))
         results = variables(op.outputs[: last + 1], specs)
         last_argument = listed([way_back, listed(each.name for each in saved), results])
         code.add(f"return {code.bind('record', _record)}{listed([*given, last_argument])}")

@@ -1,10 +1,20 @@
 """An op's backward rule on an autograd context, for every route."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
+
+import torch
 
 from normcupy._frameworks.dispatch import run_mixed
 from normcupy._ops.base import Arrays, Names, Op, Run, by_name
+
+
+def records_gradient(tensors: Iterable[Any]) -> bool:
+    return (
+        torch.is_grad_enabled()
+        and any(tensor.requires_grad for tensor in tensors)
+        and not torch.is_inference_mode_enabled()  # even if gradients are enabled within it
+    )
 
 
 class Rule(NamedTuple):

@@ -9,15 +9,16 @@ import torch
 from torch.autograd import forward_ad
 
 from normcupy._dtypes import dtype_name
-from normcupy._frameworks.torch import storage
-from normcupy._frameworks.torch.gradients import rule_for
+from normcupy._frameworks.torch import onnx, private, storage
+from normcupy._frameworks.torch.gradients import records_gradient, rule_for
+from normcupy._frameworks.torch.runner import QuickRunner, Runner
 from normcupy._layout import Result, Spec
 from normcupy._ops import OPS
 from normcupy._ops.base import Arrays, Names, Op, by_name
 from normcupy._ops.overlap import OverlapCheck
 
 _LIBRARY = torch.library.Library("normcupy", "DEF")
-_run = storage.Runner().run
+_run = (QuickRunner if private.PRESENT else Runner)().run
 _for_transforms: dict[Op, Any] = {}
 
 
@@ -62,6 +63,38 @@ def _batched(op: Op, info: Any, in_dims: Sequence[int | None], *arguments: Any) 
     return results, [0] * len(results)
 
 
+def _refuse_tangents(*_: Any) -> None:
+    raise NotImplementedError(
+        "normcupy's ops have no forward mode (jvp); use reverse mode, or torch's own ops here"
+    )
+
+
+def _guard_autograd(op: Op, key: str) -> None:
+    """Puts a kernel ahead of the one from `register_autograd`, which drops tangents unseen."""
+    operator = _operator(op)
+    torchs_kernel = torch.library.get_kernel(operator, key).call_boxed
+    own_key = getattr(torch.DispatchKey, key)
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        x, tensors = arguments[0], [each for each in arguments[:-1] if each is not None]
+        # Outside forward mode a tensor is its own primal, which spares asking the others.
+        if forward_ad.unpack_dual(x).primal is not x and any(
+            forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+        ):
+            _refuse_tangents()
+        if type(x) is not torch.Tensor and onnx.takes(op):  # a program that was exported before
+            options = op.decode(arguments[-1])[0]
+            if not options.batch:
+                inputs = by_name(op.inputs, arguments)
+                return [*onnx.call(op, inputs, options, _described(op, arguments)).values()]
+        if records_gradient(tensors) or keys.highestPriorityTypeId() != own_key:
+            return torchs_kernel(keys, *arguments)
+        # A compiled graph's calls come here. With nothing to record, they skip that kernel's cost.
+        return operator.redispatch(keys.remove(own_key), *arguments)
+
+    _LIBRARY.impl(op.name, kernel, key, with_keyset=True)
+
+
 def _register(op: Op) -> None:
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
         ctx.result_names = tuple(_described(op, inputs))
@@ -69,6 +102,7 @@ def _register(op: Op) -> None:
         operands = by_name(op.inputs, inputs) | results
         ctx.rule, saved = rule_for(op, op.decode(inputs[-1])[0], op.inputs, operands)
         ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)  # without it, a jvp of vmap fails before it can say why
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[results[name] for name in op.statistics if name in results])
 
@@ -87,7 +121,9 @@ def _register(op: Op) -> None:
     torch.library.register_fake(name, functools.partial(_fake, op), lib=_LIBRARY)
     torch.library.register_autograd(name, backward, setup_context=setup_context, lib=_LIBRARY)
     torch.library.register_vmap(name, functools.partial(_batched, op), lib=_LIBRARY)
-    # torch.func takes derivatives only from a Function. With no jvp, forward mode raises.
+    for key in ("AutogradCPU", "AutogradCUDA", "AutogradMeta"):
+        _guard_autograd(op, key)
+    # torch.func takes derivatives only from a Function.
     _for_transforms[op] = type(
         f"normcupy_{op.name}",
         (torch.autograd.Function,),
@@ -96,6 +132,7 @@ def _register(op: Op) -> None:
             "forward": staticmethod(lambda *arguments: tuple(_operator(op)(*arguments))),
             "setup_context": staticmethod(setup_context),
             "backward": staticmethod(lambda ctx, *cotangents: backward(ctx, cotangents)),
+            "jvp": staticmethod(_refuse_tangents),
         },
     )
 
@@ -105,26 +142,38 @@ for _op in OPS.values():
 
 
 def call(op: Op, tensors: Sequence[Any], options: Any, wanted: Names) -> dict[str, Any]:
+    inputs = by_name(op.inputs, tensors)
     # Always with statistics: a program traced without gradients may be trained later.
     arguments = (*tensors, op.encode(options, wanted or op.statistics))
-    names = tuple(_described(op, arguments))
-    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    return by_name(names, (_for_transforms[op].apply if transformed else _operator(op))(*arguments))
+    results = _described(op, arguments)
+    if onnx.takes(op):
+        needed = {name: result for name, result in results.items() if name not in op.statistics}
+        return onnx.call(op, inputs, options, needed)
+    _check_storages(inputs)  # torch may read one on the way, as when it is lazily negated
+    transformed = any(map(storage.is_transformed, inputs.values()))
+    operator = _for_transforms[op].apply if transformed else _operator(op)
+    return by_name(tuple(results), operator(*arguments))
 
 
-def _memory_of(tensor: torch.Tensor) -> int:
+def _check_storages(tensors: Arrays) -> None:
+    for name, tensor in tensors.items():
+        storage.check_storage(name, torch.func.debug_unwrap(tensor))
+
+
+def _memory_of(tensor: torch.Tensor) -> Any:
     try:
-        return tensor.untyped_storage()._cdata
+        return tensor.untyped_storage()
     except RuntimeError:  # a transform's wrapper shows none
-        return id(tensor)
+        return tensor
 
 
 def check_outs(op: Op, given: Arrays, options: Any, wanted: Names) -> None:
     """Traced tensors have no addresses, so overlaps are found from offsets into one storage."""
     _results(op, given, options, wanted)
+    _check_storages({name: given[name] for name in op.outputs if name in given})
     for (other, first), (name, second) in itertools.combinations(given.items(), 2):
         in_place = first is second and other in op.overwritable
-        if name in op.outputs and not in_place and _memory_of(first) == _memory_of(second):
+        if name in op.outputs and not in_place and _memory_of(first) is _memory_of(second):
             pair = {other: first, name: second}
             specs = {
                 key: Spec(

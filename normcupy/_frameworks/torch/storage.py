@@ -1,34 +1,76 @@
-"""Runs ops on torch tensors that have memory of their own, with no regard to autograd."""
+"""A tensor's layout and memory, and how that memory crosses to and from NumPy and CuPy."""
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from normcupy._cuda import driver
 from normcupy._dtypes import NUMPY_DTYPES, dtype_name
-from normcupy._frameworks import dlpack, numpy
-from normcupy._frameworks.base import mixed_devices
-from normcupy._frameworks.gpu import GpuRunner
+from normcupy._frameworks import dlpack
+from normcupy._frameworks.base import mixed_devices, strided_spec
 from normcupy._layout import Result, Spec, alignment_of
-from normcupy._ops.base import OUT_ARGUMENTS, Arrays, Op, Specs
-from normcupy._straight_line import StraightLine, listed
+from normcupy._ops.base import OUT_ARGUMENTS, Arrays
+from normcupy._straight_line import StraightLine
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
-def _has_memory(tensor: torch.Tensor) -> bool:
+def has_memory(tensor: torch.Tensor) -> bool:
     """Whether its values are simply what its memory holds."""
-    return torch._C._has_storage(tensor) and not (
-        tensor.is_neg() or tensor._is_zerotensor() or tensor.is_meta or tensor.is_nested
-    )
+    if tensor.is_neg() or tensor.is_meta or tensor.is_nested:
+        return False
+    try:  # Wrappers and lazy zeros have a storage at address 0, or none.
+        return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize or not tensor.numel()
+    except RuntimeError:
+        return False
 
 
 def is_plain(tensor: Any) -> bool:
-    return type(tensor) in _PLAIN and _has_memory(tensor)
+    return type(tensor) in _PLAIN and has_memory(tensor)
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether one of torch.func's transforms has wrapped it."""
+    return torch.func.debug_unwrap(tensor, recurse=False) is not tensor
+
+
+def _span(tensor: torch.Tensor) -> int:
+    """Bytes from the start of its first element to the end of its last. It is not empty."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
+
+
+def check_storage(name: str, tensor: torch.Tensor) -> None:
+    """torch lets a storage shrink under its tensors, which is how FSDP frees a parameter."""
+    # A tracer's tensor, or a wrapper of others, is never read itself.
+    wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if wraps or tensor.is_meta or not tensor.numel():
+        return
+    try:
+        held = len(tensor.untyped_storage())
+    except RuntimeError:  # it has none
+        return
+    needed = tensor.storage_offset() * tensor.itemsize + _span(tensor)
+    if held < needed:
+        raise ValueError(
+            f"{OUT_ARGUMENTS.get(name, name)} needs {needed} bytes of its storage, which has "
+            f"{held}; if FSDP or offloading has freed it, restore it first"
+        )
+
+
+def write_storage_tests(code: StraightLine, tensors: Arrays) -> None:
+    """`check_storage` for variables that are known to have these tensors' layouts. It leaves each
+    one's offset in `<name>_start`."""
+    storage = code.bind("storage", torch.Tensor.untyped_storage)
+    offset = code.bind("offset", torch.Tensor.storage_offset)
+    for name, tensor in tensors.items():
+        start = f"{name}_start"
+        code.add(f"{start} = {offset}({name})")
+        if tensor.numel():
+            span = code.bind(f"{name}_span", int(_span(tensor)))
+            needed = f"({span} + {start} * {tensor.itemsize} if {start} else {span})"
+            code.require(f"{needed} <= len({storage}({name}))")
 
 
 def spec_of(name: str, tensor: torch.Tensor) -> Spec:
@@ -54,95 +96,26 @@ def empty(result: Result, device: Any) -> torch.Tensor:
 
 
 def view(name: str, tensor: torch.Tensor) -> Any:
-    """The tensor's memory as a NumPy or CuPy array."""
-    spec_of(name, tensor)  # for its refusal of what DLPack cannot carry
-    return dlpack.view(name, tensor.detach())
-
-
-def _empty_on(ordinal: int) -> Callable[..., torch.Tensor]:
-    """empty(shape, strides, dtype). torch.compile's own allocator costs half of the public one."""
-    quick = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-    if quick and driver.device_count() == 1:
-        return quick
-    device = torch.device("cuda", ordinal)
-    return lambda shape, strides, dtype: torch.empty_strided(
-        shape, strides, dtype=dtype, device=device
-    )
-
-
-def guards_type() -> Any:
-    """It is private to torch, so it may go."""
-    return getattr(torch._C._dynamo.guards, "TensorGuards", None)
-
-
-def _traits(tensor: Any) -> Any:
-    if not (isinstance(tensor, torch.Tensor) and _has_memory(tensor)):
-        return None
-    return type(tensor), spec_of("", tensor), tensor.device, tensor.requires_grad
-
-
-def _matcher(*tensors: torch.Tensor) -> Callable[..., bool]:
-    """Tests that others have these tensors' traits. torch's guards do so in one C call."""
-    if guards := guards_type():
-        return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    expected = [*map(_traits, tensors)]
-    return lambda *others: [*map(_traits, others)] == expected
-
-
-class Runner(GpuRunner):
-    address = staticmethod(torch.Tensor.data_ptr)
-    stream = staticmethod(getattr(torch._C, "_cuda_getCurrentRawStream", None))  # type: ignore[arg-type]
-
-    def write_tests(self, code: StraightLine, arrays: Arrays) -> None:
-        code.require(f"{code.bind('matches', _matcher(*arrays.values()))}{listed(arrays)}")
-        self.write_addresses(code, arrays)
-
-    def write_addresses(self, code: StraightLine, names: Iterable[str]) -> None:
-        dlpack.write_addresses(code, torch.Tensor, names)
-
-    def write_work(
-        self,
-        code: StraightLine,
-        op: Op,
-        specs: Specs,
-        fresh: Mapping[str, Result],
-        options: Any,
-        device: str,
-    ) -> None:
-        if device.startswith("cuda"):
-            return super().write_work(code, op, specs, fresh, options, device)
-        if device != "cpu":
-            raise ValueError(f"x is on {device}; use the CPU or a CUDA GPU")
-
-        def fill(*tensors: torch.Tensor) -> None:
-            views = {name: view(name, t) for name, t in zip(specs, tensors, strict=True)}
-            numpy.fill(op, views, fresh, options)
-
-        for name, result in fresh.items():
-            code.add(f"{name} = {code.bind(f'allocate_{name}', partial(empty, result, device))}()")
-        code.add(f"{code.bind('fill', fill)}{listed(specs)}")
-
-    def spec(self, name: str, array: Any) -> Spec:
-        return placed_spec(name, array)
-
-    def device_name(self, array: Any) -> str:
-        return str(array.device)
-
-    def allocator(self, result: Result, ordinal: int) -> Callable[[], Any]:
-        dtype = getattr(torch, result.dtype)
-        return partial(_empty_on(ordinal), result.shape, result.spec().strides, dtype)
+    """The memory of a tensor that has it, as a NumPy or CuPy array."""
+    # A CPU tensor's __dlpack_device__ asks CUDA whether it is pinned, which a forked child cannot.
+    return dlpack.view(name, tensor.detach(), device=dlpack.CPU if tensor.is_cpu else None)
 
 
 def from_view(name: str, array: Any) -> torch.Tensor:
-    """A tensor over the memory of a NumPy or CuPy array."""
-    dtype = dtype_name(array.dtype)
+    """A NumPy or CuPy array as a tensor. An output is always over the array's own memory."""
+    dtype, on_host = dtype_name(array.dtype), isinstance(array, np.ndarray)
     if dtype not in NUMPY_DTYPES:
         raise TypeError(f"{name} has dtype {dtype}; it must be a float array")
-    if any(stride < 0 for stride in array.strides):  # which torch cannot express
-        if name in OUT_ARGUMENTS.values():
+    if on_host and name not in OUT_ARGUMENTS.values():
+        array = np.require(array, requirements=["ALIGNED", "WRITEABLE"])  # as all tensors are
+    # DLPack counts strides in elements, so this refuses what it would round.
+    strided_spec(name, array, array.ctypes.data if on_host else array.data.ptr)
+    if backwards := [axis for axis, stride in enumerate(array.strides) if stride < 0]:
+        if name in OUT_ARGUMENTS.values():  # torch cannot express them
             raise ValueError(f"{name} has negative strides; with a torch x, pass a torch {name}")
-        array = array.copy()
-    if isinstance(array, np.ndarray):
-        array = np.require(array, requirements="W").view(f"i{array.itemsize}")
-        return from_dlpack(array).view(getattr(torch, dtype))
-    return from_dlpack(array)
+        forwards = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides)
+        return from_view(name, array[forwards]).flip(backwards)
+    if not on_host:
+        return from_dlpack(dlpack.on_plain_device(array))
+    bits = array.view(f"i{array.itemsize}")
+    return from_dlpack(dlpack.on_plain_device(bits)).view(getattr(torch, dtype))

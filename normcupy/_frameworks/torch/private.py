@@ -1,0 +1,106 @@
+"""Every private name of torch's that normcupy uses. They only save time.
+
+If one is missing, `PRESENT` is false and nothing else here may be used. Every call then goes by its
+registered operator, which needs only torch's public names.
+"""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from normcupy._straight_line import StraightLine
+
+NAMES = (
+    "_C._FunctionBase.apply",
+    "_C._FunctionBase.materialize_grads",
+    "_C._FunctionBase.to_save",
+    "_C._dispatch_tls_local_include_set",
+    "_C._dynamo.eval_frame._FrameAction.SKIP",
+    "_C._dynamo.eval_frame._FrameExecStrategy",
+    "_C._dynamo.eval_frame.set_code_exec_strategy",
+    "_C._dynamo.guards.TensorGuards",
+    "_C._dynamo.guards._empty_strided_cuda",
+    "_C._increment_version",
+    "_C._len_torch_dispatch_stack",
+    "DispatchKeySet.raw_repr",
+    "autograd.Function._backward_cls",
+    "autograd.forward_ad._current_level",
+    *(["_C._cuda_getCurrentRawStream"] if torch.backends.cuda.is_built() else []),
+)
+try:
+    attrgetter(*NAMES)(torch)
+    PRESENT = True
+except AttributeError:
+    PRESENT = False
+
+_C: Any = torch._C
+_USUAL_KEYS = torch.DispatchKeySet(torch.DispatchKey.BackendSelect).add(
+    torch.DispatchKey.ADInplaceOrView
+)
+
+
+def is_watched() -> bool:
+    """Whether torch must see each op. Every tracer and transform adds a dispatch key."""
+    added_keys = _C._dispatch_tls_local_include_set() - _USUAL_KEYS
+    in_forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return bool(added_keys.raw_repr() or _C._len_torch_dispatch_stack() or in_forward_mode)
+
+
+def tensor_guards(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """Tests in one C call that other tensors, all distinct, are like these.
+
+    It compares types, layouts, devices, `requires_grad` and dispatch keys. The thread's keys count
+    too, such as those of autocast and inference mode.
+    """
+    guards = _C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def write_unwatched_test(code: StraightLine) -> None:
+    """Tests the part of `is_watched` that `tensor_guards` does not."""
+    modes = code.bind("dispatch_modes", _C._len_torch_dispatch_stack)
+    forward_ad = code.bind("forward_ad", torch.autograd.forward_ad)
+    code.require(f"not {modes}() and {forward_ad}._current_level < 0")
+
+
+def write_version_bumps(code: StraightLine, tensors: str) -> None:
+    code.add(f"{code.bind('bump_versions', _C._increment_version)}({tensors})")
+
+
+def cuda_allocator() -> Callable[..., torch.Tensor]:
+    """empty(shape, strides, dtype) on the current device, at half the public one's cost."""
+    return _C._dynamo.guards._empty_strided_cuda
+
+
+def stream_getter() -> Callable[[int], int]:
+    """Gives a device's current stream with no `torch.cuda.Stream` made."""
+    return _C._cuda_getCurrentRawStream
+
+
+def recorder(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that records results, which are already made, as one node of autograd's graph.
+
+    It takes the node's inputs and then (what `backward` finds as `ctx.way_back`, the tensors to
+    save, the results). `backward` gets None for a cotangent of zeros.
+    """
+
+    class _Eager(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *arguments: Any) -> tuple[Any, ...]:
+            # All that save_for_backward and set_materialize_grads do, without their two calls.
+            ctx.way_back, ctx.to_save, results = arguments[-1]
+            ctx.materialize_grads = False
+            return results
+
+    _Eager.backward = staticmethod(backward)  # type: ignore[method-assign]
+    # The node's own method only looks for `backward`.
+    _Eager._backward_cls.apply = backward  # type: ignore[attr-defined]
+    # A backward pass may run inside a compiled function, and Dynamo must not trace this one.
+    backward._torchdynamo_disable = True  # type: ignore[attr-defined]
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(backward.__code__, skip)
+    # Function.apply adds only what torch.func needs, and that goes another way.
+    return super(torch.autograd.Function, _Eager).apply

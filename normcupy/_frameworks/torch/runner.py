@@ -1,0 +1,95 @@
+"""Runs ops on torch tensors that have memory of their own, with no regard to autograd."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from normcupy._cuda import driver
+from normcupy._frameworks import dlpack, numpy
+from normcupy._frameworks.gpu import GpuRunner
+from normcupy._frameworks.torch import private, storage
+from normcupy._layout import Result, Spec
+from normcupy._ops.base import Arrays, Op, Specs
+from normcupy._straight_line import StraightLine, listed
+
+
+def _layout(tensor: torch.Tensor | None) -> Any:
+    return tensor is not None and (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+
+
+class Runner(GpuRunner):
+    """Needs only torch's public names, and trusts its caller to pass only plain tensors."""
+
+    address = staticmethod(torch.Tensor.data_ptr)
+
+    def write_tests(self, code: StraightLine, arrays: Arrays) -> None:
+        self.write_layout_tests(code, arrays)
+        storage.write_storage_tests(code, arrays)
+        self.write_addresses(code, arrays)
+
+    def write_layout_tests(self, code: StraightLine, arrays: Arrays) -> None:
+        for name, tensor in arrays.items():
+            expected = code.bind(f"{name}_layout", _layout(tensor))
+            code.require(f"{code.bind('layout', _layout)}({name}) == {expected}")
+
+    def write_addresses(self, code: StraightLine, names: Iterable[str]) -> None:
+        dlpack.write_addresses(code, torch.Tensor, names)
+
+    def write_work(
+        self,
+        code: StraightLine,
+        op: Op,
+        specs: Specs,
+        fresh: Mapping[str, Result],
+        options: Any,
+        device: str,
+    ) -> None:
+        if device.startswith("cuda"):
+            return super().write_work(code, op, specs, fresh, options, device)
+        if device != "cpu":
+            raise ValueError(f"x is on {device}; use the CPU or a CUDA GPU")
+
+        def fill(*tensors: torch.Tensor) -> None:
+            views = {name: storage.view(name, t) for name, t in zip(specs, tensors, strict=True)}
+            numpy.fill(op, views, fresh, options)
+
+        for name, result in fresh.items():
+            allocate = code.bind(f"allocate_{name}", partial(storage.empty, result, device))
+            code.add(f"{name} = {allocate}()")
+        code.add(f"{code.bind('fill', fill)}{listed(specs)}")
+
+    @staticmethod
+    def stream(ordinal: int) -> int:
+        return torch.cuda.current_stream(ordinal).cuda_stream
+
+    def spec(self, name: str, array: Any) -> Spec:
+        storage.check_storage(name, array)
+        return storage.placed_spec(name, array)
+
+    def device_name(self, array: Any) -> str:
+        return str(array.device)
+
+    def allocator(self, result: Result, ordinal: int) -> Callable[[], Any]:
+        dtype, device = getattr(torch, result.dtype), torch.device("cuda", ordinal)
+        strides = result.spec().strides
+        return partial(torch.empty_strided, result.shape, strides, dtype=dtype, device=device)
+
+
+class QuickRunner(Runner):
+    """The same by torch's private names. Its routines decline whatever is not a plain tensor."""
+
+    @cached_property
+    def stream(self) -> Callable[[int], int]:  # type: ignore[override]
+        return private.stream_getter()  # which a build without CUDA lacks
+
+    def write_layout_tests(self, code: StraightLine, arrays: Arrays) -> None:
+        matches = code.bind("matches", private.tensor_guards(*arrays.values()))
+        code.require(f"{matches}{listed(arrays)}")
+
+    def allocator(self, result: Result, ordinal: int) -> Callable[[], Any]:
+        if driver.device_count() > 1:
+            return super().allocator(result, ordinal)
+        dtype = getattr(torch, result.dtype)
+        return partial(private.cuda_allocator(), result.shape, result.spec().strides, dtype)
