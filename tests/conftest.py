@@ -1,4 +1,5 @@
 import os
+import warnings
 
 # Before JAX starts: several CPU devices to shard over, and no claim on the whole GPU.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
@@ -61,3 +62,9 @@ def real_backend(request):
 )
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def diffusers():
+    with warnings.catch_warnings(action="ignore"):
+        return pytest.importorskip("diffusers")

@@ -1,97 +1,25 @@
 import copy
 import inspect
 import io
-import warnings
 
 import pytest
 import torch
+from patching import (
+    FAMILIES,
+    STEPWISE,
+    TANH,
+    TOKENS,
+    Launches,
+    assert_patch_changes_nothing,
+    norm_class,
+    relative_error,
+    scrambled,
+    small_model,
+    transformers,
+)
 from torch import nn
-from torch.nn import functional
 
 import normcupy.torch as nct
-
-transformers = pytest.importorskip("transformers")
-
-SIZES = {
-    "vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 0,
-    "bos_token_id": 1, "eos_token_id": 2,
-}  # fmt: skip
-STEPWISE, GEMMA = "rms_norm(eps=1e-06, rounding=stepwise)", "rms_norm(eps=1e-06, weight_offset=1)"
-TANH = "geglu(approximate=tanh)"
-# Each family's own settings, and what the report must say of it.
-FAMILIES = {
-    "llama": ({}, {STEPWISE, "swiglu()"}),
-    "mistral": ({}, {STEPWISE, "swiglu()"}),
-    "qwen2": ({}, {STEPWISE, "swiglu()"}),
-    "qwen3": ({}, {STEPWISE, "swiglu()"}),
-    "gemma": ({}, {GEMMA, TANH}),
-    "gemma2": ({}, {GEMMA, TANH}),
-    "gemma3_text": ({}, {GEMMA, TANH}),
-    "olmo2": ({}, {"rms_norm(eps=1e-05)", "swiglu()"}),
-    "phi3": ({}, {"rms_norm(eps=1e-05, rounding=stepwise)", "swiglu(packing=gate_up)"}),
-    "cohere": ({}, {"layer_norm(eps=1e-05)", "swiglu()"}),
-    "gpt_oss": (
-        {"num_local_experts": 2, "num_experts_per_tok": 2, "experts_implementation": "eager"},
-        {"rms_norm(eps=1e-05)", "swiglu(packing=interleaved, up_offset=1, limit=7.0, alpha=1.702)"},
-    ),
-}
-
-
-def scrambled(model):
-    """Norms start as the identity, which would hide a wrong convention."""
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
-                parameter += 0.3 * torch.randn_like(parameter)
-    return model
-
-
-def small_model(family):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SIZES, **FAMILIES[family][0])
-    return scrambled(transformers.AutoModelForCausalLM.from_config(config))
-
-
-def relative_error(a, b):
-    return float((a.detach().double() - b.detach().double()).norm() / b.detach().double().norm())
-
-
-class Launches(torch.utils._python_dispatch.TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.names += [operator._opname] * (operator.namespace == "normcupy")
-        return operator(*args, **(kwargs or {}))
-
-
-def assert_patch_changes_nothing(model, run, tolerance=1e-4):
-    """Returns the report. `run(model)` gives a tensor."""
-
-    def outcome():
-        torch.manual_seed(1)
-        model.zero_grad()
-        y = run(model)
-        y.float().sin().sum().backward()
-        return y, torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
-
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        keys, before = list(model.state_dict()), outcome()
-        report = nct.patch(model)
-        with Launches() as launches, torch.no_grad():
-            run(model)
-        after = outcome()
-    assert launches.names
-    assert list(model.state_dict()) == keys
-    for a, b in zip(after, before, strict=True):
-        assert a.dtype == b.dtype
-        assert relative_error(a, b) < tolerance
-    return report
-
-
-TOKENS = torch.arange(3, 17).reshape(2, 7)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -127,11 +55,6 @@ def test_t5_in_training_with_dropout(device):
     assert mlp(torch.ones(1, 32, device=device).half()).dtype == torch.float32
 
 
-def norm_class(family, ending):
-    module = __import__(f"transformers.models.{family}.modeling_{family}", fromlist=["*"])
-    return next(kind for name, kind in vars(module).items() if name.endswith(ending))
-
-
 @pytest.mark.parametrize("family", ["llama", "gemma3", "gemma3n", "olmo2", "t5"])
 @pytest.mark.parametrize("weight_dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_each_familys_rounding_and_result_dtype(device, family, weight_dtype):
@@ -164,38 +87,6 @@ def test_a_channels_first_norm(device):
     x = torch.randn(2, 6, 6, 6, device=device)
     report = assert_patch_changes_nothing(module.to(device), lambda module: module(x))
     assert "over channels" in report.replaced[""]
-
-
-class Impostor(nn.Module):
-    def __init__(self, formula):
-        super().__init__()
-        self.weight, self.eps, self.formula = nn.Parameter(torch.ones(16)), 1e-6, formula
-
-    def forward(self, x):
-        return self.formula(self, x, x.square().mean(-1, keepdim=True))
-
-
-IMPOSTORS = {
-    "eps outside the root": lambda m, x, v: m.weight * x / (v.sqrt() + m.eps),
-    "squared weight": lambda m, x, v: m.weight**2 * x / (v + m.eps).sqrt(),
-    "no gradient through the statistic": lambda m, x, v: m.weight * x / (v.detach() + m.eps).sqrt(),
-    "clamped": lambda m, x, v: m.weight * x.clamp(-500, 500) / (v + m.eps).sqrt(),
-    "dropout": lambda m, x, v: functional.dropout(
-        m.weight * x / (v + m.eps).sqrt(), 0.1, m.training
-    ),
-    "clamped weight": lambda m, x, v: m.weight.clamp(max=8) * x / (v + m.eps).sqrt(),
-    "raises": lambda m, x, v: x.missing,
-}
-
-
-@pytest.mark.parametrize("name", IMPOSTORS)
-def test_what_does_not_match_is_left_and_reported(name):
-    honest = Impostor(lambda m, x, v: m.weight * x / (v + m.eps).sqrt())
-    state = torch.random.get_rng_state()
-    report = nct.patch(nn.Sequential(honest, Impostor(IMPOSTORS[name])).eval())
-    assert (list(report.replaced), list(report.left)) == (["0"], ["1"])
-    assert "1 x Impostor: no norm of ours" in str(report)
-    assert torch.equal(state, torch.random.get_rng_state())
 
 
 def test_an_mlp_with_another_activation_is_left():
@@ -262,12 +153,6 @@ def test_a_patched_model_compiles(device):
     model = small_model("gemma2").to(device)
     nct.patch(model)
     assert_compiles_whole(model, lambda model: model(TOKENS.to(device), use_cache=False).logits)
-
-
-@pytest.fixture
-def diffusers():
-    with warnings.catch_warnings(action="ignore"):
-        return pytest.importorskip("diffusers")
 
 
 def test_a_vae(device, diffusers):

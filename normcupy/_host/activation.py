@@ -7,9 +7,9 @@ import numpy as np
 
 from normcupy._host.numeric import Array
 
-# tanh GELU is x * sigmoid(x * (_LINEAR + _CUBIC * x^2)).
-_LINEAR = 2 * math.sqrt(2 / math.pi)
-_CUBIC = _LINEAR * 0.044715
+# tanh GELU is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x^2)).
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = GELU_LINEAR * 0.044715
 # The sigmoid is 0 or 1 long before x^2 reaches this; the cap keeps inf * 0 out of the slope.
 _LARGEST_SQUARE = 1e4
 
@@ -29,7 +29,10 @@ def activate(name: str | None, x: Array, alpha: float = 1.0) -> tuple[Any, Any]:
         argument, argument_slope = alpha * x, alpha
     else:
         square = np.minimum(x * x, _LARGEST_SQUARE)
-        argument, argument_slope = x * (_LINEAR + _CUBIC * square), _LINEAR + 3 * _CUBIC * square
+        argument, argument_slope = (
+            x * (GELU_LINEAR + GELU_CUBIC * square),
+            GELU_LINEAR + 3 * GELU_CUBIC * square,
+        )
     sigmoid = 1 / (1 + np.exp(-argument))
     value = x * sigmoid
     return value, sigmoid + value * (1 - sigmoid) * argument_slope

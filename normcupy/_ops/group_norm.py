@@ -41,7 +41,9 @@ def _check(inputs: Specs, options: GroupNormOptions) -> None:
         if name not in inputs:
             continue
         given = own_shape(inputs[name], options)
-        if given not in ((channels,), (samples, channels), (1, channels)):
+        # By rank first, so that a symbolic batch is never compared with the channels.
+        by_sample = len(given) == 2 and (given[0] == samples or given[0] == 1)
+        if not (len(given) == 1 or by_sample) or given[-1] != channels:
             raise ValueError(
                 f"{name} has shape {given}; it must be {(channels,)}, one for each channel, "
                 f"or {(samples, channels)}, one for each sample and channel"

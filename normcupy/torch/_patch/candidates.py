@@ -1,0 +1,74 @@
+"""Which modules are worth tracing and reporting on. Nothing here decides what a module computes."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import nn
+
+
+class Kind(NamedTuple):
+    method: str
+    unmatched: str  # what the report says if none of our formulas is found
+    why_unused: Callable[[Any], str | None] = lambda module: None
+
+
+def _why_gate_is_unused(experts: Any) -> str | None:
+    """transformers picks an experts' forward by name, and only some of them call the gate."""
+    chosen = getattr(getattr(experts, "config", None), "_experts_implementation", None) or "eager"
+    if chosen == "eager":
+        calls = "_apply_gate" in inspect.unwrap(type(experts).forward).__code__.co_names
+    else:
+        calls = chosen in ("auto", "batched_mm", "grouped_mm", "deepgemm")
+    return None if calls else f"its {chosen} implementation does not call _apply_gate"
+
+
+_NO_GATE = "no gated activation of ours gives its results"
+_EXPERTS = Kind("_apply_gate", _NO_GATE, _why_gate_is_unused)
+_NORM = Kind("forward", "no norm of ours gives its results")
+_BLOCK = Kind("forward", "nothing fuses with its norms, which are patched alone")
+_MLP = Kind("forward", _NO_GATE)
+
+
+def is_norm(module: nn.Module) -> bool:
+    named = any("norm" in kind.__name__.lower() for kind in type(module).__mro__)
+    return (named or any("eps" in key for key in vars(module))) and not module._modules
+
+
+def _is_resnet_block(children: dict[str, Any]) -> bool:
+    norms = (isinstance(children.get(name), nn.GroupNorm) for name in ("norm1", "norm2"))
+    return "nonlinearity" in children and all(norms)
+
+
+def _is_projection(module: nn.Module) -> bool:
+    return isinstance(getattr(module, "out_features", None), int)
+
+
+def _is_gated_mlp(module: nn.Module) -> bool:
+    """Only projections, dropout and an activation, with widths that a gate would explain."""
+    projections: list[Any] = [child for child in module.children() if _is_projection(child)]
+    rest = [c for c in module.children() if not (_is_projection(c) or isinstance(c, nn.Dropout))]
+    if module._parameters or len(rest) > 1 or _is_projection(module):
+        return False
+    arguments = list(inspect.signature(type(module).forward).parameters.values())[2:]
+    if any(a.default is a.empty and a.kind is a.POSITIONAL_OR_KEYWORD for a in arguments):
+        return False
+    if any(next(child.parameters(), None) is not None for child in rest):
+        return False
+    if len(projections) == 1:
+        return "glu" in type(module).__name__.lower()
+    return len(projections) in (2, 3) and any(
+        sum(other.out_features for other in projections if other is not last)
+        == 2 * getattr(last, "in_features", 0)
+        for last in projections
+    )
+
+
+def kind(module: nn.Module) -> Kind | None:
+    if hasattr(type(module), "_apply_gate"):
+        return _EXPERTS
+    if is_norm(module):
+        return _NORM
+    if _is_resnet_block(module._modules) or {"linear", "silu", "norm"} <= module._modules.keys():
+        return _BLOCK
+    return _MLP if _is_gated_mlp(module) else None

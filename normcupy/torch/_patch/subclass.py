@@ -1,0 +1,101 @@
+"""Puts a module's programs in place of one of its methods.
+
+The method goes on a subclass of the same name. One kept on the instance would have to refer to that
+instance, and would go on running its weights in every shallow copy, such as DataParallel's.
+"""
+
+import copy
+import copyreg
+import functools
+import types
+import weakref
+from typing import Any
+
+from torch import nn
+
+from normcupy.torch._patch.programs import Programs
+from normcupy.torch._patch.sandbox import ORIGINAL
+
+_PROGRAMS = "_normcupy_programs"
+_subclasses: weakref.WeakValueDictionary[tuple[type, str], type] = weakref.WeakValueDictionary()
+
+
+class _Blank:
+    """Makes the instance that a copy starts from. That of a pickle is of the original class, so a
+    saved model needs nothing of normcupy's."""
+
+    def __init__(self, kind: type, programs: Programs | None) -> None:
+        self._kind, self._programs = kind, programs
+
+    def __call__(self) -> Any:
+        module: Any = object.__new__(self._kind)
+        vars(module)[_PROGRAMS] = copy.deepcopy(self._programs)
+        return module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        reconstruct = copyreg._reconstructor  # type: ignore[attr-defined]
+        return functools.partial, (reconstruct, vars(self._kind)[ORIGINAL], object, None)
+
+
+def _make_subclass(original: Any, name: str) -> type:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        programs = self.__dict__.get(_PROGRAMS)
+        result = NotImplemented if programs is None else programs.run(self, args, kwargs)
+        if result is NotImplemented:
+            return getattr(original, name)(self, *args, **kwargs)
+        return result
+
+    def reduce(self: Any, protocol: int) -> Any:
+        usual = original.__reduce_ex__(self, max(protocol, 2))
+        if usual[1] != (subclass,):  # another subclass is over ours, or it has its own way
+            return usual
+        state = {key: value for key, value in usual[2].items() if key != _PROGRAMS}
+        return _Blank(subclass, vars(self).get(_PROGRAMS)), (), state
+
+    # Dynamo counts compilations and sizes by code object and name, so classes must not share them.
+    method.__code__ = method.__code__.replace(co_name=f"{original.__name__}_{name}")
+    namespace = {
+        name: functools.wraps(getattr(original, name))(method),
+        "__reduce_ex__": reduce,
+        ORIGINAL: original,
+        **{key: getattr(original, key) for key in ("__module__", "__qualname__", "__doc__")},
+    }
+    subclass = type(original)(original.__name__, (original,), namespace)
+    return subclass
+
+
+def _is_own_method(module: nn.Module, value: Any, name: str) -> bool:
+    own = isinstance(value, types.MethodType) and value.__self__ is module
+    return own and value.__func__ is getattr(type(module), name)
+
+
+def _entry_point(module: nn.Module, name: str) -> str:
+    """accelerate's hooks wrap `forward` on the instance, and call what they have put aside."""
+    hooked = name == "forward" and {"forward", "_hf_hook", "_old_forward"} <= vars(module).keys()
+    return "_old_forward" if hooked else name
+
+
+def would_be_called(module: nn.Module, name: str) -> bool:
+    """Whether a call of this method reaches the class's."""
+    entry = _entry_point(module, name)
+    return entry not in vars(module) or _is_own_method(module, vars(module)[entry], name)
+
+
+def _change_class(module: nn.Module, kind: type, name: str) -> None:
+    bound = [key for key, value in vars(module).items() if _is_own_method(module, value, name)]
+    module.__class__ = kind
+    vars(module).update(dict.fromkeys(bound, types.MethodType(getattr(kind, name), module)))
+
+
+def install(module: nn.Module, programs: Programs) -> None:
+    key = (type(module), programs.method)
+    subclass = _subclasses.get(key) or _subclasses.setdefault(key, _make_subclass(*key))
+    _change_class(module, subclass, programs.method)
+    vars(module)[_PROGRAMS] = programs
+
+
+def remove(module: nn.Module) -> None:
+    """Where another subclass has been put over ours, as FSDP's is, ours stays and does nothing."""
+    programs = vars(module).pop(_PROGRAMS, None)
+    if programs and (original := vars(type(module)).get(ORIGINAL)):
+        _change_class(module, original, programs.method)

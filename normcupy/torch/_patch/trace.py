@@ -1,0 +1,142 @@
+"""Traces a module's method into a graph for each way through it, and makes a program of those."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from normcupy.torch._patch import children
+from normcupy.torch._patch.candidates import Kind
+from normcupy.torch._patch.guards import Guards, Source
+from normcupy.torch._patch.program import Path, Program, write_program
+from normcupy.torch._patch.sandbox import ORIGINAL, Sandbox
+from normcupy.torch._patch.symbolic import Recorder, Unsupported
+from normcupy.torch._regions import find_regions
+from normcupy.torch._regions.nodes import call_module, has_effects
+
+_MOST_PATHS = 64
+_SYMBOLIC_ARGUMENTS = (torch.Tensor, int, float, str, torch.dtype)
+
+
+Route = tuple[Any, ...]
+
+
+class _NotInlinable(Exception):
+    """Its argument is the child's route."""
+
+
+class _Tracer:
+    def __init__(self, guards: Guards, arguments: int, opaque: Collection[Route]) -> None:
+        """The children in `opaque` are to be called, not traced."""
+        self.guards, self._arguments, self._opaque = guards, arguments, opaque
+        self._inlined: set[Route] = set()  # but for transparent ones
+        self.hooked = False
+
+    def paths(self, original: type, method: str, keywords: Sequence[str]) -> list[Path]:
+        paths: list[Path] = []
+        pending: list[list[bool]] = [[]]
+        while pending:
+            if len(paths) == _MOST_PATHS:
+                raise Unsupported("has too many branches")
+            outcomes = pending.pop()
+            recorder = Recorder(outcomes)
+            paths.append(self._path(recorder, original, method, keywords))
+            taken = recorder.outcomes
+            pending += [[*taken[:place], False] for place in range(len(outcomes), len(taken))]
+        return paths
+
+    def _path(
+        self, recorder: Recorder, original: type, method: str, keywords: Sequence[str]
+    ) -> Path:
+        self._sandbox = Sandbox(self.guards, recorder, self._call_child)
+        try:
+            values = [self._argument(self.guards.argument(i)) for i in range(self._arguments)]
+            positional = len(values) - len(keywords)
+            named = dict(zip(keywords, values[positional:], strict=True))
+            module = self.guards.module
+            result = self._sandbox.run_method(module, original, method, values[:positional], named)
+            recorder.graph.output(recorder.unwrapped(result))
+        except _NotInlinable:
+            raise
+        except Exception as error:
+            # The module's own code can take over only if nothing has happened yet.
+            if any(map(has_effects, recorder.graph.nodes)):
+                raise
+            return Path(recorder.graph, [], _reason(error))
+        return Path(recorder.graph, find_regions(recorder.graph), None)
+
+    def _argument(self, source: Source) -> Any:
+        if source.value is None:
+            return None
+        if not self.guards.same_answer(source, isinstance, _SYMBOLIC_ARGUMENTS):
+            raise Unsupported("lacks an argument, or has one that is not a tensor or a number")
+        return self._sandbox.recorder.input(source.name)
+
+    def _call_child(self, source: Source, args: Any, kwargs: Any) -> Any:
+        child, guards, sandbox = source.value, self.guards, self._sandbox
+        recorder = sandbox.recorder
+        if source.route not in self._opaque and children.is_small(child):
+            guards.same_type(source)
+            if not guards.same_answer(source, children.has_hooks):
+                if not guards.same_answer(source, children.is_wrapped):
+                    return self._inline(source, args, kwargs)
+                if guards.same_answer(source, children.only_moves_inputs) and not kwargs:
+                    hook = guards.attribute(source, "_hf_hook")
+                    device = sandbox.wrap(guards.attribute(hook, "execution_device"))
+                    return self._inline(source, [each.to(device=device) for each in args], {})
+            self.hooked = True
+        sandbox.called.add(source.route)
+        return recorder.record(call_module, recorder.input(source.name), *args, **kwargs)
+
+    def _inline(self, source: Source, args: Any, kwargs: Any) -> Any:
+        recorder, kind = self._sandbox.recorder, type(source.value)
+        if kind not in children.TRANSPARENT:
+            self._inlined.add(source.route)
+        recorder.owner, outer = source.route, recorder.owner
+        try:
+            original = vars(kind).get(ORIGINAL, kind)
+            return self._sandbox.run_method(source, original, "forward", args, kwargs)
+        except Exception as error:
+            raise _NotInlinable(source.route) from error
+        finally:
+            recorder.owner = outer
+
+    def needless(self, paths: Sequence[Path]) -> set[Route]:
+        """The inlined children that share no region with other code. Calling them is as good."""
+        matches = (match for path in paths for match in path.matches)
+        owners = [{node.meta["owner"] for node in match.replaced} for match in matches]
+        return self._inlined.difference(*(each for each in owners if len(each) > 1))
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Unsupported):
+        return f"its code {error}"
+    return f"tracing it raised {type(error).__name__}: {error}"
+
+
+def trace(
+    module: nn.Module, original: type, kind: Kind, arguments: Sequence[Any], keywords: Sequence[str]
+) -> Program:
+    """For calls whose arguments are None where these are. The last are passed as `keywords`."""
+    opaque: set[Route] = set()
+    while True:
+        guards = Guards(module, arguments)
+        tracer = _Tracer(guards, len(arguments), opaque)
+        try:
+            paths = tracer.paths(original, kind.method, keywords)
+        except _NotInlinable as refusal:
+            opaque.add(refusal.args[0])
+            continue
+        except Exception as error:  # a stranger's code may raise anything
+            return Program(guards.function(()), None, _reason(error))
+        finally:
+            guards.release()
+        if not (needless := tracer.needless(paths)):
+            break
+        opaque |= needless
+    if any(path.matches for path in paths):
+        return write_program(guards, paths)
+    unmatched = "a module that fusing would skip has hooks" if tracer.hooked else kind.unmatched
+    failure = next((path.failure for path in paths if path.failure), None)
+    return Program(guards.function(()), None, failure or unmatched)

@@ -1,0 +1,459 @@
+"""A patched module does what its own code does: its values, dtypes, strides and side effects."""
+
+import copy
+import functools
+import itertools
+import math
+import random
+import types
+
+import pytest
+import torch
+from patching import Launches, norm_class, scrambled, small_model
+from torch import nn
+from torch.nn import functional
+
+import normcupy.torch as nct
+
+HALF, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+
+def assert_like(ours, theirs, precision=None):
+    """Each element is within a few roundings of its own size and of a typical one's."""
+    assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+    telling = [axis for axis, size in enumerate(ours.shape) if size > 1]
+    assert [ours.stride(a) for a in telling] == [theirs.stride(a) for a in telling]
+    bound = {HALF: 4e-3, BF16: 3e-2, F32: 1e-5, F64: 1e-12}[precision or ours.dtype]
+    typical = float(theirs.detach().double().square().mean().sqrt())
+    torch.testing.assert_close(ours, theirs, rtol=bound, atol=bound * typical)
+
+
+def compare(patched, plain, *tensors, precision=None):
+    """Results and gradients. Gives the names of our ops that ran."""
+    found = []
+    for module in (patched, plain):
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        torch.manual_seed(0)
+        y = module(*leaves)
+        wave = torch.arange(y.numel(), device=y.device).reshape(y.shape).sin().to(y.dtype)
+        found.append((y, *torch.autograd.grad(y, [*leaves, *module.parameters()], wave)))
+    assert_like(found[0][0], found[1][0], precision)
+    for ours, theirs in list(zip(*found, strict=True))[1:]:
+        assert_like(ours.contiguous(), theirs.contiguous(), precision)
+    with Launches() as launches, torch.no_grad():
+        patched(*tensors)
+    return launches.names
+
+
+def pair(module):
+    """The module patched, a copy that is not, and the report."""
+    plain = copy.deepcopy(module)
+    return module, plain, nct.patch(module)
+
+
+class Norm(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.weight, self.eps, self.formula = nn.Parameter(1 + torch.randn(16) / 3), 1e-2, formula
+
+    def forward(self, x):
+        return self.formula(self, x)
+
+
+def ms(x):
+    return x.square().mean(-1, keepdim=True)
+
+
+def rms(m, x):
+    return x * torch.rsqrt(ms(x) + m.eps)
+
+
+def scaled_in_place(m, x):
+    y = rms(m, x)
+    y.mul_(2)
+    return y * m.weight
+
+
+def source_changed_midway(m, x):
+    x = x + 0
+    scale = torch.rsqrt(ms(x.detach()) + m.eps)
+    x += 1
+    return x * scale * m.weight
+
+
+def catches(m, x):
+    try:
+        return rms(m, x) * m.weight + x.view(7)
+    except RuntimeError:
+        return rms(m, x) * m.weight
+
+
+def under_no_grad(m, x):
+    with torch.no_grad():
+        weight = m.weight * 1
+    return rms(m, x) * weight + m.weight
+
+
+# Each formula, and whether one of our norms is in it.
+NORMS = {
+    "divided": (lambda m, x: m.weight * x / (ms(x) + m.eps).sqrt(), True),
+    "by a power": (lambda m, x: x * ((x * x).mean(1, True) + m.eps) ** -0.5 * m.weight, True),
+    "by a reciprocal": (lambda m, x: x * (1 / (m.eps + ms(x)).sqrt()) * (m.weight + 2), True),
+    "squared weight": (lambda m, x: rms(m, x) * m.weight**2, True),
+    "clamped weight": (lambda m, x: rms(m, x) * m.weight.clamp(max=1), True),
+    "halved": (lambda m, x: rms(m, x) * m.weight / math.sqrt(4), True),
+    "dropout": (lambda m, x: functional.dropout(rms(m, x) * m.weight, 0.5, m.training), True),
+    "scaled in place": (scaled_in_place, True),
+    "biased variance": (
+        lambda m, x: (
+            (x - x.mean(-1, True)) / (x.var(-1, False, True) + m.eps).sqrt() * m.weight
+        ),
+        True,
+    ),
+    "unbiased variance": (
+        lambda m, x: (x - x.mean(-1, True)) / (x.var(-1, keepdim=True) + m.eps).sqrt() * m.weight,
+        False,
+    ),
+    "centred only above": (
+        lambda m, x: (x - x.mean(-1, True)) * torch.rsqrt(ms(x) + m.eps) * m.weight,
+        False,
+    ),
+    "eps outside the root": (lambda m, x: m.weight * x / (ms(x).sqrt() + m.eps), False),
+    "detached statistic": (lambda m, x: m.weight * x / (ms(x).detach() + m.eps).sqrt(), False),
+    "clamped above": (lambda m, x: m.weight * x.clamp(-9, 9) / (ms(x) + m.eps).sqrt(), False),
+    "summed": (lambda m, x: m.weight * x / (x.square().sum(-1, True) + m.eps).sqrt(), False),
+    "scaled eps": (lambda m, x: m.weight * x / torch.add(ms(x), m.eps, alpha=3).sqrt(), False),
+    "source changed midway": (source_changed_midway, False),
+    "catches": (catches, False),
+    "under no_grad": (under_no_grad, False),
+    "`is` on a dtype": (lambda m, x: rms(m, x) * m.weight * (2 if x.dtype is F32 else 1), False),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norm_is_replaced_only_where_its_code_is_ours(device, name):
+    formula, fuses = NORMS[name]
+    state = torch.random.get_rng_state()
+    patched, plain, report = pair(Norm(formula).to(device).eval())
+    assert (list(report.replaced), list(report.left)) == (([""], []) if fuses else ([], [""]))
+    for training in (False, True):
+        torch.random.set_rng_state(state)
+        x = (torch.randn(5, 16) + 1).to(device) * 10.0 ** torch.arange(-2, 3, device=device)[
+            :, None
+        ]
+        assert compare(patched.train(training), plain.train(training), x) == ["row_norm"] * fuses
+
+
+def test_patching_changes_no_state_and_code_with_side_effects_is_left():
+    seen = []
+
+    def counts(m, x):
+        m.calls += 1
+        return rms(m, x)
+
+    def logs(m, x):
+        seen.append(1)
+        return rms(m, x)
+
+    def draws(m, x):
+        return rms(m, x) * random.random()
+
+    model = nn.Sequential(
+        *map(Norm, (counts, logs, draws, lambda m, x: x.missing, lambda m, x: 1 / 0))
+    )
+    model[0].calls, states = 0, (torch.random.get_rng_state(), random.getstate())
+    report = nct.patch(model)
+    assert (model[0].calls, seen, random.getstate()) == (0, [], states[1])
+    assert torch.equal(torch.random.get_rng_state(), states[0])
+    assert not report.replaced
+    assert "sets the attribute calls" in report.left["0"]
+    assert "1 x Norm: tracing it raised ZeroDivisionError" in str(report)
+
+
+FACTOR = 1.0
+
+
+class Settings:
+    factor = 1.0
+
+
+def enclosing():
+    factor = 1.0
+
+    def change(_):
+        nonlocal factor
+        factor = 3.0
+
+    return lambda m, x: rms(m, x) * m.weight * factor, change
+
+
+def setting(path, value):
+    *owners, name = path.split(".")
+    return lambda m: setattr(functools.reduce(getattr, owners, m), name, value)
+
+
+# A formula, and a change to something that it reads.
+CHANGES = {
+    "eps": lambda: (lambda m, x: rms(m, x) * m.weight, setting("eps", 2.0)),
+    "formula": lambda: (
+        lambda m, x: rms(m, x) * m.weight,
+        setting("formula", lambda m, x: rms(m, x) + m.weight),
+    ),
+    "config": lambda: (
+        lambda m, x: rms(m, x) * m.weight * m.config.factor,
+        setting("config.factor", 3.0),
+    ),
+    "new attribute": lambda: (
+        lambda m, x: rms(m, x) * m.weight * getattr(m, "extra", 1),
+        setting("extra", 3),
+    ),
+    "list": lambda: (
+        lambda m, x: rms(m, x) * m.weight * sum(m.config.terms),
+        lambda m: m.config.terms.append(2),
+    ),
+    "dict": lambda: (
+        lambda m, x: rms(m, x) * m.weight * m.config.named["a"],
+        lambda m: m.config.named.update(a=3),
+    ),
+    "class attribute": lambda: (
+        lambda m, x: rms(m, x) * m.weight * Settings.factor,
+        lambda m: setattr(Settings, "factor", 3.0),
+    ),
+    "global": lambda: (
+        lambda m, x: rms(m, x) * m.weight * FACTOR,
+        lambda m: globals().update(FACTOR=3.0),
+    ),
+    "closure": enclosing,
+    "weight": lambda: (
+        lambda m, x: rms(m, x) * m.weight,
+        setting("weight", nn.Parameter(torch.arange(16.0))),
+    ),
+}
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_to_anything_that_the_code_reads_takes_effect(name, compiled, monkeypatch):
+    monkeypatch.setattr(Settings, "factor", 1.0)
+    monkeypatch.setitem(globals(), "FACTOR", 1.0)
+    formula, change = CHANGES[name]()
+    module, x = Norm(formula), torch.randn(3, 16)
+    module.config = types.SimpleNamespace(factor=1.0, terms=[1], named={"a": 1})
+    patched, plain, report = pair(module)
+    torch.compiler.reset()
+    call = torch.compile(patched, backend="eager", fullgraph=True) if compiled else patched
+    before = call(x)
+    assert_like(before, plain(x))
+    change(patched), change(plain)
+    assert not torch.allclose(plain(x), before)
+    assert_like(call(x), plain(x))
+    assert compare(patched, plain, x) == ["row_norm"]
+    assert not report.left
+
+
+@pytest.mark.no_gpu
+def test_an_attribute_that_never_settles_is_not_traced_for_ever():
+    patched, plain, report = pair(Norm(lambda m, x: rms(m, x) * m.weight))
+    for step in range(12):
+        patched.eps = plain.eps = step / 10
+        ran = compare(patched, plain, torch.randn(3, 16))
+    assert not ran
+    assert "keep changing" in report.left[""]
+
+
+def test_like_layers_keep_their_own_numbers(device):
+    class ByDepth(norm_class("llama", "RMSNorm")):
+        def forward(self, x):
+            return super().forward(x) / math.sqrt(self.layer_idx + 1)
+
+    model = scrambled(nn.ModuleList(ByDepth(16) for _ in range(12))).to(device)
+    for index, layer in enumerate(model):
+        layer.layer_idx = index
+    patched, plain, _ = pair(model)
+    for layers in zip(patched, plain, strict=True):
+        assert compare(*layers, torch.randn(3, 16, device=device)) == ["row_norm"]
+
+
+def test_weights_that_are_empty_while_patching(device):
+    """As ZeRO-3 leaves them between uses."""
+    model = small_model("gemma").to(device)
+    tokens = torch.arange(3, 9, device=device)[None]
+    expected, weights = model(tokens).logits, [p.data for p in model.parameters()]
+    for parameter in model.parameters():
+        parameter.data = parameter.new_empty(0)
+    report = nct.patch(model)
+    for parameter, values in zip(model.parameters(), weights, strict=True):
+        parameter.data = values
+    assert_like(model(tokens).logits, expected)
+    assert report.replaced["model.norm"] == "rms_norm(eps=1e-06, weight_offset=1)"
+    assert not report.left
+
+
+class Mlp(nn.Module):
+    def __init__(self, formula, act=None):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(8, 12), nn.Linear(8, 12), nn.Linear(12, 8)
+        self.act, self.formula = act or nn.SiLU(), formula
+
+    def forward(self, x):
+        return self.down(self.formula(self, self.gate(x), self.up(x)))
+
+
+def glu(m, g, u):
+    return m.act(g) * u
+
+
+def clamps_in_half(m, g, u):
+    h = glu(m, g, u)
+    return h.clamp(-0.05, 0.05) if h.dtype == torch.float16 else h
+
+
+def clamps_if_large(m, g, u):
+    h = glu(m, g, u)
+    return h.clamp(-0.05, 0.05) if h.abs().max() > 1 else h
+
+
+def tanh_gelu(cubic):
+    inner = math.sqrt(2 / math.pi)
+    return lambda m, g, u: 0.5 * g * (1 + torch.tanh(inner * (g + cubic * g**3))) * u
+
+
+MLPS = {
+    "clamps in float16": (clamps_in_half, None, True),
+    "clamps if large": (clamps_if_large, None, True),
+    "in place": (glu, nn.SiLU(inplace=True), True),
+    "relu": (glu, nn.ReLU(), True),
+    "scaled gate": (lambda m, g, u: u * m.act(g * 0.3), None, True),
+    "quick gelu": (lambda m, g, u: g * torch.sigmoid(1.702 * g) * (u + 2), None, True),
+    "tanh gelu": (tanh_gelu(0.044715), None, True),
+    "erf gelu": (lambda m, g, u: g * 0.5 * (1 + torch.erf(g / math.sqrt(2))) * u, None, True),
+    "clamped alike": (lambda m, g, u: glu(m, g.clamp(max=1), u.clamp(-1, 1)), None, True),
+    "clamped otherwise": (lambda m, g, u: glu(m, g.clamp(max=1), u.clamp(-2, 1)), None, True),
+    "nearly gelu": (tanh_gelu(0.0447), None, False),
+    "shifted sigmoid": (lambda m, g, u: g * torch.sigmoid(g + 0.01) * u, None, False),
+    "gate used after": (lambda m, g, u: glu(m, g, u) + g, nn.SiLU(inplace=True), False),
+    "mish": (glu, nn.Mish(), False),
+}
+
+
+@pytest.mark.parametrize("name", MLPS)
+def test_an_mlp_is_replaced_only_where_its_code_is_ours(device, name):
+    formula, act, fuses = MLPS[name]
+    torch.manual_seed(0)
+    patched, plain, report = pair(Mlp(formula, act).to(device))
+    assert list(report.replaced) == [""] * fuses
+    for dtype, scale in ((F32, 0.1), (F32, 4), (HALF, 1)):
+        x = torch.randn(2, 3, 8, device=device, dtype=dtype) * scale
+        assert compare(patched.to(dtype), plain.to(dtype), x) == ["gated"] * fuses
+
+
+def test_a_multiplier_or_an_activation_changed_after_patching(device):
+    config = types.SimpleNamespace(
+        hidden_size=8, intermediate_size=12, mlp_bias=False, hidden_act="silu",
+        mlp_multipliers=(1.0, 1.0),
+    )  # fmt: skip
+    patched, plain, report = pair(norm_class("falcon_h1", "FalconH1MLP")(config).to(device))
+    x = torch.randn(3, 8, device=device)
+    for change in (
+        setting("down_multiplier", 0.25),
+        setting("gate_multiplier", 3.0),
+        setting("act_fn", nn.GELU()),
+        setting("act_fn.approximate", "tanh"),
+    ):
+        change(patched), change(plain)
+        assert compare(patched, plain, x) == ["gated"]
+    assert not report.left
+    patched.act_fn = plain.act_fn = nn.Mish()
+    assert not compare(patched, plain, x)
+    assert "ran its own code: no gated activation" in report.left[""]
+
+
+@pytest.mark.no_gpu
+def test_what_a_child_sets_while_it_runs_is_not_read_early():
+    class Remembers(nn.Linear):
+        def forward(self, x):
+            self.rows = len(x)
+            return super().forward(x)
+
+    module = Mlp(lambda m, g, u: glu(m, g, u) / m.up.rows)
+    module.up = Remembers(8, 12)
+    module(torch.randn(1, 8))
+    patched, plain, _ = pair(module)
+    compare(patched, plain, torch.randn(5, 8))
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float8_e4m3fn, torch.int32], ids=str)
+def test_rounding_on_purpose_is_kept(device, dtype):
+    patched, plain, report = pair(Norm(lambda m, x: rms(m, x.to(dtype).float()) * m.weight))
+    x = 9 * torch.randn(3, 16, device=device)
+    assert torch.equal(patched.to(device)(x), plain.to(device)(x))
+    assert "ran its own code" in report.left[""]
+
+
+def convnext(data_format):
+    return norm_class("convnext", "ConvNextLayerNorm")(4, data_format=data_format)
+
+
+LAYERS = {
+    "llama": lambda: norm_class("llama", "RMSNorm")(4),
+    "gemma": lambda: norm_class("gemma", "RMSNorm")(4),
+    "t5": lambda: norm_class("t5", "T5LayerNorm")(4),
+    "cohere": lambda: norm_class("cohere", "LayerNorm")(4),
+    "vitdet": lambda: norm_class("vitdet", "LayerNorm")(4),
+    "convnext first": lambda: convnext("channels_first"),
+    "convnext last": lambda: convnext("channels_last"),
+    "LayerNorm": lambda: nn.LayerNorm((3, 4)),
+    "RMSNorm": lambda: nn.RMSNorm(4),
+    "GroupNorm": lambda: nn.GroupNorm(2, 4),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_layout_gives_the_originals_strides(device, name):
+    torch.manual_seed(0)
+    patched, plain, _ = pair(
+        scrambled(LAYERS[name]()).to(device, F64 if name[0].isupper() else F32)
+    )
+    shape, fused = (2, 4, 3, 4), 0
+    for order, padding in itertools.product(itertools.permutations(range(4)), (0, 1)):
+        whole = torch.randn([shape[axis] + padding for axis in order]).to(plain.weight)
+        x = whole.permute([order.index(axis) for axis in range(4)])[:2, :4, :3, :4]
+        fused += len(compare(patched, plain, x, precision=F32))
+    assert fused >= (24 if name == "RMSNorm" else 48)
+    compare(patched, plain, x[:1, :, :1].expand(shape), precision=F32)
+
+
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_mix_of_dtypes_gives_the_originals_dtype(device, name):
+    torch.manual_seed(0)
+    patched, plain, _ = pair(scrambled(LAYERS[name]()).to(device))
+    x, fused = torch.randn(2, 4, 3, 4, device=device), 0
+    for x_dtype, dtype, autocast in itertools.product(*[(F64, F32, HALF, BF16)] * 2, (False, True)):
+        patched.to(dtype), plain.to(dtype)
+        with torch.autocast(device, BF16, enabled=autocast), torch.no_grad():
+            try:
+                expected = plain(x.to(x_dtype))
+            except RuntimeError:  # torch's own norms refuse some mixes
+                continue
+            with Launches() as launches:
+                found = patched(x.to(x_dtype))
+        coarsest = next(d for d in (BF16, HALF, F32, F64) if d in (x_dtype, dtype, F32))
+        assert_like(found, expected, coarsest)
+        assert launches.names or x_dtype != dtype or dtype == F64
+        fused += len(launches.names)
+    assert fused >= 6
+
+
+def test_keywords_are_the_originals(device):
+    x = torch.randn(3, 4, device=device)
+    for name, keyword in (("RMSNorm", "x"), ("llama", "hidden_states")):
+        patched, plain, report = pair(LAYERS[name]().to(device))
+        with Launches() as launches:
+            assert_like(patched(**{keyword: x}), plain(x))
+        assert launches.names
+        assert not report.left
+        for args, kwargs in (((), {}), ((x, x), {}), ((x,), {keyword: x}), ((), {"input": x})):
+            with pytest.raises(TypeError, match="argument"):
+                patched(*args, **kwargs)
