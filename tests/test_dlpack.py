@@ -207,6 +207,13 @@ def test_every_kind_of_input_is_read_and_every_output_written_or_refused(x_kind)
                 assert_close(values_of(out), expected, what=f"{argument}={kind}")
 
 
+def test_negative_strides_on_axes_of_one_element_or_none():
+    weight = np.arange(8, dtype="float32")
+    y = nc.rms_norm(torch.ones(2, 8), weight[None][::-1, ::-1], eps=0)
+    assert y.tolist() == [[7, 6, 5, 4, 3, 2, 1, 0]] * 2
+    assert nc.rms_norm(torch.ones(2, 0), weight[::-1][:0]).shape == (2, 0)
+
+
 def test_a_producer_whose_memory_was_freed(device):
     x, weight = torch.ones(4, 8, device=device), torch.ones(8, device=device)
     weight.untyped_storage().resize_(0)

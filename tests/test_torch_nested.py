@@ -61,6 +61,12 @@ def test_gated_modules(device, layout, packed, module, activation):
     assert_trains_alike(y.unbind(), expected, leaves)
 
 
+def test_a_gated_result_pads_to_the_longest_piece(device):
+    x = torch.nested.as_nested_tensor(pieces(device), layout=torch.jagged)
+    assert nct.SwiGLU()(x).to_padded_tensor(0).shape == (3, 4, 2, 4)
+    assert nct.SwiGLU()(x, x).to_padded_tensor(0).shape == (3, 4, 2, 8)
+
+
 def test_gated_modules_refuse_what_does_not_line_up(device):
     x, other = (
         torch.nested.as_nested_tensor(each, layout=torch.jagged)

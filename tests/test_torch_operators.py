@@ -173,6 +173,8 @@ def check(path):
 
 gc.disable()  # each child would walk, and so copy, all of torch
 for path in NAMES:
+    if DEVICE == "cuda":  # which a forked child may not start
+        sys.exit(check(path))
     if not os.fork():
         try:
             check(path)

@@ -68,7 +68,11 @@ def _gated_nested(module: nn.Module, x: Any, up: Any) -> torch.Tensor:
     if up is not None and up.shape != x.shape:
         raise ValueError(f"up has shape {tuple(up.shape)}; it must be x's, with the same offsets")
     values = module.forward(*(each.values() for each in given))
-    return torch.nested.nested_tensor_from_jagged(values, x.offsets(), x.lengths(), ragged)
+    y = torch.nested.nested_tensor_from_jagged(values, x.offsets(), x.lengths(), ragged)
+    if not x.is_contiguous():  # which chunk needs
+        return y
+    # Only torch's own ops hand on x's longest length, which padding and attention read.
+    return torch.zeros_like(x.detach().chunk(2, -1)[0] if up is None else x) + y
 
 
 class RMSNorm(nn.RMSNorm):

@@ -149,8 +149,9 @@ def call(op: Op, tensors: Sequence[Any], options: Any, wanted: Names) -> dict[st
     if onnx.takes(op):
         needed = {name: result for name, result in results.items() if name not in op.statistics}
         return onnx.call(op, inputs, options, needed)
-    _check_storages(inputs)  # torch may read one on the way, as when it is lazily negated
     transformed = any(map(storage.is_transformed, inputs.values()))
+    if transformed or any(tensor.is_neg() for tensor in inputs.values()):
+        _check_storages(inputs)  # torch handles these before our kernel can check them
     operator = _for_transforms[op].apply if transformed else _operator(op)
     return by_name(tuple(results), operator(*arguments))
 

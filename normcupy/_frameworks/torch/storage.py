@@ -110,12 +110,13 @@ def from_view(name: str, array: Any) -> torch.Tensor:
         array = np.require(array, requirements=["ALIGNED", "WRITEABLE"])  # as all tensors are
     # DLPack counts strides in elements, so this refuses what it would round.
     strided_spec(name, array, array.ctypes.data if on_host else array.data.ptr)
+    if not array.size:
+        array = array.copy()  # whose strides are not negative
+    # torch cannot express negative strides, so it gets such axes reversed and turns them back.
     if backwards := [axis for axis, stride in enumerate(array.strides) if stride < 0]:
-        if name in OUT_ARGUMENTS.values():  # torch cannot express them
+        if name in OUT_ARGUMENTS.values():
             raise ValueError(f"{name} has negative strides; with a torch x, pass a torch {name}")
-        forwards = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides)
-        return from_view(name, array[forwards]).flip(backwards)
-    if not on_host:
-        return from_dlpack(dlpack.on_plain_device(array))
-    bits = array.view(f"i{array.itemsize}")
-    return from_dlpack(dlpack.on_plain_device(bits)).view(getattr(torch, dtype))
+        array = array[tuple(slice(None, None, -1 if n < 0 else 1) for n in array.strides)]
+    carried = array.view(f"i{array.itemsize}") if on_host else array
+    tensor = from_dlpack(dlpack.on_plain_device(carried)).view(getattr(torch, dtype))
+    return tensor.flip(backwards) if backwards else tensor
