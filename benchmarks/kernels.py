@@ -88,6 +88,8 @@ class KernelJob:
             cotangents = [op.layout(cotangent) for cotangent in cotangents]
         return lambda: torch.autograd.grad(results, tensors, cotangents, retain_graph=True)
 
+    # One formula is compiled for many shapes. Models keep the limit that users have.
+    @torch._dynamo.config.patch(recompile_limit=64)
     def prepare(self):
         op = OPS[self.case.op]
         self.passes = {

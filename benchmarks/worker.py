@@ -24,7 +24,6 @@ def autotune_in_turn(gpu):
 
 def work(jobs, taken, gpu, compiled, rows):
     autotune_in_turn(gpu)
-    torch._dynamo.config.recompile_limit = 64
     torch._functorch.config.donated_buffer = False  # a backward pass is replayed
     torch.cuda.set_stream(torch.cuda.Stream())  # graphs are not captured on the default stream
 

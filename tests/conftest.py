@@ -7,9 +7,12 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Test processes run side by side, so threads within each only get in the way.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import plans
 import pytest
 from backends import backend_named, has_gpu
 from hypothesis import HealthCheck, Phase, settings
+
+from normcupy._cuda import driver
 
 settings.register_profile(
     "seeded",
@@ -28,11 +31,19 @@ NUMPY, HOPPER, TURING = (pytest.param(name, marks=NO_GPU) for name in ("numpy", 
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, with no GPU")
+    parser.addoption("--as-card", type=int, choices=[75, 80, 89], help="run another card's plans")
 
 
 def pytest_configure(config):
     if config.getoption("--require-gpu") and not has_gpu():
         pytest.exit("--require-gpu was given, but CuPy finds no GPU", returncode=1)
+    if capability := config.getoption("--as-card"):
+        card, real = plans.CARDS[capability], driver.device_facts(0)
+        pretended = card._replace(
+            multiprocessors=min(card.multiprocessors, real.multiprocessors),
+            shared_bytes=min(card.shared_bytes, real.shared_bytes),
+        )
+        driver.device_facts = lambda ordinal: pretended
 
 
 def pytest_collection_modifyitems(items):

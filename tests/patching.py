@@ -48,8 +48,13 @@ def small_model(family):
     return scrambled(transformers.AutoModelForCausalLM.from_config(config))
 
 
-def relative_error(a, b):
-    return float((a.detach().double() - b.detach().double()).norm() / b.detach().double().norm())
+def assert_near(ours, theirs, tolerance):
+    """In the L2 norm, and in each element, which may be as far off as the largest's share."""
+    assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+    theirs = theirs.detach().double()
+    error = (ours.detach().double() - theirs).abs()
+    assert error.norm() < tolerance * theirs.norm()
+    assert error.max() < tolerance * theirs.abs().max()
 
 
 class Launches(torch.utils._python_dispatch.TorchDispatchMode):
@@ -81,8 +86,7 @@ def assert_patch_changes_nothing(model, run, tolerance=1e-4):
     assert launches.names
     assert list(model.state_dict()) == keys
     for a, b in zip(after, before, strict=True):
-        assert a.dtype == b.dtype
-        assert relative_error(a, b) < tolerance
+        assert_near(a, b, tolerance)
     return report
 
 

@@ -1,6 +1,7 @@
 """Plans for real cards, made with no card and no memory."""
 
 from normcupy._cuda.device import H100, Device
+from normcupy._dtypes import FLOATS
 from normcupy._layout import Spec, dense_strides
 from normcupy._ops import GATED, GROUP_NORM, ROW_NORM
 
@@ -61,3 +62,26 @@ def gated(card, shape, dtype="bfloat16", **options):
 
 def launches(plans):
     return [launch for plan in plans for launch in plan.launches]
+
+
+def random_image(card, draw):
+    """GroupNorm's plans for any sizes, layouts and mix of dtypes. `draw` is a `random.Random`."""
+    groups = draw.choice([1, 2, 3, 8, 32, 64])
+    channels = groups * draw.choice([1, 2, 3, 4, 5, 6, 7, 10, 15, 33, 40, 1001])
+    side = min(draw.choice([1, 3, 8, 16, 61, 128, 512, 1024]), int((2**31 / channels) ** 0.5))
+    shape, orders = (draw.choice([1, 2, 9]), channels, side, side), [None, *[(0, 2, 3, 1)] * 3]
+    inputs = {"x": spec(shape, draw.choice(FLOATS), draw.choice(orders))}
+    for name in draw.sample(["weight", "bias", "pre_bias"], draw.randrange(4)):
+        inputs[name] = spec((channels,), draw.choice(FLOATS))
+    options = GROUP_NORM.options_type(groups, dtype=draw.choice([None, None, *FLOATS]))
+    dy = spec(shape, options.dtype or inputs["x"].dtype, draw.choice(orders))
+    return both_passes(GROUP_NORM, inputs, options, card, dy)
+
+
+def assert_shared_memory_fits(card, launch, static):
+    """A cooperative launch fails unless all the blocks that its plan counts on fit."""
+    assert static <= 48 << 10
+    resident = -(-launch.blocks // card.multiprocessors) if launch.cooperative else 1
+    reserved = 1024 if card.capability >= 80 else 0
+    shared = -(-(static + launch.shared_bytes) // 256) * 256
+    assert resident * (shared + reserved) <= card.shared_bytes + reserved

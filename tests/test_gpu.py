@@ -9,7 +9,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from checks import BOUND, as_double, assert_close
+from checks import BOUND, F32, as_double, assert_close
 
 import normcupy as nc
 from normcupy._cuda import compile, driver
@@ -58,19 +58,116 @@ def test_a_torch_graph_captured_on_another_stream_sees_new_input():
         assert all(map(torch.equal, captured, step()))
 
 
-def test_a_cupy_graph_keeps_its_scratch(cupy):
+@pytest.mark.filterwarnings("ignore:.*experimental")
+@pytest.mark.parametrize("pool", ["MemoryPool", "MemoryAsyncPool"])
+def test_a_cupy_graph_keeps_its_scratch(cupy, pool):
     x = cupy.asarray(image(0).cpu().numpy())
-    out, expected = cupy.empty_like(x), nc.group_norm(2 * x + 1, 1)
+    out = nc.group_norm(x, 1)
+    assert nc.explain(nc.group_norm, x, 1).scratch_bytes
     cupy.cuda.Device().synchronize()
-    with cupy.cuda.Stream(non_blocking=True) as stream:
+    allocator = cupy.cuda.using_allocator(getattr(cupy.cuda, pool)().malloc)
+    with allocator, cupy.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()
-        nc.group_norm(x, 1, out=out)
+        for _ in range(2):
+            nc.group_norm(x, 1, out=out)
         graph = stream.end_capture()
         bystanders = [cupy.full(size, 7, "uint8") for size in (256, 4096, 8192) * 8]
-        x[...] = 2 * x + 1
-        graph.launch()
-        assert cupy.array_equal(out, expected)
+        for _ in range(3):
+            x[...] = x * x / 2
+            graph.launch()
+            assert cupy.array_equal(out, nc.group_norm(x, 1))
         assert all((each == 7).all() for each in bystanders)
+        del bystanders
+        stream.synchronize()
+
+
+def test_a_cupy_graphs_scratch_goes_with_it(cupy):
+    x = cupy.ones((8, 64, 128, 129), "float16")[..., :128]  # cropped, so it is copied
+    out = nc.group_norm(x, 32)
+    assert nc.explain(nc.group_norm, x, 32).scratch_bytes >= x.nbytes
+    api, held = driver.api(), []
+    reserved = api.CUgraphMem_attribute.CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        for _ in range(50):
+            stream.begin_capture()
+            nc.group_norm(x, 32, out=out)
+            stream.end_capture().launch()
+            stream.synchronize()
+            by_graphs = int(driver.checked(api.cuDeviceGetGraphMemAttribute(0, reserved)))
+            held.append(by_graphs + cupy.get_default_memory_pool().used_bytes())
+    assert held[-1] <= held[0]
+
+
+@pytest.fixture(params=[8, 32])
+def green_stream(request):
+    api, checked = driver.api(), driver.checked
+    whole = checked(api.cuDeviceGetDevResource(0, api.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
+    if whole.sm.smCount < 2 * request.param:
+        pytest.skip("the card is too small to split")
+    share = checked(api.cuDevSmResourceSplitByCount(1, whole, 0, request.param))
+    flags = api.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
+    context = checked(
+        api.cuGreenCtxCreate(checked(api.cuDevResourceGenerateDesc(share, 1)), 0, flags)
+    )
+    stream = checked(
+        api.cuGreenCtxStreamCreate(context, api.CUstream_flags.CU_STREAM_NON_BLOCKING, 0)
+    )
+    yield torch.cuda.ExternalStream(int(stream))
+    checked(api.cuStreamSynchronize(stream))  # torch's allocator remembers it, so it must stay
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "options"),
+    [
+        ("layer_norm", (40, 200_000), {}),
+        ("group_norm", (2, 64, 96, 96), {"num_groups": 8}),
+        ("group_norm", (1, 256, 256, 96), {"num_groups": 32, "channel_axis": -1}),
+    ],
+)
+def test_a_stream_with_part_of_the_card(green_stream, name, shape, options):
+    x, dy = torch.randn(2, *shape, device="cuda", dtype=torch.float16)
+    leaf = x.double().requires_grad_()
+    expected = oracle.evaluate(name, {"x": leaf}, options)[0]
+    expected = expected, *torch.autograd.grad(expected, leaf, dy.double())
+
+    def step():
+        y = getattr(nc, name)(leaf := x.detach().requires_grad_(), **options)
+        return y, *torch.autograd.grad(y, leaf, dy)
+
+    for stream in (torch.cuda.current_stream(), green_stream) * 2:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            found = step()
+        stream.synchronize()
+        for pair in zip(found, expected, strict=True):
+            assert_close(*pair)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)
+@pytest.mark.parametrize("shape", [(1, 96, 512, 512), (2, 160, 16, 16), (1, 32, 700, 700)])
+def test_an_odd_number_of_channels_to_a_group(shape, dtype):
+    x = torch.randn(shape, device="cuda").half().contiguous(memory_format=torch.channels_last)
+    weight = torch.randn(shape[1], device="cuda", dtype=dtype)
+    expected = oracle.group_norm(x.double(), weight.double(), num_groups=32)[0]
+    assert_close(nc.group_norm(x, 32, weight), expected)
+
+
+IN_A_NEW_THREAD = """
+import concurrent.futures, cupy, normcupy as nc
+x = cupy.arange(2 * 128 * 96 * 96, dtype="float32").reshape(2, 128, 96, 96)
+out, expected = cupy.zeros_like(x), nc.group_norm(x, 1)
+cupy.cuda.Device().synchronize()
+concurrent.futures.ThreadPoolExecutor().submit(nc.group_norm, x, 1, out=out).result()
+cupy.cuda.Device().synchronize()
+assert cupy.array_equal(out, expected)
+"""
+
+
+@pytest.mark.parametrize("per_thread", ["0", "1"])
+def test_a_new_threads_first_cuda_call_may_be_ours(per_thread):
+    environment = os.environ | {"CUPY_CUDA_PER_THREAD_DEFAULT_STREAM": per_thread}
+    subprocess.run([sys.executable, "-c", IN_A_NEW_THREAD], env=environment, check=True)
 
 
 def test_reduce_overhead_mode():
@@ -202,26 +299,39 @@ def test_more_than_two_to_the_31_elements(cupy):
     )
 
 
+def assert_nearest_fp8(values, scale, y, what):
+    runs = y.unflatten(-1, (scale.shape[-1], -1))
+    assert_close(scale, runs.abs().amax(-1) / 448, what=what)
+    exact = runs / scale.double()[..., None]
+    half_spacing = exact.abs().clamp_(min=2**-6).log2_().floor_().exp2_() / 16
+    error = (values.double().view_as(exact) - exact).abs_()
+    assert (error <= half_spacing + 448 * BOUND[F32]).all(), what
+
+
 @pytest.mark.parametrize("share", range(2))
 def test_every_benchmarked_call_is_right_at_full_size(cupy, share):
     from benchmarks.cases import OPS, SUITES
 
     needs_gigabytes(20)
     for case in [*SUITES["targets"], *SUITES["sweep"], *SUITES["fusions"]][share::2]:
-        op = OPS[case.op]
+        op, tensors = OPS[case.op], case.tensors()
+        doubles = [tensor.double() for tensor in tensors]
         if "fp8" in case.op:
+            y = OPS[case.op.partition("_")[0]].torch(*doubles)
+            assert_nearest_fp8(*op.ours(*tensors), y, str(case))
             continue
-        tensors = [tensor.requires_grad_() for tensor in case.tensors()]
-        doubles = [tensor.detach().double().requires_grad_() for tensor in tensors]
-        y, expected = op.ours(*tensors), op.torch(*doubles)
-        if case.op == "add_rms":
-            y, expected = y[0], expected[0]
-        dy = torch.randn_like(y)
-        ours = (y, *torch.autograd.grad(y, tensors, dy))
-        theirs = (expected, *torch.autograd.grad(expected, doubles, dy.double()))
-        for a, b in zip(ours, theirs, strict=True):
-            assert (a.detach() - b).norm() <= BOUND[np.dtype(case.dtype)] * b.norm(), case
-        del y, expected, theirs, doubles, b
+        ours = op.ours(*(tensor.requires_grad_() for tensor in tensors))
+        if case.op == "add_rms":  # y is measured from the stored total
+            assert_close(ours[1], doubles[0] + doubles[1], what=f"{case}, total")
+            doubles[:2] = ours[1].detach().double(), torch.zeros_like(doubles[1])
+        theirs = op.torch(*(double.requires_grad_() for double in doubles))
+        ours, theirs = (each if isinstance(each, tuple) else (each,) for each in (ours, theirs))
+        cotangents = [torch.randn_like(result) for result in ours]
+        ours += torch.autograd.grad(ours, tensors, cotangents)
+        theirs += torch.autograd.grad(theirs, doubles, [each.double() for each in cotangents])
+        for place, pair in enumerate(zip(ours, theirs, strict=True)):
+            assert_close(*pair, what=f"{case}, result {place}")
+        del ours, theirs, doubles, pair
         torch.cuda.empty_cache()
 
 

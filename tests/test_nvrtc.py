@@ -1,15 +1,19 @@
 """NVRTC compiles every kernel and tier for every supported architecture. That needs no GPU."""
 
 import functools
+import io
+import random
 import re
+from unittest import mock
 
 import plans
 import pytest
 
 from normcupy._cuda import source
+from normcupy._cuda.device import STATIC_SHARED_BYTES
 from normcupy._ops import GROUP_NORM, ROW_NORM
 
-nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cuda12 or cuda13 extra")
+compiler = pytest.importorskip("cupy.cuda.compiler", reason="needs the cuda12 or cuda13 extra")
 pytestmark = pytest.mark.no_gpu
 
 SILU = {"activation": "silu"}
@@ -53,18 +57,16 @@ TUNED = [
 
 @functools.cache
 def compiled(kernel, capability):
-    """The PTX, and what ptxas said."""
-    _, program = nvrtc.nvrtcCreateProgram(source.join(kernel).encode(), b"kernel.cu", 0, [], [])
-    options = [*source.COMPILE_OPTIONS, "-ftz=true", f"-arch=sm_{capability}", "--ptxas-options=-v"]
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
-    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
-    nvrtc.nvrtcGetProgramLog(program, log)
-    assert not status, log.decode()
-    ptx = b" " * nvrtc.nvrtcGetPTXSize(program)[1]
-    nvrtc.nvrtcGetPTX(program, ptx)
-    nvrtc.nvrtcDestroyProgram(program)
-    assert b"warning" not in log, log.decode()
-    return ptx.decode(), log.decode()
+    """The PTX, and what ptxas said. CuPy's compiler adds options of its own to ours."""
+    options, log = (*source.COMPILE_OPTIONS, "-ftz=true", "--ptxas-options=-v"), io.StringIO()
+    # This one step of CuPy's asks the driver for a card.
+    target = f"-arch=sm_{capability}", "ptx"
+    with mock.patch.object(compiler, "_get_arch_for_options_for_nvrtc", return_value=target):
+        ptx, _ = compiler.compile_using_nvrtc(
+            source.join(kernel), options, str(capability), log_stream=log, cache_in_memory=True
+        )
+    assert "warning" not in log.getvalue(), log.getvalue()
+    return ptx.decode(), log.getvalue()
 
 
 def figure(pattern, text):
@@ -77,18 +79,52 @@ def test_compiles_and_matches_its_plan(case, capability):
     plan, shape, options = COVERING[case]
     card = plans.CARDS[capability]
     for launch in plans.launches(plan(card, shape, **options)):
-        ptx, log = compiled(launch.kernel, capability)
+        ptx, _ = compiled(launch.kernel, capability)
         constant = functools.partial(figure, text=launch.kernel.constants)
         passed = 8 * constant(r"BUFFERS = (\d+)") + len(launch.arguments)
         assert re.findall(r"\.param .*_param_\d+\[(\d+)\]", ptx) == [str(passed)]
         assert ("griddepcontrol.wait" in ptx) == (capability >= 90)
         assert not re.search(r"\b(atom|red)\.", ptx)
+        assert_compiled_fits(card, launch)
 
-        # A cooperative launch fails unless all the blocks that its plan counts on fit.
-        resident = constant(r"MIN_BLOCKS = (\d+)") if launch.cooperative else 1
-        reserved = 1024 if capability >= 80 else 0
-        shared = -(-(figure(r"(\d+) bytes smem", log) + launch.shared_bytes) // 256) * 256
-        assert resident * (shared + reserved) <= card.shared_bytes + reserved
+
+def assert_compiled_fits(card, launch):
+    static = figure(r"(\d+) bytes smem", compiled(launch.kernel, card.capability)[1])
+    assert static <= (launch.static_bytes or STATIC_SHARED_BYTES), "the planner's bound is too low"
+    plans.assert_shared_memory_fits(card, launch, static)
+
+
+@pytest.mark.parametrize("capability", [75, 89, 90])
+def test_the_group_norms_that_declare_most_shared_memory_compile_and_fit(capability):
+    card, draw = plans.CARDS[capability], random.Random(capability)
+    drawn = [each for _ in range(300) for each in plans.launches(plans.random_image(card, draw))]
+    largest = {}
+    for launch in sorted(drawn, key=lambda launch: launch.static_bytes):
+        double = "Real = float64" in launch.kernel.constants
+        largest[launch.kernel.name, double, launch.cooperative] = launch
+    assert max(launch.static_bytes for launch in largest.values()) > 24 << 10
+    for launch in largest.values():
+        assert_compiled_fits(card, launch)
+
+
+@pytest.mark.parametrize(
+    ("capability", "shape", "parameters"),
+    [
+        (90, (1, 96, 512, 512), "float16"),
+        (75, (1, 96, 128, 128), "float16"),
+        (90, (2, 96, 16, 16), "float64"),
+    ],
+)
+def test_an_odd_number_of_channels_to_a_group(capability, shape, parameters):
+    card = plans.CARDS[capability]
+    specs = {
+        "x": plans.spec(shape, "float16", (0, 2, 3, 1)),
+        "weight": plans.spec((96,), parameters),
+    }
+    for launch in plans.launches(
+        plans.both_passes(GROUP_NORM, specs, GROUP_NORM.options_type(32), card)
+    ):
+        assert_compiled_fits(card, launch)
 
 
 def test_the_most_shared_memory_that_rows_take_fits():

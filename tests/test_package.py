@@ -12,6 +12,7 @@ import pytest
 import normcupy as nc
 from normcupy import __main__ as self_check
 from normcupy._cuda import compile, driver
+from normcupy._cuda.device import H100
 from normcupy._cuda.plan import Kernel
 
 pytestmark = pytest.mark.no_gpu
@@ -104,4 +105,25 @@ def test_a_missing_nvrtc_says_what_to_install(monkeypatch):
     cupy = SimpleNamespace(cuda=SimpleNamespace(nvrtc=SimpleNamespace(getVersion=missing)))
     monkeypatch.setattr(driver, "import_cupy", lambda: cupy)
     with pytest.raises(ImportError, match=r"NVRTC.*pip install"):
-        compile._compile(Kernel("copy", ""))
+        compile._compile(Kernel("copy", ""), 0)
+
+
+def test_a_cupy_that_fails_to_import_shows_the_cause(monkeypatch, tmp_path):
+    (tmp_path / "cupy.py").write_text("raise ImportError('libcudart.so.12: cannot open')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "cupy", raising=False)
+    with pytest.raises(ImportError, match=r"(?s)CuPy is installed.*libcudart.so.12.*pip install"):
+        driver.import_cupy.__wrapped__()
+
+
+@pytest.mark.parametrize(("capability", "message"), [(103, "NVRTC 12.8.*10.3"), (90, "its own")])
+def test_a_card_that_nvrtc_does_not_know_says_what_to_install(monkeypatch, capability, message):
+    def fail(**_):
+        raise RuntimeError("the compiler, in its own words")
+
+    nvrtc = SimpleNamespace(getVersion=lambda: (12, 8), getSupportedArchs=lambda: (75, 90, 120))
+    cupy = SimpleNamespace(cuda=SimpleNamespace(nvrtc=nvrtc), RawModule=fail)
+    monkeypatch.setattr(driver, "import_cupy", lambda: cupy)
+    monkeypatch.setattr(driver, "device_facts", lambda _: H100._replace(capability=capability))
+    with pytest.raises(RuntimeError, match=message):
+        compile._compile(Kernel("copy", ""), 0)

@@ -10,9 +10,9 @@ from patching import (
     TANH,
     TOKENS,
     Launches,
+    assert_near,
     assert_patch_changes_nothing,
     norm_class,
-    relative_error,
     scrambled,
     small_model,
     transformers,
@@ -66,7 +66,7 @@ def test_each_familys_rounding_and_result_dtype(device, family, weight_dtype):
     assert module(x).dtype == before.dtype
     if before.dtype == torch.bfloat16:
         assert (module(x) == before).float().mean() > 0.99
-    assert relative_error(module(x), before) < 4e-3
+    assert_near(module(x), before, 4e-3)
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def assert_compiles_whole(model, run):
     compiled = torch.compile(
         model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
     )
-    assert relative_error(run(compiled), run(model)) < 1e-3
+    assert_near(run(compiled), run(model), 1e-3)
     assert "call_in_graph" in graphs[0].code
 
 

@@ -262,3 +262,17 @@ def test_export_with_a_symbolic_batch(strict):
     torch.testing.assert_close(
         torch.export.load(io.BytesIO(saved.getvalue())).module()(x), expected
     )
+
+
+@pytest.mark.no_gpu
+def test_export_to_onnx():
+    runtime = pytest.importorskip("onnxruntime")
+    layer = small_model("llama").model.layers[0]
+    model, x = nn.Sequential(layer.input_layernorm, layer.mlp).eval(), torch.randn(5, 3, 32)
+    expected = model(x)
+    assert len(nct.patch(model).replaced) == 2
+    proto = torch.onnx.export(model, (x,), verbose=False).model_proto
+    assert {node.domain for node in proto.graph.node} == {""}
+    session = runtime.InferenceSession(proto.SerializeToString())
+    (found,) = session.run(None, {proto.graph.input[0].name: x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(found), expected)

@@ -6,18 +6,20 @@ import numpy as np
 import plans
 import pytest
 from backends import backend_named
-from checks import normal
+from checks import check, normal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import normcupy as nc
+from normcupy._cuda.device import Device
 from normcupy._dtypes import FLOATS
 from normcupy._frameworks import gpu
 from normcupy._ops import ROW_NORM
 
 pytestmark = pytest.mark.no_gpu
 
-CARDS, DTYPES = st.sampled_from(list(plans.CARDS.values())), st.sampled_from(FLOATS)
+WHOLE_CARDS, DTYPES = st.sampled_from(list(plans.CARDS.values())), st.sampled_from(FLOATS)
+CARDS = WHOLE_CARDS | st.builds(Device.partition, WHOLE_CARDS, st.integers(1, 40))
 SIZES = st.builds(lambda a, b: a << b, st.integers(1, 130), st.integers(0, 14))
 
 
@@ -28,7 +30,7 @@ def assert_fits(card, planned):
         assert launch.threads % 32 == 0
         assert launch.blocks % launch.cluster == 0
         assert launch.cluster <= card.largest_cluster
-        assert launch.shared_bytes <= card.shared_bytes
+        plans.assert_shared_memory_fits(card, launch, launch.static_bytes)
         assert len(launch.arguments) < 3900
         resident = int((re.findall(r"MIN_BLOCKS = (\d+)", launch.kernel.constants) or [1])[0])
         assert resident * launch.threads <= 1024
@@ -52,6 +54,23 @@ def test_group_plans_fit_every_card(card, dtype, samples, groups, group_channels
     samples = min(samples, max(2**33 // (groups * group_channels * positions), 1))
     shape = (samples, groups * group_channels, positions)
     assert_fits(card, plans.group_norm(card, shape, dtype, last, True, groups))
+
+
+@settings(max_examples=600)
+@given(CARDS, st.randoms(use_true_random=True))
+def test_group_plans_of_mixed_dtypes_and_layouts_fit_every_card(card, draw):
+    assert_fits(card, plans.random_image(card, draw))
+
+
+def test_a_repeat_call_notices_a_stream_with_part_of_the_card(monkeypatch):
+    backend = backend_named("hopper")
+    emulator, x = backend.emulator, normal((1, 2, 20_000))
+    for share in (0, 2, 0):
+        monkeypatch.setattr(emulator, "share", share)
+        emulator.launches.clear()
+        check(backend, "group_norm", {"x": x}, wrt=(), num_groups=2)
+        assert any(launch.cluster > 1 for launch in emulator.launches) == (not share)
+        assert_fits(emulator.facts.partition(share) if share else emulator.facts, [emulator])
 
 
 FAMILIES = {

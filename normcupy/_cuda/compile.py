@@ -14,10 +14,10 @@ _locks: dict[tuple[int, Kernel], threading.Lock] = {}
 _loaded: dict[tuple[int, Kernel], Any] = {}
 
 
-def _compile(kernel: Kernel) -> Any:
+def _compile(kernel: Kernel, ordinal: int) -> Any:
     cupy = driver.import_cupy()
     try:
-        cupy.cuda.nvrtc.getVersion()
+        major, minor = cupy.cuda.nvrtc.getVersion()
     except Exception as error:  # CuPy's type for a missing library differs between releases
         raise ImportError(f"NVRTC could not be loaded: {driver.INSTALL_ADVICE}") from error
     try:
@@ -27,6 +27,15 @@ def _compile(kernel: Kernel) -> Any:
         raise OSError(
             f"a compiled kernel could not be saved ({error}); set CUPY_CACHE_DIR to a folder that "
             "can be written, or CUPY_CACHE_IN_MEMORY=1"
+        ) from error
+    except Exception as error:
+        card = driver.device_facts(ordinal)
+        if card.capability in cupy.cuda.nvrtc.getSupportedArchs():
+            raise
+        raise RuntimeError(
+            f"NVRTC {major}.{minor} cannot compile for {card.name}, of compute capability "
+            f"{card.capability / 10}. Upgrade CuPy and NVRTC (nvidia-cuda-nvrtc for CUDA 13, "
+            "nvidia-cuda-nvrtc-cu12 for CUDA 12) to releases that know it"
         ) from error
 
 
@@ -48,7 +57,7 @@ def _load(kernel: Kernel, ordinal: int) -> int:
     if key not in _loaded:
         with _locks.setdefault(key, threading.Lock()), driver.on_device(ordinal):
             if key not in _loaded:
-                function = _compile(kernel)
+                function = _compile(kernel, ordinal)
                 _lift_limits(function.ptr, ordinal)
                 _loaded[key] = function
     return int(_loaded[key].ptr)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 PORTABLE_CLUSTER = 8  # blocks; every card with clusters takes this many
 RESIDENT_THREADS = 1024  # every multiprocessor holds this many, at 64 registers each
+STATIC_SHARED_BYTES = 48 << 10  # the most that a kernel may declare, on every card
 
 
 class Device(NamedTuple):
@@ -13,6 +14,10 @@ class Device(NamedTuple):
     shared_bytes: int  # the most that one block may ask for
     l2_bytes: int
     largest_cluster: int  # 1 where there are no clusters
+
+    def partition(self, multiprocessors: int) -> "Device":
+        """A green context's share. Its multiprocessors need not be close enough for a cluster."""
+        return self._replace(multiprocessors=multiprocessors, largest_cluster=1)
 
 
 # What `explain` plans for when the arrays are not on a GPU.

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from normcupy._cuda.device import PORTABLE_CLUSTER, Device
@@ -13,14 +13,20 @@ INSTALL_ADVICE = (
     "built for CUDA 13. Install only one of the two"
 )
 _OLDEST_CAPABILITY = 75
+_GREEN_CONTEXTS = 12040  # the first version of the driver that has them
 
 
 @functools.cache
 def import_cupy() -> Any:
     try:
         import cupy
-    except ImportError as error:
-        raise ImportError(f"GPU arrays need CuPy 14 or later: {INSTALL_ADVICE}") from error
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
+            raise ImportError(f"GPU arrays need CuPy 14 or later: {INSTALL_ADVICE}") from error
+        raise ImportError(
+            f"CuPy is installed, but importing it raised {type(error).__name__}: {error}\n"
+            f"If a library is missing, {INSTALL_ADVICE}"
+        ) from error
     if int(cupy.__version__.split(".")[0]) < 14:
         raise ImportError(f"CuPy is {cupy.__version__}; 14 or later is needed: {INSTALL_ADVICE}")
     return cupy
@@ -32,7 +38,7 @@ def api() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError as error:
-        raise ImportError(f"GPU arrays need cuda-bindings: {INSTALL_ADVICE}") from error
+        raise ImportError(f"GPU arrays need cuda-bindings ({error}): {INSTALL_ADVICE}") from error
     checked(driver.cuInit(0))
     return driver
 
@@ -50,10 +56,10 @@ def raise_status(status: int) -> None:
 
 
 @functools.cache
-def raw_function(name: str) -> Any:
+def raw_function(name: str, version: int = 12000) -> Any:
     """A driver function through ctypes, which costs less than cuda-bindings for a launch."""
     legacy_stream = 1
-    address = checked(api().cuGetProcAddress(name.encode(), 12000, legacy_stream))
+    address = checked(api().cuGetProcAddress(name.encode(), version, legacy_stream))
     return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
 
 
@@ -68,7 +74,11 @@ def _primary_context(ordinal: int) -> Any:
 
 
 def is_current(ordinal: int) -> bool:
-    return int(checked(api().cuCtxGetCurrent())) == int(_primary_context(ordinal))
+    """Whether the device's primary context is, or a green one, which shares its functions."""
+    driver = api()
+    if int(checked(driver.cuCtxGetCurrent())) == int(_primary_context(ordinal)):
+        return True
+    return bool(_green_context_finder()(0)) and int(checked(driver.cuCtxGetDevice())) == ordinal
 
 
 @contextlib.contextmanager
@@ -81,13 +91,28 @@ def on_device(ordinal: int) -> Iterator[None]:
         checked(api().cuCtxPopCurrent())
 
 
-def capture_id(stream: int) -> int | None:
-    """The number of the graph capture that a stream is in, if it is in one."""
-    if stream == 0:
-        return None
-    status, capturing, identifier, *_ = api().cuStreamGetCaptureInfo(stream)
-    checked((status,))
-    return int(identifier) if int(capturing) else None
+@functools.cache
+def _green_context_finder() -> Callable[[int], int | None]:
+    """Its function gives a stream's green context. The default stream's is the current one."""
+    if checked(api().cuDriverGetVersion()) < _GREEN_CONTEXTS:
+        return lambda stream: None
+    query, pointer = raw_function("cuStreamGetGreenCtx", _GREEN_CONTEXTS), ctypes.c_void_p
+
+    def find(stream: int) -> int | None:
+        # It fails, and leaves this null, in a thread that has no context yet.
+        context = pointer()
+        query(pointer.from_param(stream), ctypes.byref(context))
+        return context.value
+
+    return find
+
+
+def partition_size(stream: int) -> int:
+    """How many multiprocessors a stream is confined to; 0 if it has the whole card."""
+    if not (context := _green_context_finder()(stream)):
+        return 0
+    kind = api().CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+    return int(checked(api().cuGreenCtxGetDevResource(context, kind)).sm.smCount)
 
 
 @functools.cache
@@ -110,6 +135,7 @@ def device_facts(ordinal: int) -> Device:
     if capability >= 90 and attribute("CLUSTER_LAUNCH"):
         # Data-centre cards take 16, unless they are partitioned.
         largest_cluster = 16 if capability < 110 and multiprocessors >= 100 else PORTABLE_CLUSTER
+        largest_cluster = min(largest_cluster, 1 << (multiprocessors.bit_length() - 1))
     return Device(
         name,
         capability,

@@ -1,5 +1,6 @@
 """Runs a plan on a stream. All that can be worked out beforehand is."""
 
+import contextlib
 import ctypes
 import os
 import struct
@@ -56,7 +57,7 @@ def _parameter(template: bytes) -> tuple[Any, Any]:
 
 def _fill(fill: Fill, ordinal: int, address: int, stream: int) -> None:
     api = driver.api()
-    with driver.on_device(ordinal):
+    with contextlib.nullcontext() if driver.is_current(ordinal) else driver.on_device(ordinal):
         if any(fill.element):
             (word,) = struct.unpack("I", fill.element)
             driver.checked(api.cuMemsetD32Async(address, word, fill.size, stream))

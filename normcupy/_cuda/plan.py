@@ -17,6 +17,7 @@ class Launch(NamedTuple):
     shared_bytes: int  # dynamic
     arguments: bytes  # what follows the buffers' addresses in the kernel's parameter
     summary: str  # for people
+    static_bytes: int = 0  # a bound on what the kernel declares, where its planner counts on one
 
 
 class Fill(NamedTuple):
@@ -36,6 +37,11 @@ class Plan(NamedTuple):
     copied: tuple[str, ...] = ()  # operands whose layout forces a copy
     # Not launched, but compiled now, so that a new batch size compiles nothing.
     spare_kernels: tuple[Kernel, ...] = ()
+
+    @property
+    def needs_whole_card(self) -> bool:
+        """Whether it counts on blocks running together, as a part of the card may not let them."""
+        return any(launch.cluster > 1 or launch.cooperative for launch in self.launches)
 
     @property
     def kernels(self) -> list[Kernel]:

@@ -7,13 +7,8 @@ from importlib import resources
 
 from normcupy._cuda.plan import Kernel
 
-COMPILE_OPTIONS = (
-    "--std=c++17",
-    "--fmad=false",
-    "--minimal",
-    "--device-as-default-execution-space",
-    "--diag-suppress=177",
-)
+# CuPy adds --device-as-default-execution-space, which we need and NVRTC 12.8 refuses twice.
+COMPILE_OPTIONS = ("--std=c++17", "--fmad=false", "--minimal", "--diag-suppress=177")
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 
 

@@ -19,11 +19,15 @@ cupy = driver.import_cupy()
 _current_stream = cupy.cuda.get_current_stream
 
 
-class CupyAdapter(GpuRunner, Adapter):
-    def __init__(self) -> None:
-        super().__init__()
-        self._captured_scratch: dict[tuple[int, int, int], Any] = {}
+def _on_device(ordinal: int, allocate: Callable[[], Any]) -> Callable[[], Any]:
+    def allocate_on_device() -> Any:
+        with cupy.cuda.Device(ordinal):
+            return allocate()
 
+    return allocate if driver.device_count() == 1 else allocate_on_device
+
+
+class CupyAdapter(GpuRunner, Adapter):
     address = staticmethod(attrgetter("data.ptr"))
 
     def prepare(
@@ -53,31 +57,18 @@ class CupyAdapter(GpuRunner, Adapter):
 
     def allocator(self, result: Result, ordinal: int) -> Callable[[], Any]:
         dtype = NUMPY_DTYPES["uint8" if result.dtype.startswith("float8") else result.dtype]
-        allocate = strided_allocator(cupy.ndarray, result, dtype)
-        if driver.device_count() == 1:
-            return allocate
-
-        def allocate_on_device() -> Any:
-            with cupy.cuda.Device(ordinal):
-                return allocate()
-
-        return allocate_on_device
+        return _on_device(ordinal, strided_allocator(cupy.ndarray, result, dtype))
 
     def scratch_allocator(self, size: int, ordinal: int) -> Callable[[], Any]:
-        allocate = super().scratch_allocator(size, ordinal)
-
-        def allocate_for_stream() -> Any:
+        def allocate() -> Any:
             stream = self.stream(ordinal)
-            capture = driver.capture_id(stream)
-            if capture is None:
-                return allocate()
-            # CuPy's pool would hand the memory out again while the graph still writes to it.
-            key = (capture, stream, size)
-            if key not in self._captured_scratch:
-                self._captured_scratch[key] = allocate()
-            return self._captured_scratch[key]
+            if stream and cupy.cuda.runtime.streamIsCapturing(stream):
+                # A pool would hand the memory out again while the graph still writes to it.
+                # This way the graph itself allocates and frees it.
+                return cupy.ndarray((size,), np.uint8, cupy.cuda.malloc_async(size))
+            return cupy.ndarray((size,), np.uint8)
 
-        return allocate_for_stream
+        return _on_device(ordinal, allocate)
 
     call = call_directly = GpuRunner.run  # type: ignore[assignment]
 

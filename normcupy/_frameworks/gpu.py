@@ -103,6 +103,7 @@ class GpuRunner(ABC):
     def device(self, ordinal: int) -> Device:
         return driver.device_facts(ordinal)
 
+    partition_size = staticmethod(driver.partition_size)
     write_launches = staticmethod(launch.write)
 
     def run(
@@ -167,13 +168,19 @@ class GpuRunner(ABC):
         """Writes what allocates the `fresh` results and fills all."""
         ordinal = int(device.partition(":")[2])
         plan = op.plan(specs, options, self.device(ordinal))
+        code.add(f"stream = {code.bind('stream_of', self.stream)}({ordinal})")
+        if plan.needs_whole_card:
+            # Asked in every call: a stream's handle may come to belong to another context.
+            share = self.partition_size(self.stream(ordinal))
+            code.require(f"{code.bind('partition_size', self.partition_size)}(stream) == {share}")
+            if share:
+                plan = op.plan(specs, options, self.device(ordinal).partition(share))
         allocators = {name: self.allocator(result, ordinal) for name, result in fresh.items()}
         if plan.scratch_bytes:
             allocators["scratch"] = self.scratch_allocator(plan.scratch_bytes, ordinal)
         code.bind("address", self.address)
         for name, allocate in allocators.items():
             code.add(f"{name}_at = address({name} := {code.bind(f'allocate_{name}', allocate)}())")
-        code.add(f"stream = {code.bind('stream_of', self.stream)}({ordinal})")
         buffers = [*(f"{name}_at" for name in specs), "scratch_at" if plan.scratch_bytes else "0"]
         self.write_launches(code, plan, buffers, ordinal, options.dependent_launch)
 

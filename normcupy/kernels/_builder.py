@@ -118,6 +118,7 @@ class Builder:
         cluster: int = 1,
         cooperative: bool = False,
         shared_bytes: int = 0,
+        static_bytes: int = 0,
     ) -> None:
         """Mirrors `Layout` in operand.cuh; `scalars` are the rest of the kernel's `Arguments`.
 
@@ -162,9 +163,8 @@ class Builder:
             self._spare_kernels.append(kernel)
             return
         arguments = struct.pack(f"={layout}", *values)
-        self._launches.append(
-            Launch(kernel, blocks, threads, cluster, cooperative, shared_bytes, arguments, summary)
-        )
+        shape = (blocks, threads, cluster, cooperative, shared_bytes)
+        self._launches.append(Launch(kernel, *shape, arguments, summary, static_bytes))
 
     @contextlib.contextmanager
     def piece(self) -> Iterator[None]:

@@ -181,6 +181,7 @@ def plan(builder: Builder, views: dict[str, View], options: GroupNormOptions) ->
             cluster=cluster,
             cooperative=cooperative,
             shared_bytes=held * tiling.step_bytes(image),
+            static_bytes=tiling.static_bytes(image),
             summary=_summary(image, tiling),
         )
     plan_sums(builder, sums)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from normcupy._cuda.device import PORTABLE_CLUSTER, RESIDENT_THREADS, Device
+from normcupy._cuda.device import PORTABLE_CLUSTER, RESIDENT_THREADS, STATIC_SHARED_BYTES, Device
 from normcupy.kernels._view import ceil_div, ceil_power_of_two, floor_power_of_two
 
 _MOST_SLAB_GROUPS = 32  # one warp collects their totals
@@ -18,8 +18,9 @@ _LONGEST_INTERLEAVED = 2**31  # a tile's span is counted in 32 bits
 _CLUSTER_TILE_BYTES, _LARGEST_CLUSTER_TILE = 32 << 10, 64 << 10
 _CLUSTER_THREADS = 256
 _MOST_COLUMN_THREADS = 384  # a block may grow to this, sooner than share a group's channels out
-_TABLE_BYTES = 2048  # for one number of each thread, so that a block's table of sums fits
+_LARGEST_BLOCK = 512  # in float32 arithmetic
 _RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
+_SHARED_UNIT = 256  # a block is given a multiple of this many bytes
 
 
 class Image(NamedTuple):
@@ -37,6 +38,7 @@ class Image(NamedTuple):
     real_bytes: int
     channel_sums: int  # how many the pass forms for each channel: none forward
     most_position_parts: int  # each writes those sums to scratch
+    most_threads: int = _LARGEST_BLOCK  # in a channels-last block
 
     @property
     def group_channels(self) -> int:
@@ -116,7 +118,7 @@ def _channels_last(image: Image, threads: int, row_bytes: int) -> Tiling:
     group_channels = image.group_channels
     # The backward pass keeps seven numbers for each of a thread's channels.
     vec = min(image.vec, 4 if image.channel_sums else 8)
-    threads = min(threads, _TABLE_BYTES // image.real_bytes)
+    threads = min(threads, image.most_threads)
     # Only a slab of one group may be wider than a tile.
     while vec > 1 and math.lcm(vec, group_channels) > max(
         min(_MOST_TILE_CHANNELS, threads * vec), group_channels
@@ -216,7 +218,8 @@ def _grid_wide(image: Image, device: Device, style: _Style) -> Tiling:
     tiling = replace(tiling, grid_wide=True)
     most_threads = RESIDENT_THREADS * 4 // image.real_bytes
     for resident in range(max(min(style.resident, most_threads // tiling.threads), 1), 0, -1):
-        share = (device.shared_bytes + _RESERVED_SHARED_BYTES) // resident - _RESERVED_SHARED_BYTES
+        units = (device.shared_bytes + _RESERVED_SHARED_BYTES) // resident // _SHARED_UNIT
+        share = units * _SHARED_UNIT - _RESERVED_SHARED_BYTES
         depth = min((share - tiling.static_bytes(image)) // tiling.step_bytes(image), _DEEPEST_RING)
         if depth >= 2:
             break
@@ -239,9 +242,8 @@ def _grid_wide(image: Image, device: Device, style: _Style) -> Tiling:
     )
 
 
-def tile_image(image: Image, device: Device) -> Tiling:
-    """In clusters where one holds a slab, else over the whole grid. The constants that a kernel is
-    compiled for do not depend on the number of samples."""
+def _tile(image: Image, device: Device) -> Tiling:
+    """In clusters where one holds a slab, else over the whole grid."""
     if clustered := _clustered(image, device):
         return clustered
     backward = image.channel_sums > 0
@@ -253,3 +255,14 @@ def tile_image(image: Image, device: Device) -> Tiling:
         if alone.steps > style.overflow * alone.depth:
             style = _STREAMING
     return _grid_wide(image, device, style)
+
+
+def tile_image(image: Image, device: Device) -> Tiling:
+    """The constants that a kernel is compiled for do not depend on the number of samples."""
+    # A block's table of sums grows with its threads, and must leave room for the ring.
+    room = min(STATIC_SHARED_BYTES, device.shared_bytes // 2)
+    for threads in range(_LARGEST_BLOCK * 4 // image.real_bytes, 0, -64):
+        tiling = _tile(image._replace(most_threads=threads), device)
+        if tiling.static_bytes(image) <= room:
+            break
+    return tiling

@@ -96,6 +96,7 @@ class Emulator(GpuRunner, Adapter):
         self.facts, self.edits = device, edits
         self.Array = type("EmulatedArray", (np.ndarray,), {})
         self.launches = []
+        self.share = 0  # multiprocessors that the stream is confined to
         dispatch.register(self.Array, self)
 
     def call(self, op, arrays, options, wanted, outs):
@@ -129,6 +130,9 @@ class Emulator(GpuRunner, Adapter):
 
     def device(self, ordinal):
         return self.facts
+
+    def partition_size(self, stream):
+        return self.share
 
     def _empty(self, shape, dtype):
         array = poisoned(shape, dtype).view(self.Array)

@@ -48,7 +48,8 @@ def _is_gated_mlp(module: nn.Module) -> bool:
     """Only projections, dropout and an activation, with widths that a gate would explain."""
     projections: list[Any] = [child for child in module.children() if _is_projection(child)]
     rest = [c for c in module.children() if not (_is_projection(c) or isinstance(c, nn.Dropout))]
-    if module._parameters or len(rest) > 1 or _is_projection(module):
+    name = type(module).__name__.lower()
+    if module._parameters or len(rest) > 1 or _is_projection(module) or "attention" in name:
         return False
     arguments = list(inspect.signature(type(module).forward).parameters.values())[2:]
     if any(a.default is a.empty and a.kind is a.POSITIONAL_OR_KEYWORD for a in arguments):
@@ -56,7 +57,7 @@ def _is_gated_mlp(module: nn.Module) -> bool:
     if any(next(child.parameters(), None) is not None for child in rest):
         return False
     if len(projections) == 1:
-        return "glu" in type(module).__name__.lower()
+        return "glu" in name
     return len(projections) in (2, 3) and any(
         sum(other.out_features for other in projections if other is not last)
         == 2 * getattr(last, "in_features", 0)

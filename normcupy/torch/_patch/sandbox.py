@@ -28,7 +28,7 @@ _LONGEST_SEQUENCE = 16
 # These only compute, and ask a stand-in for all that they need of it.
 _PURE = (
     abs, all, any, bool, dict, divmod, enumerate, float, int, len, list, max, min, pow, range,
-    reversed, round, slice, sorted, sum, tuple, zip,
+    reversed, round, slice, sorted, str, sum, tuple, zip, AssertionError, ValueError,
     *(each for each in vars(math).values() if isinstance(each, types.BuiltinFunctionType)),
 )  # fmt: skip
 # These read torch's state, so a program asks them again in each call.
@@ -161,8 +161,10 @@ class Sandbox:
         value = owner.value
         if inspect.ismodule(value) and (value is math or _is_torchs(value)):
             return self._library_member(getattr(value, name))
-        if not owner.name or name.startswith("__"):
+        if name.startswith("__") or not (owner.name or inspect.isclass(value)):
             raise Unsupported(f"reads the attribute {name}")
+        if not owner.name:
+            owner = self.guards.fixed(value)
         if any(owner.route[: len(route)] == route for route in self.called):  # it may have changed
             raise Unsupported(f"reads the {name} of a child that it has called")
         self.guards.same_type(owner)

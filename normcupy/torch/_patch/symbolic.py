@@ -18,7 +18,7 @@ _ATTRIBUTES = (
     "dtype", "device", "type", "T", "mT", "is_cuda", "is_nested", "requires_grad", "eps", "min",
     "max",
 )  # fmt: skip
-_HIGHEST_RANK = 5
+_HIGHEST_RANK = 6
 
 
 class Unsupported(Exception):
@@ -128,6 +128,7 @@ class Value:
             for rank in range(_HIGHEST_RANK + 1):
                 if length == rank:
                     return rank
+            raise ValueError(f"a tensor has more than {_HIGHEST_RANK} axes")
         elif node.target in ("split", torch.split) and isinstance(node.args[-1], tuple | list):
             return len(node.args[-1])
         raise Unsupported("unpacks a value whose length is not known")

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from normcupy.torch._patch import children
-from normcupy.torch._patch.candidates import Kind
+from normcupy.torch._patch.candidates import Kind, is_norm
 from normcupy.torch._patch.guards import Guards, Source
 from normcupy.torch._patch.program import Path, Program, write_program
 from normcupy.torch._patch.sandbox import ORIGINAL, Sandbox
@@ -30,7 +30,7 @@ class _Tracer:
     def __init__(self, guards: Guards, arguments: int, opaque: Collection[Route]) -> None:
         """The children in `opaque` are to be called, not traced."""
         self.guards, self._arguments, self._opaque = guards, arguments, opaque
-        self._inlined: set[Route] = set()  # but for transparent ones
+        self._inlined: dict[Route, bool] = {}  # whether each is a norm; transparent ones aside
         self.hooked = False
 
     def paths(self, original: type, method: str, keywords: Sequence[str]) -> list[Path]:
@@ -60,8 +60,9 @@ class _Tracer:
         except _NotInlinable:
             raise
         except Exception as error:
-            # The module's own code can take over only if nothing has happened yet.
-            if any(map(has_effects, recorder.graph.nodes)):
+            # The module's own code can take over if nothing has happened yet, or just to raise.
+            raises = isinstance(error, ValueError | AssertionError)
+            if not raises and any(map(has_effects, recorder.graph.nodes)):
                 raise
             return Path(recorder.graph, [], _reason(error))
         return Path(recorder.graph, find_regions(recorder.graph), None)
@@ -92,7 +93,7 @@ class _Tracer:
     def _inline(self, source: Source, args: Any, kwargs: Any) -> Any:
         recorder, kind = self._sandbox.recorder, type(source.value)
         if kind not in children.TRANSPARENT:
-            self._inlined.add(source.route)
+            self._inlined[source.route] = is_norm(source.value)
         recorder.owner, outer = source.route, recorder.owner
         try:
             original = vars(kind).get(ORIGINAL, kind)
@@ -103,10 +104,14 @@ class _Tracer:
             recorder.owner = outer
 
     def needless(self, paths: Sequence[Path]) -> set[Route]:
-        """The inlined children that share no region with other code. Calling them is as good."""
+        """The inlined children that are in no region, but for a norm's own, which it has alone."""
         matches = (match for path in paths for match in path.matches)
-        owners = [{node.meta["owner"] for node in match.replaced} for match in matches]
-        return self._inlined.difference(*(each for each in owners if len(each) > 1))
+        regions = [{node.meta["owner"] for node in match.replaced} for match in matches]
+        return {
+            route
+            for route, norm in self._inlined.items()
+            if not any(route in owners and len(owners) > norm for owners in regions)
+        }
 
 
 def _reason(error: Exception) -> str:
@@ -138,5 +143,5 @@ def trace(
     if any(path.matches for path in paths):
         return write_program(guards, paths)
     unmatched = "a module that fusing would skip has hooks" if tracer.hooked else kind.unmatched
-    failure = next((path.failure for path in paths if path.failure), None)
+    failure = all(path.failure for path in paths) and paths[0].failure
     return Program(guards.function(()), None, failure or unmatched)

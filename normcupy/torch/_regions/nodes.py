@@ -63,6 +63,7 @@ _SIGNATURES: dict[str, Callable[..., tuple[Any, ...]]] = {
     **dict.fromkeys(("half", "bfloat16", "float", "double"), _unary),
 }  # fmt: skip
 _SYNONYMS = {"truediv": "div", "multiply": "mul", "clip": "clamp", "view": "reshape", "type": "to"}
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _FUNCTIONS: dict[Any, str] = {
     function: name
     for name in (*_SIGNATURES, *_SYNONYMS)
@@ -89,8 +90,9 @@ def parse(node: Any, name: str) -> Any:
     """The node's arguments, in the order of the table above, if it calls this function."""
     if name_of(node) != name:
         return None
+    keywords = {_KEYWORDS.get(key, key): value for key, value in node.kwargs.items()}
     try:
-        return _SIGNATURES[name](*node.args, **node.kwargs)
+        return _SIGNATURES[name](*node.args, **keywords)
     except (TypeError, IndexError):
         return None
 
