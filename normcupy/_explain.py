@@ -112,7 +112,7 @@ class _OutlineAdapter(Adapter):
 def _outline(name: str, value: Any, explanation: Explanation) -> Any:
     if isinstance(value, FP8):
         return dataclasses.replace(value, scale=_outline("scale", value.scale, explanation))
-    if isinstance(value, type) or not hasattr(value, "__dlpack__"):
+    if isinstance(value, type) or not any(hasattr(value, p) for p, _ in dispatch.PROTOCOLS):
         return value
     return _Outline(*dispatch.adapter_for(name, value).layout(name, value), explanation)
 

@@ -281,3 +281,16 @@ def test_layers_keep_their_own_copy(real_backend, name):
     assert_close(layer(host["x"]), as_double(real_backend.get(y)))
     with pytest.raises(RuntimeError, match="needs a forward"):
         layer.backward(dy)
+
+
+def test_bwd_can_fill_a_buffer_that_is_not_differentiated():
+    def bwd(buffer, log, saved, dy):
+        buffer += dy
+        log.append("bwd")
+        return (2 * dy,)
+
+    double = nc.custom_vjp(lambda buffer, log, x: 2 * x, nondiff_argnums=(0, 1))
+    double.defvjp(lambda buffer, log, x: (2 * x, None), bwd)
+    buffer, log = np.zeros(3), []
+    assert nc.grad(lambda x: double(buffer, log, x).sum())(np.ones(3)).tolist() == [2] * 3
+    assert (buffer.tolist(), log) == ([1] * 3, ["bwd"])

@@ -1,5 +1,6 @@
 """What only a real card can show: streams, graphs, huge arrays, memory and the compiler's cache."""
 
+import contextlib
 import gc
 import os
 import subprocess
@@ -100,7 +101,8 @@ def test_a_cupy_graphs_scratch_goes_with_it(cupy):
 
 
 @pytest.fixture(params=[8, 32])
-def green_stream(request):
+def green(request):
+    """A context with so many multiprocessors, and a stream of it."""
     api, checked = driver.api(), driver.checked
     whole = checked(api.cuDeviceGetDevResource(0, api.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
     if whole.sm.smCount < 2 * request.param:
@@ -113,7 +115,7 @@ def green_stream(request):
     stream = checked(
         api.cuGreenCtxStreamCreate(context, api.CUstream_flags.CU_STREAM_NON_BLOCKING, 0)
     )
-    yield torch.cuda.ExternalStream(int(stream))
+    yield checked(api.cuCtxFromGreenCtx(context)), torch.cuda.ExternalStream(int(stream))
     checked(api.cuStreamSynchronize(stream))  # torch's allocator remembers it, so it must stay
 
 
@@ -125,7 +127,7 @@ def green_stream(request):
         ("group_norm", (1, 256, 256, 96), {"num_groups": 32, "channel_axis": -1}),
     ],
 )
-def test_a_stream_with_part_of_the_card(green_stream, name, shape, options):
+def test_a_stream_with_part_of_the_card(green, name, shape, options):
     x, dy = torch.randn(2, *shape, device="cuda", dtype=torch.float16)
     leaf = x.double().requires_grad_()
     expected = oracle.evaluate(name, {"x": leaf}, options)[0]
@@ -135,11 +137,20 @@ def test_a_stream_with_part_of_the_card(green_stream, name, shape, options):
         y = getattr(nc, name)(leaf := x.detach().requires_grad_(), **options)
         return y, *torch.autograd.grad(y, leaf, dy)
 
-    for stream in (torch.cuda.current_stream(), green_stream) * 2:
+    @contextlib.contextmanager
+    def default_stream_is_green():  # its handle is the same as before
+        driver.checked(driver.api().cuCtxPushCurrent(green[0]))
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+        driver.checked(driver.api().cuCtxSynchronize())
+        driver.checked(driver.api().cuCtxPopCurrent())
+
+    ways = contextlib.nullcontext, lambda: torch.cuda.stream(green[1]), default_stream_is_green
+    for way in ways * 2:
         torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
+        with way():
             found = step()
-        stream.synchronize()
+        green[1].synchronize()
         for pair in zip(found, expected, strict=True):
             assert_close(*pair)
 

@@ -67,7 +67,7 @@ def test_a_repeat_call_notices_a_stream_with_part_of_the_card(monkeypatch):
     emulator, x = backend.emulator, normal((1, 2, 20_000))
     for share in (0, 2, 0):
         monkeypatch.setattr(emulator, "share", share)
-        emulator.launches.clear()
+        emulator.launches.clear(), emulator.partition_sizes.clear()  # as for a new stream
         check(backend, "group_norm", {"x": x}, wrt=(), num_groups=2)
         assert any(launch.cluster > 1 for launch in emulator.launches) == (not share)
         assert_fits(emulator.facts.partition(share) if share else emulator.facts, [emulator])

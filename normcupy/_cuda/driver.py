@@ -12,6 +12,7 @@ INSTALL_ADVICE = (
     'in a checkout of normcupy, run `pip install ".[cuda12]"`, or ".[cuda13]" beside a framework '
     "built for CUDA 13. Install only one of the two"
 )
+STREAMS_REMEMBERED = 64
 _OLDEST_CAPABILITY = 75
 _GREEN_CONTEXTS = 12040  # the first version of the driver that has them
 
@@ -56,10 +57,10 @@ def raise_status(status: int) -> None:
 
 
 @functools.cache
-def raw_function(name: str, version: int = 12000) -> Any:
+def raw_function(name: str) -> Any:
     """A driver function through ctypes, which costs less than cuda-bindings for a launch."""
     legacy_stream = 1
-    address = checked(api().cuGetProcAddress(name.encode(), version, legacy_stream))
+    address = checked(api().cuGetProcAddress(name.encode(), 12000, legacy_stream))
     return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
 
 
@@ -78,7 +79,7 @@ def is_current(ordinal: int) -> bool:
     driver = api()
     if int(checked(driver.cuCtxGetCurrent())) == int(_primary_context(ordinal)):
         return True
-    return bool(_green_context_finder()(0)) and int(checked(driver.cuCtxGetDevice())) == ordinal
+    return bool(_green_context(0)) and int(checked(driver.cuCtxGetDevice())) == ordinal
 
 
 @contextlib.contextmanager
@@ -91,28 +92,41 @@ def on_device(ordinal: int) -> Iterator[None]:
         checked(api().cuCtxPopCurrent())
 
 
-@functools.cache
-def _green_context_finder() -> Callable[[int], int | None]:
-    """Its function gives a stream's green context. The default stream's is the current one."""
+def _green_context(stream: int) -> int:
+    """0 if it has none. The default stream's is the current one, and there may be none."""
     if checked(api().cuDriverGetVersion()) < _GREEN_CONTEXTS:
-        return lambda stream: None
-    query, pointer = raw_function("cuStreamGetGreenCtx", _GREEN_CONTEXTS), ctypes.c_void_p
-
-    def find(stream: int) -> int | None:
-        # It fails, and leaves this null, in a thread that has no context yet.
-        context = pointer()
-        query(pointer.from_param(stream), ctypes.byref(context))
-        return context.value
-
-    return find
+        return 0
+    status, context = api().cuStreamGetGreenCtx(stream)
+    return 0 if status else int(context)
 
 
-def partition_size(stream: int) -> int:
-    """How many multiprocessors a stream is confined to; 0 if it has the whole card."""
-    if not (context := _green_context_finder()(stream)):
+def _partition_size(stream: int) -> int:
+    if not (context := _green_context(stream)):
         return 0
     kind = api().CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
     return int(checked(api().cuGreenCtxGetDevResource(context, kind)).sm.smCount)
+
+
+class PartitionSizes(dict[int, int]):
+    """How many multiprocessors each stream is confined to; 0 if it has the whole card.
+
+    Asking takes a tenth of a call, so 0 is remembered. A handle may later come to mean a green
+    context's stream: a launch that does not fit then fails, and refreshes its entry.
+    """
+
+    def __init__(self, ask: Callable[[int], int]) -> None:
+        self._ask = ask
+
+    def refresh(self, stream: int) -> int:
+        if len(self) >= STREAMS_REMEMBERED:
+            self.clear()
+        self.pop(stream, None)
+        return self._ask(stream) or self.setdefault(stream, 0)
+
+    __missing__ = refresh
+
+
+PARTITION_SIZES = PartitionSizes(_partition_size)
 
 
 @functools.cache

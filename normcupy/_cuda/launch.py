@@ -17,7 +17,7 @@ _CONFIG = struct.Struct("7I4xQQI4x")
 _ATTRIBUTE = struct.Struct("I4x3I52x")
 _COOPERATIVE, _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 4, 6
 _NO_CONTEXT = (201, 400)  # CUDA_ERROR_INVALID_CONTEXT and _INVALID_HANDLE
-_STREAMS_REMEMBERED = 64
+_DOES_NOT_FIT = (720, 912)  # CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE and _INVALID_CLUSTER_SIZE
 
 
 def dependent_launch_allowed() -> bool:
@@ -40,7 +40,7 @@ class _Configs(dict[int, bytes]):
         self._shape = (launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes)
 
     def __missing__(self, stream: int) -> bytes:
-        if len(self) >= _STREAMS_REMEMBERED:
+        if len(self) >= driver.STREAMS_REMEMBERED:
             self.clear()
         attributes = ctypes.addressof(self._attributes)
         config = self[stream] = _CONFIG.pack(
@@ -73,11 +73,16 @@ def _launch_on_device(ordinal: int, *arguments: Any) -> int:
         return launch_kernel(*arguments)
 
 
-def _recover(ordinal: int, status: int, *arguments: Any) -> None:
-    """A new thread has no context; with one device that is cheapest to learn by failing."""
+def _recovers(ordinal: int, stream: int, status: int, *arguments: Any) -> bool:
+    """False if the call must be planned again. What is learned here is cheapest to learn by
+    failing: that a new thread has no context, or that a stream now has only part of the card."""
     if status in _NO_CONTEXT and not driver.is_current(ordinal):
         status = _launch_on_device(ordinal, *arguments)
+    sizes = driver.PARTITION_SIZES
+    if status in _DOES_NOT_FIT and sizes.get(stream) == 0 and sizes.refresh(stream):
+        return False
     driver.raise_status(status)
+    return True
 
 
 def write(
@@ -93,7 +98,7 @@ def write(
         code.bind("launch", driver.raw_function("cuLaunchKernelEx"))
     else:
         code.bind("launch", partial(_launch_on_device, ordinal))
-    code.bind("recover", partial(_recover, ordinal))
+    code.bind("recovers", partial(_recovers, ordinal))
     code.bind("pack_into", struct.Struct(f"{len(buffers)}Q").pack_into)
     for number, (each, function) in enumerate(zip(plan.launches, functions, strict=False)):
         configs = code.bind(f"configs_{number}", _Configs(each, dependent))
@@ -102,15 +107,17 @@ def write(
         template = bytes(8 * len(buffers)) + each.arguments
         with code.borrowing("memory, parameter", partial(_parameter, template)):
             code.add(f"pack_into(memory, 0, {', '.join(buffers)})")
-            code.add(f"if status := launch({arguments}): recover(status, {arguments})")
+            code.add(f"status = launch({arguments})")
+            code.require(f"not status or recovers(stream, status, {arguments})")
     for number, fill in enumerate(plan.fills):
         set_to_value = code.bind(f"fill_{number}", partial(_fill, fill, ordinal))
         code.add(f"{set_to_value}({buffers[fill.buffer]}, stream)")
 
 
-def load(plan: Plan, buffers: int, ordinal: int, dependent: bool) -> Callable[..., None]:
-    """A function of a stream and the buffers' addresses."""
+def load(plan: Plan, buffers: int, ordinal: int, dependent: bool) -> Callable[..., bool | None]:
+    """A function of a stream and the buffers' addresses, which says whether the plan fitted."""
     names = [f"buffer_{number}" for number in range(buffers)]
     code = StraightLine("stream", *names)
     write(code, plan, names, ordinal, dependent)
+    code.add("return True")
     return code.function()

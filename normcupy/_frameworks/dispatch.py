@@ -21,7 +21,7 @@ _FRAMEWORKS = (
     ("jax", ("Array", "core.Tracer"), "jax"),
 )
 _NUMPY_TYPES = (np.ndarray, np.generic)
-_PROTOCOLS = (("__jax_array__", "jax"), ("__dlpack__", "dlpack"))
+PROTOCOLS = (("__jax_array__", "jax"), ("__dlpack__", "dlpack"))
 _by_type: dict[type, Adapter] = {}
 
 
@@ -48,7 +48,7 @@ def _adapter_name(name: str, array: Any) -> tuple[str, bool]:
                 kind = getattr(kind, part, None)
             if kind is not None and isinstance(array, kind):
                 return adapter, issubclass(type(array), kind)
-    for method, adapter in _PROTOCOLS:
+    for method, adapter in PROTOCOLS:
         if hasattr(array, method):
             forwards = hasattr(type(array), "__getattr__") or array.__class__ is not type(array)
             return adapter, hasattr(type(array), method) and not forwards
@@ -60,7 +60,10 @@ def _adapter_name(name: str, array: Any) -> tuple[str, bool]:
 
 @functools.lru_cache(1024, typed=True)
 def _are_integers(*items: Any) -> bool:
-    return all(isinstance(item, numbers.Integral) and not isinstance(item, bool) for item in items)
+    for item in items:  # a generator would cost a tenth of a call
+        if type(item) is not int and (type(item) is bool or not isinstance(item, numbers.Integral)):
+            return False
+    return True
 
 
 def call(

@@ -83,10 +83,7 @@ def _blank_description() -> tuple[Any, memoryview]:
 
 def write_addresses(code: StraightLine, kind: type, names: Iterable[str]) -> None:
     """Sets `<name>_at` to the address of each named array of this type, through the C exchange
-    API. That costs a fraction of what `__dlpack__` does, and orders no streams.
-
-    `<name>_start` must say how far into its allocation the array starts. At 0 it has no offset.
-    """
+    API. That costs a fraction of what `__dlpack__` does, and orders no streams."""
     code.bind("describe", _describer(kind))
     code.bind("pointer", ctypes.c_void_p.from_param)
     data = f"words[{_Tensor.data.offset // 8}]"
@@ -94,7 +91,7 @@ def write_addresses(code: StraightLine, kind: type, names: Iterable[str]) -> Non
     with code.borrowing("description, words", _blank_description):
         for name in names:
             code.add(f"describe(pointer(id({name})), description)")
-            code.add(f"{name}_at = {data} + {byte_offset} if {name}_start else {data}")
+            code.add(f"{name}_at = {data} + {byte_offset}")
 
 
 class _Export:

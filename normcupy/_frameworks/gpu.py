@@ -25,7 +25,7 @@ from normcupy._ops.overlap import OverlapCheck
 from normcupy._straight_line import StraightLine, listed
 
 _PLANS_KEPT = 2048
-LAYOUTS_KEPT = 64  # for each shape of x; they are tried in turn, the latest used first
+LAYOUTS_KEPT = 64  # for each size of x; they are tried in turn, the latest used first
 
 # Takes a call's arrays and outs. It gives the op's outputs, or None, with nothing done, if the
 # arrays are not like those that it was written for.
@@ -103,7 +103,7 @@ class GpuRunner(ABC):
     def device(self, ordinal: int) -> Device:
         return driver.device_facts(ordinal)
 
-    partition_size = staticmethod(driver.partition_size)
+    partition_sizes = driver.PARTITION_SIZES
     write_launches = staticmethod(launch.write)
 
     def run(
@@ -111,7 +111,7 @@ class GpuRunner(ABC):
     ) -> Sequence[Any] | None:
         """The op's outputs, or None, with nothing done, if `prepare` declines."""
         try:
-            key = (op, options, wanted, arrays[0].shape)
+            key = (op, options, wanted, arrays[0].nbytes)  # quicker to get than a shape
             known = self._routines.get(key, ())
         except (TypeError, RuntimeError):  # sizes that are symbolic or ragged
             return None
@@ -170,9 +170,8 @@ class GpuRunner(ABC):
         plan = op.plan(specs, options, self.device(ordinal))
         code.add(f"stream = {code.bind('stream_of', self.stream)}({ordinal})")
         if plan.needs_whole_card:
-            # Asked in every call: a stream's handle may come to belong to another context.
-            share = self.partition_size(self.stream(ordinal))
-            code.require(f"{code.bind('partition_size', self.partition_size)}(stream) == {share}")
+            share = self.partition_sizes.refresh(self.stream(ordinal))
+            code.require(f"{code.bind('partition_sizes', self.partition_sizes)}[stream] == {share}")
             if share:
                 plan = op.plan(specs, options, self.device(ordinal).partition(share))
         allocators = {name: self.allocator(result, ordinal) for name, result in fresh.items()}

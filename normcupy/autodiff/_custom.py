@@ -1,7 +1,8 @@
 """Functions with hand-written derivatives.
 
 The user's fwd and bwd may write to any array that they see, now or later. So each array is copied
-on its way between them and the tape.
+on its way between them and the tape. Only the arguments in `nondiff_argnums` are handed on as they
+are, so that bwd can fill a buffer of the caller's.
 """
 
 import functools
@@ -70,8 +71,8 @@ def _record(
     nodes = [value.node for value in inputs]
     back = functools.partial(
         _pull_back,
-        bwd,
-        tree_map(save, (*fixed, saved)),
+        functools.partial(bwd, *fixed),
+        tree_map(save, saved),
         with_leaves(varying, nodes),
         tree_map(lambda leaf: Node.of(leaf, None, 0), result),
     )
@@ -115,11 +116,11 @@ def _memories(
 
 
 def _pull_back(
-    bwd: Callable[..., Any], kept: Any, inputs: Any, results: Any, cotangents: list[Any]
+    bwd: Callable[..., Any], saved: Any, inputs: Any, results: Any, cotangents: list[Any]
 ) -> list[Any]:
     given = (
         node.xp.zeros(node.shape, node.dtype) if g is None else g.astype(node.dtype)
         for node, g in zip(leaves(results), cotangents, strict=True)
     )
-    gradients = bwd(*tree_map(copied, kept), with_leaves(results, given))
+    gradients = bwd(tree_map(copied, saved), with_leaves(results, given))
     return [copied(gradient) for gradient in matched(inputs, gradients, "what bwd returns")]

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from normcupy._cuda import source
+from normcupy._cuda import driver, source
 from normcupy._dtypes import NUMPY_DTYPES
 from normcupy._frameworks import dispatch
 from normcupy._frameworks.base import Adapter, strided_spec
@@ -97,6 +97,7 @@ class Emulator(GpuRunner, Adapter):
         self.Array = type("EmulatedArray", (np.ndarray,), {})
         self.launches = []
         self.share = 0  # multiprocessors that the stream is confined to
+        self.partition_sizes = driver.PartitionSizes(lambda stream: self.share)
         dispatch.register(self.Array, self)
 
     def call(self, op, arrays, options, wanted, outs):
@@ -130,9 +131,6 @@ class Emulator(GpuRunner, Adapter):
 
     def device(self, ordinal):
         return self.facts
-
-    def partition_size(self, stream):
-        return self.share
 
     def _empty(self, shape, dtype):
         array = poisoned(shape, dtype).view(self.Array)

@@ -136,7 +136,9 @@ class JaxAdapter(Adapter):
 
     def adopt(self, name: str, array: Any) -> Any:
         """A NumPy array is a constant with no device, as it is everywhere in JAX."""
-        return array if isinstance(array, np.ndarray) else jnp.from_dlpack(array)
+        if isinstance(array, np.ndarray):
+            return array
+        return jnp.from_dlpack(dlpack.on_plain_device(array))
 
     def layout(self, name: str, array: Any) -> tuple[Spec, int | None]:
         array = _unwrapped(array)

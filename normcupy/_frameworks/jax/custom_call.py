@@ -145,6 +145,7 @@ def _run_on_gpu(call: ffi.Call) -> None:
     key = (call.text, ordinal, *((b.shape, b.dtype, alignment_of(b.address)) for b in call.buffers))
     program = _programs.get(key)
     if program is None:
+        _check_buffers(call.text, *((buffer.shape, buffer.dtype) for buffer in call.buffers))
         specs = {
             name: Spec(shape, dense_strides(shape), dtype, alignment_of(address))
             for name, (address, shape, dtype) in zip(names, call.buffers, strict=False)
@@ -153,7 +154,9 @@ def _run_on_gpu(call: ffi.Call) -> None:
         plan = _plan_within(op, specs, options, driver.device_facts(ordinal), scratch)
         program = launch.load(plan, len(names) + 1, ordinal, options.dependent_launch)
         _programs.add(key, program)
-    program(call.stream(), *[*(buffer.address for buffer in call.buffers), 0][: len(names) + 1])
+    addresses = [*(buffer.address for buffer in call.buffers), 0][: len(names) + 1]
+    if not program(call.stream(), *addresses):
+        raise RuntimeError("XLA's stream has only part of the GPU")
 
 
 _HANDLERS = {"cpu": ffi.handler(_run_on_host), "CUDA": ffi.handler(_run_on_gpu)}

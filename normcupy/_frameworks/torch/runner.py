@@ -26,8 +26,8 @@ class Runner(GpuRunner):
 
     def write_tests(self, code: StraightLine, arrays: Arrays) -> None:
         self.write_layout_tests(code, arrays)
-        storage.write_storage_tests(code, arrays)
         self.write_addresses(code, arrays)
+        storage.write_storage_tests(code, arrays)
 
     def write_layout_tests(self, code: StraightLine, arrays: Arrays) -> None:
         for name, tensor in arrays.items():

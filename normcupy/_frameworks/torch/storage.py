@@ -14,6 +14,7 @@ from normcupy._ops.base import OUT_ARGUMENTS, Arrays
 from normcupy._straight_line import StraightLine
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
+_LARGEST_OFFSET = 1 << 40  # in bytes; more than any GPU holds
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
@@ -60,17 +61,15 @@ def check_storage(name: str, tensor: torch.Tensor) -> None:
 
 
 def write_storage_tests(code: StraightLine, tensors: Arrays) -> None:
-    """`check_storage` for variables that are known to have these tensors' layouts. It leaves each
-    one's offset in `<name>_start`."""
-    storage = code.bind("storage", torch.Tensor.untyped_storage)
-    offset = code.bind("offset", torch.Tensor.storage_offset)
+    """`check_storage` for the variables of these names, whose addresses are in `<name>_at`.
+
+    That would add a twentieth to a GPU call, so there it is made only if the storage may have been
+    freed: the address is then no more than the tensor's offset.
+    """
+    check = code.bind("check_storage", check_storage)
     for name, tensor in tensors.items():
-        start = f"{name}_start"
-        code.add(f"{start} = {offset}({name})")
-        if tensor.numel():
-            span = code.bind(f"{name}_span", int(_span(tensor)))
-            needed = f"({span} + {start} * {tensor.itemsize} if {start} else {span})"
-            code.require(f"{needed} <= len({storage}({name}))")
+        call = f"{check}({code.bind(f'{name}_name', name)}, {name})"
+        code.add(f"if {name}_at < {_LARGEST_OFFSET}: {call}" if tensor.is_cuda else call)
 
 
 def spec_of(name: str, tensor: torch.Tensor) -> Spec:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-import torch
 from torch import nn
+from torch.nn.modules import module as every
 
 from normcupy.torch._patch.candidates import is_norm
 
@@ -19,7 +19,6 @@ def is_small(child: nn.Module) -> bool:
 
 
 def has_hooks(child: nn.Module) -> bool:
-    every = torch.nn.modules.module
     return bool(
         child._forward_hooks
         or child._forward_pre_hooks

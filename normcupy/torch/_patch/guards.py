@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from normcupy._straight_line import StraightLine, listed
 
 MISSING = ...  # what an absent attribute reads as
@@ -51,6 +53,13 @@ class Guards:
 
     def attribute(self, owner: Source, name: str) -> Source:
         expression = f"getattr({owner.name}, {self.constant(name)}, ...)"
+        if getattr(type(owner.value), "__getattr__", None) is nn.Module.__getattr__:
+            for table in ("_parameters", "_modules"):
+                if name in getattr(owner.value, table):
+                    # nn.Module finds these only after a failed look-up, which is slow.
+                    key, own = self.constant(name), f"{owner.name}.__dict__"
+                    held = f"{key} in {owner.name}.{table} and {key} not in {own}"
+                    expression = f"{owner.name}.{table}[{key}] if {held} else {expression}"
         route = (*owner.route, name)
         return self._read(expression, lambda: getattr(owner.value, name, MISSING), route)
 
@@ -74,11 +83,16 @@ class Guards:
         self.same_type(source)
         self.require(f"{source.name} == {self.constant(source.value)}")
 
-    def same_answer(self, source: Source, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Gives `function(value, *arguments)`, which must be a plain value, and guards on it."""
-        answer = function(source.value, *arguments)
-        call = listed([source.name, *map(self.constant, arguments)])
-        self.require(f"{self.constant(function)}{call} == {self.constant(answer)}")
+    def same_kind(self, source: Source, kind: Any) -> bool:
+        """Gives `isinstance(value, kind)`, and guards on it."""
+        holds = isinstance(source.value, kind)
+        self.require(f"{'' if holds else 'not '}isinstance({source.name}, {self.constant(kind)})")
+        return holds
+
+    def same_answer(self, source: Source, function: Callable[[Any], Any]) -> Any:
+        """Gives `function(value)`, which must be a plain value, and guards on it."""
+        answer = function(source.value)
+        self.require(f"{self.constant(function)}({source.name}) == {self.constant(answer)}")
         return answer
 
     def function(self, names: Iterable[str]) -> Callable[..., Any]:

@@ -49,6 +49,10 @@ def _is_definition(value: Any) -> bool:
     return is_function or inspect.isclass(value) or inspect.ismodule(value)
 
 
+def _is_shape(value: Any) -> bool:
+    return type(value) is tuple and bool(value) and all(type(each) is int for each in value)
+
+
 def _among(value: Any, choices: tuple[Any, ...]) -> bool:
     return any(value is each for each in choices)
 
@@ -133,19 +137,19 @@ class Sandbox:
     def wrap(self, source: Source) -> Any:
         value, guards = source.value, self.guards
         if isinstance(value, torch.Tensor):
-            guards.same_answer(source, isinstance, torch.Tensor)
+            guards.same_kind(source, torch.Tensor)
             return self.recorder.input(source.name)
         if value is None or value is MISSING or isinstance(value, bool | torch.dtype | enum.Enum):
             guards.same_object(source)
-        elif isinstance(value, CONSTANTS):
+        elif isinstance(value, CONSTANTS) or _is_shape(value):
             guards.same_value(source)
         elif isinstance(value, tuple | list) and len(value) <= _LONGEST_SEQUENCE:
-            guards.same_answer(source, isinstance, tuple if isinstance(value, tuple) else list)
+            guards.same_kind(source, (tuple, list))
             items = [guards.item(source, i) for i in range(guards.same_answer(source, len))]
             return (tuple if isinstance(value, tuple) else immutable_list)(map(self.wrap, items))
         else:
             if isinstance(value, nn.Module):  # its type matters only once we look inside
-                guards.same_answer(source, isinstance, nn.Module)
+                guards.same_kind(source, nn.Module)
             elif _is_definition(value):
                 guards.same_object(source)
             else:
@@ -220,7 +224,7 @@ class Sandbox:
         if isinstance(value, Value):
             return bool(self.recorder.record(lambda each: isinstance(each, kind), value))
         if isinstance(value, _Object):
-            return self.guards.same_answer(_parts(value)[1], isinstance, kind)
+            return self.guards.same_kind(_parts(value)[1], kind)
         return isinstance(value, kind)
 
     def run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -70,7 +70,7 @@ class _Tracer:
     def _argument(self, source: Source) -> Any:
         if source.value is None:
             return None
-        if not self.guards.same_answer(source, isinstance, _SYMBOLIC_ARGUMENTS):
+        if not self.guards.same_kind(source, _SYMBOLIC_ARGUMENTS):
             raise Unsupported("lacks an argument, or has one that is not a tensor or a number")
         return self._sandbox.recorder.input(source.name)
 

@@ -46,7 +46,7 @@ class _Gated:
         function, options = getattr(activations, self.function), dict(self.options)
         widens = x.dtype != dtype
 
-        def run(x: Any, up: Any) -> Any:
+        def run(x: Any, up: Any, *_: Any) -> Any:
             if there:
                 x, up = layout.permuted(x, there), layout.permuted(up, there)
             y = function(x.to(dtype) if widens else x, up, **options)

@@ -66,23 +66,32 @@ class _GroupNorm:
         converts = keeps_layout and x.ndim == 4 and torch.compiler.is_compiling()
         dtype = dtypes.result
 
-        def run(x: Any, weight: Any, bias: Any, pre_bias: Any, *by_sample: Any) -> Any:
-            addend, scale, shift = (p if p is None else _by_channel(p, x) for p in by_sample)
-            if addend is not None:
-                pre_bias = addend if pre_bias is None else addend + pre_bias
-            if scale is not None and shift is not None:
-                scale = scale + self.scale_offset
-                weight = scale if weight is None else scale * weight
-                bias = shift if bias is None else torch.addcmul(shift, scale, bias)
+        modulated = addend is not None or scale is not None
+        restores = not keeps_layout and not x.is_contiguous(memory_format=memory_format)
+
+        def run(x: Any, weight: Any, bias: Any, pre_bias: Any, *rest: Any) -> Any:
+            if modulated:
+                weight, bias, pre_bias = self._folded(x, weight, bias, pre_bias, *rest[:3])
             if converts:
                 x = x.contiguous(memory_format=torch.channels_last)
             y = norms.group_norm(
                 x, self.groups, weight, bias, eps=self.eps, activation=self.activation,
                 pre_bias=pre_bias, dtype=dtype,
             )  # fmt: skip
-            return y if keeps_layout else y.contiguous(memory_format=memory_format)
+            return y.contiguous(memory_format=memory_format) if restores else y
 
         return run
+
+    def _folded(self, x: Any, weight: Any, bias: Any, pre_bias: Any, *by_sample: Any) -> Any:
+        """The three parameters, with the addend and the modulation in them."""
+        addend, scale, shift = (p if p is None else _by_channel(p, x) for p in by_sample)
+        if addend is not None:
+            pre_bias = addend if pre_bias is None else addend + pre_bias
+        if scale is not None and shift is not None:
+            scale = scale + self.scale_offset
+            weight = scale if weight is None else scale * weight
+            bias = shift if bias is None else torch.addcmul(shift, scale, bias)
+        return weight, bias, pre_bias
 
 
 def _is_by_channel(parameter: Any, x: Any) -> bool:

@@ -1,17 +1,22 @@
 """A matched region as it runs: it takes a call only where our op gives the original's result."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from normcupy._frameworks.gpu import LAYOUTS_KEPT
+from normcupy._frameworks.torch import private, storage
 from normcupy.torch._modules import WIDENED_BY_AUTOCAST
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # Beside the norms, CUDA's autocast runs these in float32.
 _WIDENED = WIDENED_BY_AUTOCAST | {(name, "cuda") for name in ("pow", "rsqrt", "reciprocal")}
-_CALLS_KEPT = 256
+_SIZES_KEPT = 256
+# A test of tensors, what picks those out of the operands, the sizes, and what runs for them.
+_Prepared = tuple[Callable[..., bool], Callable[..., Any], Sequence[Any], Callable[..., Any] | str]
 
 
 class Step(NamedTuple):
@@ -31,7 +36,7 @@ class Dtypes(NamedTuple):
 
 class Fused(Protocol):
     def prepare(self, dtypes: Dtypes, *operands: Any) -> Callable[..., Any] | str:
-        """A function of operands like these, or why there is none."""
+        """A function that takes operands like these and ignores any more, or why there is none."""
 
     def describe(self, dtypes: Dtypes) -> str: ...
 
@@ -80,30 +85,37 @@ class Region:
         """The operands are so many tensors, so many sizes, and tensors whose dtype is read."""
         self._fused, self._steps = fused, tuple(steps)
         self._tensors, self._taken = counts[0], sum(counts)
-        self._prepared: dict[Any, Callable[..., Any] | str] = {}
+        self._sizes = slice(self._tensors, self._taken)
+        self._prepared: dict[int, list[_Prepared]] = {}  # by x's size
 
     def describe(self, operands: int) -> str:
         return self._fused.describe(infer_dtypes(self._steps, [torch.bfloat16] * operands, None))
 
     def __call__(self, *operands: Any) -> Any:
-        run = self._prepare(operands) if torch.compiler.is_compiling() else self._recall(operands)
-        return run if isinstance(run, str) else run(*operands[: self._taken])
-
-    def _recall(self, operands: Sequence[Any]) -> Callable[..., Any] | str:
-        key: list[Any] = [torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu")]
-        for each in operands:
-            if type(each) in _PLAIN and not each.is_nested and each.layout is torch.strided:
-                key += each.shape, each.stride(), each.dtype, each.device
-            elif each is None or type(each) in (tuple, torch.Size):
-                key.append(each)
+        run: Any
+        if torch.compiler.is_dynamo_compiling() or type(operands[0]) not in _PLAIN:
+            run = self._prepare(operands)
+        else:
+            for matches, tensors_of, sizes, run in self._prepared.get(operands[0].numel(), ()):  # noqa: B007
+                if matches(*tensors_of(operands)) and operands[self._sizes] == sizes:
+                    break
             else:
-                return self._prepare(operands)
-        run = self._prepared.get(frozen := tuple(key))
-        if run is None:
-            if len(self._prepared) >= _CALLS_KEPT:
+                run = self._prepare(operands)
+                self._remember(operands, run)
+        return run if type(run) is str else run(*operands)
+
+    def _remember(self, operands: Sequence[Any], run: Callable[..., Any] | str) -> None:
+        """torch's guards compare all that preparing reads of plain tensors, autocast included."""
+        places = [i for i, each in enumerate(operands) if isinstance(each, torch.Tensor)]
+        tensors = [operands[place] for place in places]
+        distinct = len(set(map(id, tensors))) == len(tensors)
+        if private.PRESENT and distinct and all(map(storage.is_plain, tensors)):
+            if len(self._prepared) >= _SIZES_KEPT:
                 self._prepared.clear()
-            run = self._prepared[frozen] = self._prepare(operands)
-        return run
+            tensors_of = operator.itemgetter(*places if len(places) > 1 else [slice(1)])
+            entry = private.tensor_guards(*tensors), tensors_of, operands[self._sizes], run
+            size = operands[0].numel()
+            self._prepared[size] = [entry, *self._prepared.get(size, ())][:LAYOUTS_KEPT]
 
     def _prepare(self, operands: Sequence[Any]) -> Callable[..., Any] | str:
         tensors = [each for each in operands[: self._tensors] if each is not None]

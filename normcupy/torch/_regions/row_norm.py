@@ -67,7 +67,8 @@ class _RowNorm:
         if order is None or (self.axis is None and not self.centered and _is_channels_last(x)):
             return layout.MIXED_LAYOUTS
         there, back = layout.there_and_back(order)
-        moved = tuple(order.index(a + x.ndim) - x.ndim for a in axis)
+        moved: Any = tuple(order.index(a + x.ndim) - x.ndim for a in axis)
+        moved = moved if len(moved) > 1 else moved[0]
 
         norm = norms.layer_norm if self.centered else norms.rms_norm
         default_eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
