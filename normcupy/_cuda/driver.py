@@ -77,9 +77,17 @@ def _primary_context(ordinal: int) -> Any:
 def is_current(ordinal: int) -> bool:
     """Whether the device's primary context is, or a green one, which shares its functions."""
     driver = api()
-    if int(checked(driver.cuCtxGetCurrent())) == int(_primary_context(ordinal)):
-        return True
+    current = int(checked(driver.cuCtxGetCurrent()))
+    if current in (0, int(_primary_context(ordinal))):
+        return current != 0
     return bool(_green_context(0)) and int(checked(driver.cuCtxGetDevice())) == ordinal
+
+
+def start_thread() -> None:
+    """Gives a thread that has no context the one device's, as any call of CUDA's runtime would.
+    Autograd's thread may never make such a call."""
+    if not int(checked(api().cuCtxGetCurrent())):
+        checked(api().cuCtxSetCurrent(_primary_context(0)))
 
 
 @contextlib.contextmanager

@@ -77,6 +77,8 @@ def _recovers(ordinal: int, stream: int, status: int, *arguments: Any) -> bool:
     """False if the call must be planned again. What is learned here is cheapest to learn by
     failing: that a new thread has no context, or that a stream now has only part of the card."""
     if status in _NO_CONTEXT and not driver.is_current(ordinal):
+        if driver.device_count() == 1:
+            driver.start_thread()
         status = _launch_on_device(ordinal, *arguments)
     sizes = driver.PARTITION_SIZES
     if status in _DOES_NOT_FIT and sizes.get(stream) == 0 and sizes.refresh(stream):

@@ -45,8 +45,11 @@ def overlap(a: Any, b: Any) -> bool:
 
 
 def same_bits(a: Any, b: Any) -> bool | None:
-    """On a GPU this waits for the answer. A graph's capture cannot, so there it is None."""
+    """On a GPU this waits for the answer. It is None during a graph's capture, which cannot
+    wait, and for dtypes that are not plain bits."""
     xp = array_module(a)
+    if a.itemsize not in (1, 2, 4, 8) or a.dtype.hasobject:
+        return None
     if xp is not np and xp.cuda.get_current_stream().is_capturing():
         return None
     bits = f"u{a.itemsize}"

@@ -1,8 +1,7 @@
 """Functions with hand-written derivatives.
 
 The user's fwd and bwd may write to any array that they see, now or later. So each array is copied
-on its way between them and the tape. Only the arguments in `nondiff_argnums` are handed on as they
-are, so that bwd can fill a buffer of the caller's.
+on its way between them and the tape.
 """
 
 import functools
@@ -71,7 +70,8 @@ def _record(
     nodes = [value.node for value in inputs]
     back = functools.partial(
         _pull_back,
-        functools.partial(bwd, *fixed),
+        bwd,
+        _for_bwd(tape, fixed),
         tree_map(save, saved),
         with_leaves(varying, nodes),
         tree_map(lambda leaf: Node.of(leaf, None, 0), result),
@@ -80,6 +80,25 @@ def _record(
     constants = [leaf for leaf in leaves(arguments) if id(leaf) not in loans]
     memories = _memories(tape, values, leaves(result), list(loans.values()), constants)
     return with_leaves(result, (Traced(View(memory)) for memory in memories))
+
+
+def _for_bwd(tape: Tape, arguments: list[Any]) -> list[Any]:
+    """Those in `nondiff_argnums`. bwd gets each itself, so that it can fill a buffer of the
+    caller's, unless the rest of f changes it: then it gets a copy of what fwd saw."""
+    kept = tree_map(copied, arguments)
+
+    def restore_unchanged() -> None:
+        for place, pair in enumerate(zip(arguments, kept, strict=True)):
+            now, then = map(leaves, pair)
+            if len(now) == len(then) and all(map(_is_unchanged, now, then)):
+                kept[place] = arguments[place]
+
+    tape.at_close.append(restore_unchanged)
+    return kept
+
+
+def _is_unchanged(now: Any, then: Any) -> bool:
+    return same_bits(now, then) is not False if is_mutable_array(now) else now is then
 
 
 class _Loan:
@@ -116,11 +135,11 @@ def _memories(
 
 
 def _pull_back(
-    bwd: Callable[..., Any], saved: Any, inputs: Any, results: Any, cotangents: list[Any]
+    bwd: Callable[..., Any], fixed: Any, saved: Any, inputs: Any, results: Any, cotangents: Any
 ) -> list[Any]:
     given = (
         node.xp.zeros(node.shape, node.dtype) if g is None else g.astype(node.dtype)
         for node, g in zip(leaves(results), cotangents, strict=True)
     )
-    gradients = bwd(tree_map(copied, saved), with_leaves(results, given))
+    gradients = bwd(*fixed, tree_map(copied, saved), with_leaves(results, given))
     return [copied(gradient) for gradient in matched(inputs, gradients, "what bwd returns")]

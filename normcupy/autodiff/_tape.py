@@ -70,8 +70,14 @@ class Tape:
         self.open = True
         self.taken: set[int] = set()  # the `owner` of each array that a result must not share
         self.overwritten: list[Any] = []  # the caller's arrays that a plain call would have changed
+        self.at_close: list[Callable[[], None]] = []
         self._numbers = itertools.count()
         self._snapshots: Any = weakref.WeakValueDictionary()
+
+    def close(self) -> None:
+        self.open = False
+        while self.at_close:
+            self.at_close.pop()()
 
     def record(
         self, inputs: Sequence[Node], results: Sequence[Any], back: Pullback | None
@@ -89,8 +95,7 @@ class Tape:
 
     def _snapshot(self, array: Any) -> Any:
         """One copy serves all the uses between which a large array has not changed."""
-        has_bits = array.itemsize in (1, 2, 4, 8) and not array.dtype.hasobject
-        if array.nbytes <= _SMALL_BYTES or not has_bits:
+        if array.nbytes <= _SMALL_BYTES:
             return copied(array)
         address = array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
         key = (type(array), address, array.shape, array.strides, array.dtype)

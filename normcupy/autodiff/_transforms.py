@@ -59,7 +59,7 @@ def _vjp(
                     "lists and tuples"
                 )
     finally:
-        tape.open = False
+        tape.close()
     if tape.overwritten:
         for other in leaves(others):
             require_current(tape, other)
