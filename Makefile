@@ -4,8 +4,6 @@ CUDA ?= cuda12
 VENV := .venv
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 PYTHON ?= $(VENV)/bin/python
-# These run again with the plans of a card that has no clusters.
-OP_TESTS := $(patsubst %,tests/test_%.py,row_norm group_norm gated fp8 guarantees properties)
 
 ifeq ($(PYTHON),$(VENV)/bin/python)
 DEMO_READY := $(VENV)/demo-installed
@@ -22,7 +20,8 @@ test: $(DEV_READY)
 
 test-gpu: $(DEV_READY)
 	$(MAKE) test ARGS="--require-gpu -m gpu $(ARGS)"
-	$(MAKE) test ARGS="--require-gpu -m gpu --as-card 89 $(OP_TESTS)"
+	@# Again, with the plans of a card that has no clusters.
+	$(MAKE) test ARGS="--require-gpu -m gpu --as-card 89 tests/ops"
 
 test-lowest: $(DEV_READY)
 	$(PYTHON) tests/lowest.py $(CUDA)

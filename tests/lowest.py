@@ -70,7 +70,14 @@ def check_what_was_loaded(extra):
 def test(extra):
     chosen = " or ".join(f"({file} and ({which or file}))" for file, which in SUBSET.items())
     status = pytest.main(
-        [*(f"tests/{file}" for file in SUBSET), "-q", "-m", "not gpu", "-k", chosen]
+        [
+            *(str(next(ROOT.glob(f"tests/*/{file}"))) for file in SUBSET),
+            "-q",
+            "-m",
+            "not gpu",
+            "-k",
+            chosen,
+        ]
     )
     check_what_was_loaded(extra)
     return status

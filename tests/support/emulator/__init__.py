@@ -20,7 +20,7 @@ from normcupy._frameworks.gpu import GpuRunner
 from normcupy._frameworks.numpy import strided_allocator
 
 HERE = Path(__file__).parent
-BUILT = HERE.parents[1] / "build" / "emulator"
+BUILT = HERE.parents[2] / "build" / "emulator"
 FLAGS = (
     "-std=c++17",
     "-shared",

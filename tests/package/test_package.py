@@ -16,7 +16,7 @@ from normcupy._cuda.device import H100
 from normcupy._cuda.plan import Kernel
 
 pytestmark = pytest.mark.no_gpu
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 USE = """
 import importlib.resources, sys, numpy, normcupy as nc

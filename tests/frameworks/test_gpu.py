@@ -11,6 +11,7 @@ import oracle
 import pytest
 import torch
 from checks import BOUND, F32, as_double, assert_close
+from test_dlpack import Producer
 
 import normcupy as nc
 from normcupy._cuda import compile, driver
@@ -189,8 +190,6 @@ def test_reduce_overhead_mode():
 
 @pytest.mark.parametrize("kind", ["torch", "cupy", "dlpack"])
 def test_work_follows_a_slow_producer_on_a_side_stream(cupy, kind):
-    from test_dlpack import Producer
-
     x, expected, side = torch.zeros_like(image(0)), chain(image(1)), torch.cuda.Stream()
     source, view = image(1), cupy.from_dlpack(x)
     nc.rms_norm(source)  # loading a new kernel would wait for the GPU

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from backends import has_gpu
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These use the GPU where there is one, so they belong to both kinds of run.
 pytestmark = [pytest.mark.gpu] * has_gpu()

@@ -123,8 +123,9 @@ def test_other_transforms_of_an_exported_program(device, name):
 
 
 def run_python(script):
-    tests = Path(__file__).parent
-    paths = f"import sys; sys.path[:0] = {[str(tests.parent), str(tests)]}\n"
+    here = Path(__file__).parent
+    folders = here.parents[1], here.parent / "support", here
+    paths = f"import sys; sys.path[:0] = {list(map(str, folders))}\n"
     done = subprocess.run([sys.executable, "-c", paths + script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
