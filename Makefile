@@ -20,8 +20,8 @@ test: $(DEV_READY)
 
 test-gpu: $(DEV_READY)
 	$(MAKE) test ARGS="--require-gpu -m gpu $(ARGS)"
-	@# Again, with the plans of a card that has no clusters.
-	$(MAKE) test ARGS="--require-gpu -m gpu --as-card 89 tests/ops"
+	@# Again, with the plans of a device that has no clusters.
+	$(MAKE) test ARGS="--require-gpu -m gpu --as-device 89 tests/ops"
 
 test-lowest: $(DEV_READY)
 	$(PYTHON) tests/lowest.py $(CUDA)

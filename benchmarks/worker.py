@@ -10,7 +10,7 @@ SPARE_BYTES = 20 << 30
 
 
 def autotune_in_turn(gpu):
-    """torch.compile picks its kernels by timing them, which it cannot do on a shared card."""
+    """torch.compile picks its kernels by timing them, which it cannot do on a shared device."""
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
     choose = CachingAutotuner.autotune_to_one_config

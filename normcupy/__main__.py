@@ -109,9 +109,9 @@ def main() -> int:
     xp: Any = np
     try:
         if _has_driver():
-            xp, card = driver.import_cupy(), driver.device_facts(0)
+            xp, device = driver.import_cupy(), driver.device_facts(0)
             cuda = xp.cuda.runtime.driverGetVersion()
-            print(f"{card.name}, compute capability {card.capability / 10}", end=", ")
+            print(f"{device.name}, compute capability {device.capability / 10}", end=", ")
             print(f"driver for CUDA {cuda // 1000}.{cuda % 1000 // 10}")
         else:
             print("No NVIDIA GPU or driver was found, so this checks the NumPy back end.")

@@ -31,17 +31,17 @@ NUMPY, HOPPER, TURING = (pytest.param(name, marks=NO_GPU) for name in ("numpy", 
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, with no GPU")
-    parser.addoption("--as-card", type=int, choices=[75, 80, 89], help="run another card's plans")
+    parser.addoption("--as-device", type=int, choices=[75, 80, 89], help="run another GPU's plans")
 
 
 def pytest_configure(config):
     if config.getoption("--require-gpu") and not has_gpu():
         pytest.exit("--require-gpu was given, but CuPy finds no GPU", returncode=1)
-    if capability := config.getoption("--as-card"):
-        card, real = plans.CARDS[capability], driver.device_facts(0)
-        pretended = card._replace(
-            multiprocessors=min(card.multiprocessors, real.multiprocessors),
-            shared_bytes=min(card.shared_bytes, real.shared_bytes),
+    if capability := config.getoption("--as-device"):
+        device, real = plans.DEVICES[capability], driver.device_facts(0)
+        pretended = device._replace(
+            multiprocessors=min(device.multiprocessors, real.multiprocessors),
+            shared_bytes=min(device.shared_bytes, real.shared_bytes),
         )
         driver.device_facts = lambda ordinal: pretended
 
@@ -58,8 +58,8 @@ def backend(request):
 
 
 @pytest.fixture(params=[NUMPY, HOPPER, TURING, GPU], scope="session")
-def any_card(request):
-    """As `backend`, with a card that has no clusters too."""
+def any_backend(request):
+    """As `backend`, with a device that has no clusters too."""
     return backend_named(request.param)
 
 

@@ -29,12 +29,12 @@ def _compile(kernel: Kernel, ordinal: int) -> Any:
             "can be written, or CUPY_CACHE_IN_MEMORY=1"
         ) from error
     except Exception as error:
-        card = driver.device_facts(ordinal)
-        if card.capability in cupy.cuda.nvrtc.getSupportedArchs():
+        device = driver.device_facts(ordinal)
+        if device.capability in cupy.cuda.nvrtc.getSupportedArchs():
             raise
         raise RuntimeError(
-            f"NVRTC {major}.{minor} cannot compile for {card.name}, of compute capability "
-            f"{card.capability / 10}. Upgrade CuPy and NVRTC (nvidia-cuda-nvrtc for CUDA 13, "
+            f"NVRTC {major}.{minor} cannot compile for {device.name}, of compute capability "
+            f"{device.capability / 10}. Upgrade CuPy and NVRTC (nvidia-cuda-nvrtc for CUDA 13, "
             "nvidia-cuda-nvrtc-cu12 for CUDA 12) to releases that know it"
         ) from error
 

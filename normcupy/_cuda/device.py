@@ -1,10 +1,10 @@
-"""All that a planner may know of a card."""
+"""All that a planner may know of a device."""
 
 from typing import NamedTuple
 
-PORTABLE_CLUSTER = 8  # blocks; every card with clusters takes this many
+PORTABLE_CLUSTER = 8  # blocks; every device with clusters takes this many
 RESIDENT_THREADS = 1024  # every multiprocessor holds this many, at 64 registers each
-STATIC_SHARED_BYTES = 48 << 10  # the most that a kernel may declare, on every card
+STATIC_SHARED_BYTES = 48 << 10  # the most that a kernel may declare, on every device
 
 
 class Device(NamedTuple):

@@ -1,4 +1,4 @@
-"""The CUDA driver: loading it, its errors, contexts, and what it says of a card."""
+"""The CUDA driver: loading it, its errors, contexts, and what it says of a device."""
 
 import contextlib
 import ctypes
@@ -116,7 +116,7 @@ def _partition_size(stream: int) -> int:
 
 
 class PartitionSizes(dict[int, int]):
-    """How many multiprocessors each stream is confined to; 0 if it has the whole card.
+    """How many multiprocessors each stream is confined to; 0 if it has the whole device.
 
     Asking takes a tenth of a call, so 0 is remembered. A handle may later come to mean a green
     context's stream: a launch that does not fit then fails, and refreshes its entry.
@@ -155,7 +155,7 @@ def device_facts(ordinal: int) -> Device:
     multiprocessors = attribute("MULTIPROCESSOR_COUNT")
     largest_cluster = 1
     if capability >= 90 and attribute("CLUSTER_LAUNCH"):
-        # Data-centre cards take 16, unless they are partitioned.
+        # Data-centre devices take 16, unless they are partitioned.
         largest_cluster = 16 if capability < 110 and multiprocessors >= 100 else PORTABLE_CLUSTER
         largest_cluster = min(largest_cluster, 1 << (multiprocessors.bit_length() - 1))
     return Device(

@@ -75,7 +75,7 @@ def _launch_on_device(ordinal: int, *arguments: Any) -> int:
 
 def _recovers(ordinal: int, stream: int, status: int, *arguments: Any) -> bool:
     """False if the call must be planned again. What is learned here is cheapest to learn by
-    failing: that a new thread has no context, or that a stream now has only part of the card."""
+    failing: that a new thread has no context, or that a stream now has only part of the device."""
     if status in _NO_CONTEXT and not driver.is_current(ordinal):
         if driver.device_count() == 1:
             driver.start_thread()

@@ -39,8 +39,8 @@ class Plan(NamedTuple):
     spare_kernels: tuple[Kernel, ...] = ()
 
     @property
-    def needs_whole_card(self) -> bool:
-        """Whether it counts on blocks running together, as a part of the card may not let them."""
+    def needs_whole_device(self) -> bool:
+        """Whether it counts on blocks running together, which a partition may not allow."""
         return any(launch.cluster > 1 or launch.cooperative for launch in self.launches)
 
     @property

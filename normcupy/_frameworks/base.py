@@ -46,7 +46,7 @@ class Adapter(ABC):
 
 
 def run_by(call: Call) -> Run:
-    """A function like `Adapter.call` in the form that `Op.pull_back` takes."""
+    """A function like `Adapter.call` in the form that `Op.vjp` takes."""
 
     def run(op: Op, inputs: Arrays, options: Any, wanted: Names) -> Arrays:
         arrays = [inputs.get(name) for name in op.inputs]

@@ -169,7 +169,7 @@ class GpuRunner(ABC):
         ordinal = int(device.partition(":")[2])
         plan = op.plan(specs, options, self.device(ordinal))
         code.add(f"stream = {code.bind('stream_of', self.stream)}({ordinal})")
-        if plan.needs_whole_card:
+        if plan.needs_whole_device:
             share = self.partition_sizes.refresh(self.stream(ordinal))
             code.require(f"{code.bind('partition_sizes', self.partition_sizes)}[stream] == {share}")
             if share:

@@ -73,12 +73,14 @@ class Op(ABC):
         """The axis of x that each axis of an operand lines up with."""
         return (*range(options.batch), *range(x_ndim - ndim + options.batch, x_ndim))
 
-    def keep(self, inputs: Arrays, results: Arrays, options: Any) -> tuple[dict[str, Any], Any]:
-        """The arrays and options that `pull_back` needs of a call made with its statistics."""
+    def save_for_backward(
+        self, inputs: Arrays, results: Arrays, options: Any
+    ) -> tuple[dict[str, Any], Any]:
+        """The arrays and options that `vjp` needs of a call made with its statistics."""
         return {}, options
 
-    def pull_back(
-        self, run: Run, kept: Arrays, options: Any, cotangents: Arrays, needed: Collection[str]
+    def vjp(
+        self, run: Run, saved: Arrays, options: Any, cotangents: Arrays, needed: Collection[str]
     ) -> dict[str, Any]:
         """Gradients by input name, from cotangents by result name. A missing one is zero.
 

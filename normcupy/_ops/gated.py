@@ -68,22 +68,22 @@ class _Forward(_GatedOp):
         last_axis = tuple(range(options.batch, len(y.shape)))[-1:]
         return quantized(y, last_axis, inputs, options)
 
-    def keep(
+    def save_for_backward(
         self, inputs: Arrays, results: Arrays, options: GatedOptions
     ) -> tuple[dict[str, Any], GatedOptions]:
         return dict(inputs), options
 
-    def pull_back(
+    def vjp(
         self,
         run: Run,
-        kept: Arrays,
+        saved: Arrays,
         options: GatedOptions,
         cotangents: Arrays,
         needed: Collection[str],
     ) -> dict[str, Any]:
         if cotangents.get("y") is None:
             return {}
-        inputs = {**kept, "dy": cotangents["y"]}
+        inputs = {**saved, "dy": cotangents["y"]}
         return by_input(run(GATED_BACKWARD, inputs, options, gradient_names(needed, self.inputs)))
 
 

@@ -95,22 +95,22 @@ class _Forward(_GroupOp):
         statistic = Result(_statistic_shape(inputs, options), real)
         return {"y": y, "mean": statistic, "rstd": statistic}
 
-    def keep(
+    def save_for_backward(
         self, inputs: Arrays, results: Arrays, options: GroupNormOptions
     ) -> tuple[dict[str, Any], GroupNormOptions]:
         return {**inputs, "mean": results["mean"], "rstd": results["rstd"]}, options
 
-    def pull_back(
+    def vjp(
         self,
         run: Run,
-        kept: Arrays,
+        saved: Arrays,
         options: GroupNormOptions,
         cotangents: Arrays,
         needed: Collection[str],
     ) -> dict[str, Any]:
         if cotangents.get("y") is None:
             return {}
-        inputs = {**kept, "dy": cotangents["y"]}
+        inputs = {**saved, "dy": cotangents["y"]}
         wanted = gradient_names(needed, self.inputs)
         return by_input(run(GROUP_NORM_BACKWARD, inputs, options, wanted))
 

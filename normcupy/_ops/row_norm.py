@@ -98,22 +98,22 @@ class _Forward(_RowOp):
                 results["mean"] = results["rstd"]
         return results
 
-    def keep(
+    def save_for_backward(
         self, inputs: Arrays, results: Arrays, options: RowNormOptions
     ) -> tuple[dict[str, Any], RowNormOptions]:
-        kept = {name: inputs[name] for name in ("x", "weight", "bias", "gate") if name in inputs}
-        kept.update((name, results[name]) for name in self.statistics if name in results)
+        saved = {name: inputs[name] for name in ("x", "weight", "bias", "gate") if name in inputs}
+        saved.update((name, results[name]) for name in self.statistics if name in results)
         dx_dtype = None
         if "total" in results:
-            kept["x"] = results["total"]
-            if inputs["x"].dtype != kept["x"].dtype:
+            saved["x"] = results["total"]
+            if inputs["x"].dtype != saved["x"].dtype:
                 dx_dtype = dtype_name(inputs["x"].dtype)
-        return kept, options if options.dtype == dx_dtype else options._replace(dtype=dx_dtype)
+        return saved, options if options.dtype == dx_dtype else options._replace(dtype=dx_dtype)
 
-    def pull_back(
+    def vjp(
         self,
         run: Run,
-        kept: Arrays,
+        saved: Arrays,
         options: RowNormOptions,
         cotangents: Arrays,
         needed: Collection[str],
@@ -124,7 +124,7 @@ class _Forward(_RowOp):
             return {} if dtotal is None else dict.fromkeys(addends, dtotal)
         shared = len(addends) == 2 and options.dtype is None
         wanted = gradient_names(set(needed) - {"residual"} if shared else needed, self.inputs)
-        inputs = {**kept, "dy": dy}
+        inputs = {**saved, "dy": dy}
         if dtotal is not None and addends:
             inputs["dtotal"] = dtotal
         gradients = by_input(run(ROW_NORM_BACKWARD, inputs, options, wanted))

@@ -35,14 +35,14 @@ class TracedAdapter(Adapter):
                 array = dispatch.adapter_for(name, array).lend(name, array, writing=False)
             return tape.save(array, is_constant)
 
-        kept, kept_options = op.keep(plain, results, options)
-        kept = {name: save(name, array) for name, array in kept.items()}
+        saved, saved_options = op.save_for_backward(plain, results, options)
+        saved = {name: save(name, array) for name, array in saved.items()}
         names = tuple(name for name in results if name not in op.statistics or name in wanted)
 
         def back(cotangents: list[Any]) -> list[Any]:
             given = by_name(names, cotangents)
             op.check_cotangents(given)
-            found = op.pull_back(dispatch.run_mixed, kept, kept_options, given, needed)
+            found = op.vjp(dispatch.run_mixed, saved, saved_options, given, needed)
             return [found.get(name) for name in needed]
 
         made = tape.record(list(needed.values()), [results[name] for name in names], back)

@@ -1,4 +1,4 @@
-"""What only a real card can show: streams, graphs, huge arrays, memory and the compiler's cache."""
+"""What only a real GPU can show: streams, graphs, huge arrays, memory and the compiler's cache."""
 
 import contextlib
 import gc
@@ -107,7 +107,7 @@ def green(request):
     api, checked = driver.api(), driver.checked
     whole = checked(api.cuDeviceGetDevResource(0, api.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
     if whole.sm.smCount < 2 * request.param:
-        pytest.skip("the card is too small to split")
+        pytest.skip("the device is too small to split")
     share = checked(api.cuDevSmResourceSplitByCount(1, whole, 0, request.param))
     flags = api.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
     context = checked(
@@ -128,7 +128,7 @@ def green(request):
         ("group_norm", (1, 256, 256, 96), {"num_groups": 32, "channel_axis": -1}),
     ],
 )
-def test_a_stream_with_part_of_the_card(green, name, shape, options):
+def test_a_stream_with_part_of_the_device(green, name, shape, options):
     x, dy = torch.randn(2, *shape, device="cuda", dtype=torch.float16)
     leaf = x.double().requires_grad_()
     expected = oracle.evaluate(name, {"x": leaf}, options)[0]

@@ -96,9 +96,9 @@ NEED_SCRATCH = {
 
 
 @pytest.mark.no_gpu
-@pytest.mark.parametrize("card", [H100, plans.CARDS[75]], ids=["H100", "T4"])
+@pytest.mark.parametrize("device", [H100, plans.DEVICES[75]], ids=["H100", "T4"])
 @pytest.mark.parametrize("call", NEED_SCRATCH)
-def test_symbolic_scratch_holds_the_usual_plan_at_every_size(card, call):
+def test_symbolic_scratch_holds_the_usual_plan_at_every_size(device, call):
     name, fields, shapes = NEED_SCRATCH[call]
     op, options = OPS[name], OPS[name].options_type(**fields)
 
@@ -108,7 +108,7 @@ def test_symbolic_scratch_holds_the_usual_plan_at_every_size(card, call):
         return {key: Spec(shape, dense_strides(shape), "float32") for key, shape in at.items()}
 
     def needed(op, specs, options):
-        return op.plan(specs, options, card).scratch_bytes
+        return op.plan(specs, options, device).scratch_bytes
 
     def scratch_for(sized):
         return jnp.asarray(scratch_for_any_size(needed, op, specs_at(*sized.shape[:2]), options))

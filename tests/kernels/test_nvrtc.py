@@ -59,7 +59,7 @@ TUNED = [
 def compiled(kernel, capability):
     """The PTX, and what ptxas said. CuPy's compiler adds options of its own to ours."""
     options, log = (*source.COMPILE_OPTIONS, "-ftz=true", "--ptxas-options=-v"), io.StringIO()
-    # This one step of CuPy's asks the driver for a card.
+    # This one step of CuPy's asks the driver for a device.
     target = f"-arch=sm_{capability}", "ptx"
     with mock.patch.object(compiler, "_get_arch_for_options_for_nvrtc", return_value=target):
         ptx, _ = compiler.compile_using_nvrtc(
@@ -77,34 +77,34 @@ def figure(pattern, text):
 @pytest.mark.parametrize("case", COVERING)
 def test_compiles_and_matches_its_plan(case, capability):
     plan, shape, options = COVERING[case]
-    card = plans.CARDS[capability]
-    for launch in plans.launches(plan(card, shape, **options)):
+    device = plans.DEVICES[capability]
+    for launch in plans.launches(plan(device, shape, **options)):
         ptx, _ = compiled(launch.kernel, capability)
         constant = functools.partial(figure, text=launch.kernel.constants)
         passed = 8 * constant(r"BUFFERS = (\d+)") + len(launch.arguments)
         assert re.findall(r"\.param .*_param_\d+\[(\d+)\]", ptx) == [str(passed)]
         assert ("griddepcontrol.wait" in ptx) == (capability >= 90)
         assert not re.search(r"\b(atom|red)\.", ptx)
-        assert_compiled_fits(card, launch)
+        assert_compiled_fits(device, launch)
 
 
-def assert_compiled_fits(card, launch):
-    static = figure(r"(\d+) bytes smem", compiled(launch.kernel, card.capability)[1])
+def assert_compiled_fits(device, launch):
+    static = figure(r"(\d+) bytes smem", compiled(launch.kernel, device.capability)[1])
     assert static <= (launch.static_bytes or STATIC_SHARED_BYTES), "the planner's bound is too low"
-    plans.assert_shared_memory_fits(card, launch, static)
+    plans.assert_shared_memory_fits(device, launch, static)
 
 
 @pytest.mark.parametrize("capability", [75, 89, 90])
 def test_the_group_norms_that_declare_most_shared_memory_compile_and_fit(capability):
-    card, draw = plans.CARDS[capability], random.Random(capability)
-    drawn = [each for _ in range(300) for each in plans.launches(plans.random_image(card, draw))]
+    device, draw = plans.DEVICES[capability], random.Random(capability)
+    drawn = [each for _ in range(300) for each in plans.launches(plans.random_image(device, draw))]
     largest = {}
     for launch in sorted(drawn, key=lambda launch: launch.static_bytes):
         double = "Real = float64" in launch.kernel.constants
         largest[launch.kernel.name, double, launch.cooperative] = launch
     assert max(launch.static_bytes for launch in largest.values()) > 24 << 10
     for launch in largest.values():
-        assert_compiled_fits(card, launch)
+        assert_compiled_fits(device, launch)
 
 
 @pytest.mark.parametrize(
@@ -116,15 +116,15 @@ def test_the_group_norms_that_declare_most_shared_memory_compile_and_fit(capabil
     ],
 )
 def test_an_odd_number_of_channels_to_a_group(capability, shape, parameters):
-    card = plans.CARDS[capability]
+    device = plans.DEVICES[capability]
     specs = {
         "x": plans.spec(shape, "float16", (0, 2, 3, 1)),
         "weight": plans.spec((96,), parameters),
     }
     for launch in plans.launches(
-        plans.both_passes(GROUP_NORM, specs, GROUP_NORM.options_type(32), card)
+        plans.both_passes(GROUP_NORM, specs, GROUP_NORM.options_type(32), device)
     ):
-        assert_compiled_fits(card, launch)
+        assert_compiled_fits(device, launch)
 
 
 def test_the_most_shared_memory_that_rows_take_fits():
@@ -139,7 +139,7 @@ def test_the_most_shared_memory_that_rows_take_fits():
 def test_gathered_images_compile(order, capability):
     shape, options = (1, 128, 1023, 512), GROUP_NORM.options_type(32)
     specs, dy = {"x": plans.spec(shape, order=order, padding=1)}, plans.spec(shape)
-    for plan in plans.both_passes(GROUP_NORM, specs, options, plans.CARDS[capability], dy):
+    for plan in plans.both_passes(GROUP_NORM, specs, options, plans.DEVICES[capability], dy):
         assert "mul.hi.u64" in compiled(plan.kernels[-1], capability)[0]
 
 

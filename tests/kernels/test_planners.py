@@ -1,4 +1,4 @@
-"""The planners' limits on real cards' figures."""
+"""The planners' limits on real devices' figures."""
 
 import re
 
@@ -18,51 +18,55 @@ from normcupy._ops import ROW_NORM
 
 pytestmark = pytest.mark.no_gpu
 
-WHOLE_CARDS, DTYPES = st.sampled_from(list(plans.CARDS.values())), st.sampled_from(FLOATS)
-CARDS = WHOLE_CARDS | st.builds(Device.partition, WHOLE_CARDS, st.integers(1, 40))
+WHOLE_DEVICES, DTYPES = st.sampled_from(list(plans.DEVICES.values())), st.sampled_from(FLOATS)
+DEVICES = WHOLE_DEVICES | st.builds(Device.partition, WHOLE_DEVICES, st.integers(1, 40))
 SIZES = st.builds(lambda a, b: a << b, st.integers(1, 130), st.integers(0, 14))
 
 
-def assert_fits(card, planned):
+def assert_fits(device, planned):
     for launch in plans.launches(planned):
         assert 0 < launch.blocks < 2**31
         assert 0 < launch.threads <= 1024
         assert launch.threads % 32 == 0
         assert launch.blocks % launch.cluster == 0
-        assert launch.cluster <= card.largest_cluster
-        plans.assert_shared_memory_fits(card, launch, launch.static_bytes)
+        assert launch.cluster <= device.largest_cluster
+        plans.assert_shared_memory_fits(device, launch, launch.static_bytes)
         assert len(launch.arguments) < 3900
         resident = int((re.findall(r"MIN_BLOCKS = (\d+)", launch.kernel.constants) or [1])[0])
         assert resident * launch.threads <= 1024
         if launch.cooperative:
-            assert launch.blocks <= resident * card.multiprocessors
+            assert launch.blocks <= resident * device.multiprocessors
 
 
 @settings(max_examples=300)
-@given(CARDS, DTYPES, SIZES, SIZES, st.booleans(), st.sets(st.sampled_from(["residual", "gate"])))
-def test_row_plans_fit_every_card(card, dtype, rows, width, centered, like_x):
+@given(DEVICES, DTYPES, SIZES, SIZES, st.booleans(), st.sets(st.sampled_from(["residual", "gate"])))
+def test_row_plans_fit_every_device(device, dtype, rows, width, centered, like_x):
     rows = min(rows, 2**35 // width)
-    assert_fits(card, plans.row_norm(card, (rows, width), dtype, like_x, centered=centered))
-    assert_fits(card, plans.row_norm(card, (width, rows), dtype, like_x, (width, 1), axis=(0,)))
-    assert_fits(card, plans.gated(card, (rows, 2 * width), dtype, fp8="e4m3" if centered else None))
+    assert_fits(device, plans.row_norm(device, (rows, width), dtype, like_x, centered=centered))
+    assert_fits(device, plans.row_norm(device, (width, rows), dtype, like_x, (width, 1), axis=(0,)))
+    assert_fits(
+        device, plans.gated(device, (rows, 2 * width), dtype, fp8="e4m3" if centered else None)
+    )
 
 
 @settings(max_examples=500)
-@given(CARDS, DTYPES, st.integers(1, 70_000), st.integers(1, 70), SIZES, SIZES, st.booleans())
-def test_group_plans_fit_every_card(card, dtype, samples, groups, group_channels, positions, last):
+@given(DEVICES, DTYPES, st.integers(1, 70_000), st.integers(1, 70), SIZES, SIZES, st.booleans())
+def test_group_plans_fit_every_device(
+    device, dtype, samples, groups, group_channels, positions, last
+):
     positions = min(positions, max(2**33 // (groups * group_channels), 1))
     samples = min(samples, max(2**33 // (groups * group_channels * positions), 1))
     shape = (samples, groups * group_channels, positions)
-    assert_fits(card, plans.group_norm(card, shape, dtype, last, True, groups))
+    assert_fits(device, plans.group_norm(device, shape, dtype, last, True, groups))
 
 
 @settings(max_examples=600)
-@given(CARDS, st.randoms(use_true_random=True))
-def test_group_plans_of_mixed_dtypes_and_layouts_fit_every_card(card, draw):
-    assert_fits(card, plans.random_image(card, draw))
+@given(DEVICES, st.randoms(use_true_random=True))
+def test_group_plans_of_mixed_dtypes_and_layouts_fit_every_device(device, draw):
+    assert_fits(device, plans.random_image(device, draw))
 
 
-def test_a_repeat_call_notices_a_stream_with_part_of_the_card(monkeypatch):
+def test_a_repeat_call_notices_a_stream_with_part_of_the_device(monkeypatch):
     backend = backend_named("hopper")
     emulator, x = backend.emulator, normal((1, 2, 20_000))
     for share in (0, 2, 0):

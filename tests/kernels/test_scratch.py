@@ -71,17 +71,17 @@ def test_scratch_is_under_a_tenth_of_a_large_input(plan, shape, options, whole):
 @pytest.mark.no_gpu
 @settings(max_examples=60)
 @given(
-    st.sampled_from(list(plans.CARDS.values())),
+    st.sampled_from(list(plans.DEVICES.values())),
     st.builds(lambda a, b: a << b, st.integers(1, 30), st.integers(0, 11)),
     st.integers(1, 40),
 )
-def test_scratch_on_any_card_at_any_width(card, width, group_channels):
+def test_scratch_on_any_backend_at_any_width(device, width, group_channels):
     rows = (JUST_LARGE // width + 1, width)
-    assert_under_a_tenth(plans.row_norm(card, rows, centered=True), rows)
-    assert_under_a_tenth(plans.row_norm(card, rows, fp8="e4m3", fp8_block=width), rows)
+    assert_under_a_tenth(plans.row_norm(device, rows, centered=True), rows)
+    assert_under_a_tenth(plans.row_norm(device, rows, fp8="e4m3", fp8_block=width), rows)
     images = (JUST_LARGE // (8 * group_channels * width) + 1, 8 * group_channels, width)
     for last in (False, True):
-        assert_under_a_tenth(plans.group_norm(card, images, "bfloat16", last, True, 8), images)
+        assert_under_a_tenth(plans.group_norm(device, images, "bfloat16", last, True, 8), images)
 
 
 @st.composite

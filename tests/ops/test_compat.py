@@ -183,30 +183,30 @@ def addends(width, dtype):
     )[0]
 
 
-# On the invented cards: part of a warp, single elements, a cluster, and split over launches.
+# On the invented devices: part of a warp, single elements, a cluster, and split over launches.
 TIERS = (64, 1111, 40_000, 140_000)
 
 
 @pytest.mark.parametrize(("width", "dtype"), [*((n, BF16) for n in TIERS), (64, F16)], ids=str)
-def test_fused_adds_normalise_the_unrounded_sum(any_card, width, dtype):
+def test_fused_adds_normalise_the_unrounded_sum(any_backend, width, dtype):
     arrays, expected = addends(width, dtype)
     for name in ("fused_add_rmsnorm", "gemma_fused_add_rmsnorm", "fused_add_rms_norm"):
-        x, residual, weight = map(any_card.put, arrays)
+        x, residual, weight = map(any_backend.put, arrays)
         # The same arrays, through the call that rounds: neither may get the other's plan.
         y, total = nc.add_rms_norm(x, residual, weight)
         fused_add(name, x, residual, weight)
-        assert same_bits(any_card.get(residual), arrays[0] + arrays[1])
-        assert_rounded_once(any_card.get(x), expected(offset=float("gemma" in name)))
-        assert same_bits(any_card.get(y), any_card.get(nc.rms_norm(total, weight)))
+        assert same_bits(any_backend.get(residual), arrays[0] + arrays[1])
+        assert_rounded_once(any_backend.get(x), expected(offset=float("gemma" in name)))
+        assert same_bits(any_backend.get(y), any_backend.get(nc.rms_norm(total, weight)))
 
 
 @pytest.mark.parametrize("width", [TIERS[1], TIERS[-1]])
-def test_a_quantised_fused_add_normalises_the_unrounded_sum(any_card, width):
+def test_a_quantised_fused_add_normalises_the_unrounded_sum(any_backend, width):
     arrays, expected = addends(width, BF16)
-    x, residual, weight, out = map(any_card.put, (*arrays, np.zeros((3, width), np.uint8)))
+    x, residual, weight, out = map(any_backend.put, (*arrays, np.zeros((3, width), np.uint8)))
     flashinfer.fused_add_rmsnorm_quant(out, x, residual, weight, 0.5)
-    assert same_bits(any_card.get(residual), arrays[0] + arrays[1])
-    assert_rounded_once(any_card.get(out).view(ml_dtypes.float8_e4m3fn), expected() / 0.5)
+    assert same_bits(any_backend.get(residual), arrays[0] + arrays[1])
+    assert_rounded_once(any_backend.get(out).view(ml_dtypes.float8_e4m3fn), expected() / 0.5)
 
 
 def test_odd_fp8_blocks_normalise_the_unrounded_sum_in_both_launches(backend):

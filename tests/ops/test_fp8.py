@@ -37,9 +37,9 @@ def test_blocks_of_narrow_rows(backend, width, block):
 
 
 @pytest.mark.parametrize("block", [7, 20_001, 270_001])
-def test_odd_blocks_of_any_length(any_card, block):
+def test_odd_blocks_of_any_length(any_backend, block):
     check_fp8(
-        any_card, "add_layer_norm", inputs("add_layer_norm", (2, 2 * block)), {"block": block}
+        any_backend, "add_layer_norm", inputs("add_layer_norm", (2, 2 * block)), {"block": block}
     )
 
 
@@ -65,8 +65,8 @@ def test_found_scales_over_several_normalised_axes(backend, block):
 
 @pytest.mark.parametrize("width", [111, 14_336, 40_000, 300_000])
 @pytest.mark.parametrize("name", ["add_layer_norm", "geglu"])
-def test_a_scale_for_each_row_at_any_width(any_card, name, width):
-    check_fp8(any_card, name, inputs(name, (2, width * (2 if name == "geglu" else 1)), BF16), {})
+def test_a_scale_for_each_row_at_any_width(any_backend, name, width):
+    check_fp8(any_backend, name, inputs(name, (2, width * (2 if name == "geglu" else 1)), BF16), {})
 
 
 @pytest.mark.parametrize("block", [32, 3])

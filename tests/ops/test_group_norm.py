@@ -55,15 +55,15 @@ def test_any_channel_and_group_count(backend, layout, shape, groups):
     [
         ((2, 16, 64, 64), 2),  # a cluster holds a slab
         ((2, 20, 61, 67), 2),  # with loose ends
-        ((1, 16, 181, 183), 2),  # too large for the emulated cards' clusters
+        ((1, 16, 181, 183), 2),  # too large for the emulated devices' clusters
         ((1, 8, 384, 400), 1),  # and for an H100's
     ],
     ids=str,
 )
-def test_groups_larger_than_a_block(any_card, layout, shape, groups):
+def test_groups_larger_than_a_block(any_backend, layout, shape, groups):
     pre_bias = normal(shape[:2], seed=8)
     check_image(
-        any_card, layout, shape, groups, F16, extra={"pre_bias": pre_bias}, activation="silu"
+        any_backend, layout, shape, groups, F16, extra={"pre_bias": pre_bias}, activation="silu"
     )
 
 

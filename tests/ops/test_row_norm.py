@@ -59,12 +59,12 @@ def test_few_rows_take_one_launch_backward_and_many_take_two(width):
 
 @pytest.mark.parametrize("width", [40_000, 65_536, 70_001, 270_000])
 @pytest.mark.parametrize("name", ["rms_norm", "add_layer_norm"])
-def test_rows_wider_than_a_block(any_card, name, width):
-    check(any_card, name, inputs(name, (3, width), F16, mean=0.5))
+def test_rows_wider_than_a_block(any_backend, name, width):
+    check(any_backend, name, inputs(name, (3, width), F16, mean=0.5))
 
 
-def test_a_million_columns(any_card):
-    check(any_card, "layer_norm", inputs("layer_norm", (1, 1_000_003)))
+def test_a_million_columns(any_backend):
+    check(any_backend, "layer_norm", inputs("layer_norm", (1, 1_000_003)))
 
 
 @pytest.mark.parametrize(
@@ -188,15 +188,15 @@ def test_several_axes(backend, view):
         ((1, 7, 201, 199), lambda a: padded(a, 1).swapaxes(1, 2)[:, ::-1]),  # and more than one
     ],
 )
-def test_axes_that_do_not_merge_are_read_and_written_in_place(any_card, shape, layout):
+def test_axes_that_do_not_merge_are_read_and_written_in_place(any_backend, shape, layout):
     x, residual, dy = (layout(normal(shape, BF16, seed=seed)) for seed in range(3))
     arrays = {"x": x, "residual": residual, "weight": layout(normal(shape, seed=3))[0]}
-    y, _ = check(any_card, "add_rms_norm", arrays, dy=dy, axis=(1, 2, 3))
+    y, _ = check(any_backend, "add_rms_norm", arrays, dy=dy, axis=(1, 2, 3))
     assert nc.explain(nc.rms_norm, x, axis=(1, 2, 3)).scratch_bytes < 1000
 
-    x, residual, weight = map(any_card.put, arrays.values())
+    x, residual, weight = map(any_backend.put, arrays.values())
     nc.add_rms_norm(x, residual, weight, axis=(1, 2, 3), out=x, residual_out=residual)
-    assert same_bits(any_card.get(x), y)
+    assert same_bits(any_backend.get(x), y)
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,7 @@ def test_a_cupy_that_fails_to_import_shows_the_cause(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(("capability", "message"), [(103, "NVRTC 12.8.*10.3"), (90, "its own")])
-def test_a_card_that_nvrtc_does_not_know_says_what_to_install(monkeypatch, capability, message):
+def test_a_device_that_nvrtc_does_not_know_says_what_to_install(monkeypatch, capability, message):
     def fail(**_):
         raise RuntimeError("the compiler, in its own words")
 

@@ -19,7 +19,7 @@ def has_gpu():
         import cupy
 
         return cupy.cuda.runtime.getDeviceCount() > 0
-    except Exception:  # no CuPy, no driver or no card
+    except Exception:  # no CuPy, no driver or no device
         return False
 
 

@@ -1,11 +1,11 @@
-"""Plans for real cards, made with no card and no memory."""
+"""Plans for real devices, made with no device and no memory."""
 
 from normcupy._cuda.device import H100, Device
 from normcupy._dtypes import FLOATS
 from normcupy._layout import Spec, dense_strides
 from normcupy._ops import GATED, GROUP_NORM, ROW_NORM
 
-CARDS = {
+DEVICES = {
     75: Device("T4", 75, 40, 64 << 10, 4 << 20, 1),
     80: Device("A100", 80, 108, 163 << 10, 40 << 20, 1),
     89: Device("RTX 4090", 89, 128, 99 << 10, 72 << 20, 1),
@@ -20,7 +20,7 @@ def spec(shape, dtype="bfloat16", order=None, padding=0):
     return Spec(tuple(shape), dense_strides([n + padding for n in shape], order), dtype)
 
 
-def both_passes(op, inputs, options, card, dy=None):
+def both_passes(op, inputs, options, device, dy=None):
     """The forward plan, and the backward one with every gradient unless the result is FP8."""
     plans = []
 
@@ -28,43 +28,43 @@ def both_passes(op, inputs, options, card, dy=None):
         results = {
             name: result.spec() for name, result in op.results(inputs, options, wanted).items()
         }
-        plans.append(op.plan(inputs | results, options, card))
+        plans.append(op.plan(inputs | results, options, device))
         return results
 
     results = run(op, inputs, options, op.statistics)
     if not getattr(options, "fp8", None):
         cotangents = results | ({"y": dy} if dy else {})
-        op.pull_back(run, *op.keep(inputs, results, options), cotangents, list(inputs))
+        op.vjp(run, *op.save_for_backward(inputs, results, options), cotangents, list(inputs))
     return plans
 
 
-def row_norm(card, shape, dtype="bfloat16", like_x=(), weight=None, **options):
+def row_norm(device, shape, dtype="bfloat16", like_x=(), weight=None, **options):
     inputs = dict.fromkeys(("x", *like_x), spec(shape, dtype))
     parameters = ("weight", "bias") if options.get("centered") else ("weight",)
     inputs |= dict.fromkeys(parameters, spec(weight or shape[-1:], dtype))
-    return both_passes(ROW_NORM, inputs, ROW_NORM.options_type(**options), card)
+    return both_passes(ROW_NORM, inputs, ROW_NORM.options_type(**options), device)
 
 
 def group_norm(
-    card, shape, dtype="bfloat16", channels_last=False, pre_bias=False, groups=32, **options
+    device, shape, dtype="bfloat16", channels_last=False, pre_bias=False, groups=32, **options
 ):
     order = (0, *range(2, len(shape)), 1) if channels_last else None
     inputs = {"x": spec(shape, dtype, order)} | dict.fromkeys(
         ("weight", "bias"), spec(shape[1:2], dtype)
     )
     inputs |= {"pre_bias": spec(shape[:2], dtype)} if pre_bias else {}
-    return both_passes(GROUP_NORM, inputs, GROUP_NORM.options_type(groups, **options), card)
+    return both_passes(GROUP_NORM, inputs, GROUP_NORM.options_type(groups, **options), device)
 
 
-def gated(card, shape, dtype="bfloat16", **options):
-    return both_passes(GATED, {"x": spec(shape, dtype)}, GATED.options_type(**options), card)
+def gated(device, shape, dtype="bfloat16", **options):
+    return both_passes(GATED, {"x": spec(shape, dtype)}, GATED.options_type(**options), device)
 
 
 def launches(plans):
     return [launch for plan in plans for launch in plan.launches]
 
 
-def random_image(card, draw):
+def random_image(device, draw):
     """GroupNorm's plans for any sizes, layouts and mix of dtypes. `draw` is a `random.Random`."""
     groups = draw.choice([1, 2, 3, 8, 32, 64])
     channels = groups * draw.choice([1, 2, 3, 4, 5, 6, 7, 10, 15, 33, 40, 1001])
@@ -75,13 +75,13 @@ def random_image(card, draw):
         inputs[name] = spec((channels,), draw.choice(FLOATS))
     options = GROUP_NORM.options_type(groups, dtype=draw.choice([None, None, *FLOATS]))
     dy = spec(shape, options.dtype or inputs["x"].dtype, draw.choice(orders))
-    return both_passes(GROUP_NORM, inputs, options, card, dy)
+    return both_passes(GROUP_NORM, inputs, options, device, dy)
 
 
-def assert_shared_memory_fits(card, launch, static):
+def assert_shared_memory_fits(device, launch, static):
     """A cooperative launch fails unless all the blocks that its plan counts on fit."""
     assert static <= 48 << 10
-    resident = -(-launch.blocks // card.multiprocessors) if launch.cooperative else 1
-    reserved = 1024 if card.capability >= 80 else 0
+    resident = -(-launch.blocks // device.multiprocessors) if launch.cooperative else 1
+    reserved = 1024 if device.capability >= 80 else 0
     shared = -(-(static + launch.shared_bytes) // 256) * 256
-    assert resident * (shared + reserved) <= card.shared_bytes + reserved
+    assert resident * (shared + reserved) <= device.shared_bytes + reserved

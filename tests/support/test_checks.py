@@ -96,7 +96,7 @@ def test_check_bounds_each_element_by_its_own_rows_terms(name, shape, options, n
 
 
 def with_errors_of(units):
-    """An emulated card whose fast functions are that far off, except where they are exact."""
+    """An emulated device whose fast functions are that far off, except where they are exact."""
     nudged = f"""inline float nudged(float x) {{
       if (x < 0x1p-126f) return 0;
       int bits;

@@ -71,7 +71,7 @@ def _differentiable(request: Request) -> Callable[..., tuple[Any, ...]]:
         arrays = [primal.value for primal in primals]
         inputs, visible = by_name(names, arrays), tuple(request.results(arrays))
         results = _run(op, inputs, options, wanted or op.statistics)
-        kept, kept_options = op.keep(inputs, results, options)
+        kept, kept_options = op.save_for_backward(inputs, results, options)
         perturbed = jnp.zeros((0, *(int(primal.perturbed) for primal in primals)), np.float32)
         static = _Static(kept_options, visible, tuple(array.dtype for array in arrays))
         return tuple(results[name] for name in visible), (kept, perturbed, static)
@@ -81,7 +81,7 @@ def _differentiable(request: Request) -> Callable[..., tuple[Any, ...]]:
         needed = tuple(itertools.compress(names, perturbed.shape[1:]))
         present = [None if isinstance(each, SymbolicZero) else each for each in cotangents]
         op.check_cotangents(by_name(static.results, present))
-        found = op.pull_back(_run, kept, static.options, by_name(static.results, present), needed)
+        found = op.vjp(_run, kept, static.options, by_name(static.results, present), needed)
         return tuple(
             found[name].astype(dtype) if name in found else None
             for name, dtype in zip(names, static.dtypes, strict=True)

@@ -66,10 +66,10 @@ def _scratch_bytes(op: Op, specs: dict[str, Spec], options: Any) -> int:
     """Enough for any GPU here: where the program will run is not known while it is traced."""
     # With no GPU none is needed; with no CuPy, the handler will say what to install.
     with contextlib.suppress(RuntimeError, ImportError):
-        cards = {
+        devices = {
             driver.device_facts(d.local_hardware_id) for d in jax.local_devices(backend="cuda")
         }
-        return max(op.plan(specs, options, card).scratch_bytes for card in cards)
+        return max(op.plan(specs, options, device).scratch_bytes for device in devices)
     return 0
 
 
@@ -127,10 +127,10 @@ def _run_on_host(call: ffi.Call) -> None:
     op.run_on_host(views, options)
 
 
-def _plan_within(op: Op, specs: Specs, options: Any, card: Device, scratch: int) -> Plan:
-    """A stored program holds the scratch that another card or release may have asked for."""
+def _plan_within(op: Op, specs: Specs, options: Any, device: Device, scratch: int) -> Plan:
+    """A stored program holds the scratch that another device or release may have asked for."""
     for limit in (None, scratch + 1):
-        plan = op.plan(specs, options, card, limit)
+        plan = op.plan(specs, options, device, limit)
         if plan.scratch_bytes <= scratch:
             return plan
     raise RuntimeError("this program was traced for another GPU; trace it again here")

@@ -34,7 +34,7 @@ class Rule(NamedTuple):
         op = self.op
         op.check_differentiable(self.options, has_outs=False)
         needed = [name for name, need in zip(self.inputs, needs, strict=False) if need]
-        found = op.pull_back(run, by_name(self.saved, saved), self.options, cotangents, needed)
+        found = op.vjp(run, by_name(self.saved, saved), self.options, cotangents, needed)
         return (*map(found.get, self.inputs), None)
 
 
@@ -42,5 +42,5 @@ def rule_for(op: Op, options: Any, inputs: Names, operands: Arrays) -> tuple[Rul
     """The rule for a call with these operands, and those of them that it saves."""
     given = {name: each for name, each in operands.items() if name in op.inputs}
     results = {name: each for name, each in operands.items() if name in op.outputs}
-    kept, kept_options = op.keep(given, results, options)
+    kept, kept_options = op.save_for_backward(given, results, options)
     return Rule(op, kept_options, inputs, tuple(kept)), list(kept.values())

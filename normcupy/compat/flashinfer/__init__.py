@@ -1,7 +1,7 @@
 """FlashInfer's norms and activations.
 
 `enable_pdl=False` turns programmatic dependent launch off for a call; otherwise it is on wherever
-the card has it.
+the device has it.
 """
 
 from normcupy.compat.flashinfer import activation, norm

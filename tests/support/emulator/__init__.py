@@ -86,7 +86,7 @@ def poisoned(shape, dtype):
 
 
 class Emulator(GpuRunner, Adapter):
-    """An invented card. Its arrays are NumPy arrays of the type `self.Array`.
+    """An invented device. Its arrays are NumPy arrays of the type `self.Array`.
 
     `edits` are (old, new) replacements in the CUDA source, for planting faults.
     """
