@@ -10,7 +10,7 @@ from normcupy._cuda import driver
 from normcupy._cuda.device import H100
 from normcupy._dtypes import NUMPY_DTYPES
 from normcupy._fp8 import FP8
-from normcupy._frameworks import dispatch
+from normcupy._frameworks import registry
 from normcupy._frameworks.base import Adapter, Outs
 from normcupy._layout import Spec
 from normcupy._ops.base import Names, Op, by_name
@@ -112,9 +112,9 @@ class _OutlineAdapter(Adapter):
 def _outline(name: str, value: Any, explanation: Explanation) -> Any:
     if isinstance(value, FP8):
         return dataclasses.replace(value, scale=_outline("scale", value.scale, explanation))
-    if isinstance(value, type) or not any(hasattr(value, p) for p, _ in dispatch.PROTOCOLS):
+    if isinstance(value, type) or not any(hasattr(value, p) for p, _ in registry.PROTOCOLS):
         return value
-    return _Outline(*dispatch.adapter_for(name, value).layout(name, value), explanation)
+    return _Outline(*registry.adapter_for(name, value).layout(name, value), explanation)
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanation:
@@ -131,4 +131,4 @@ def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanatio
     return explanation
 
 
-dispatch.register(_Outline, _OutlineAdapter())
+registry.register(_Outline, _OutlineAdapter())

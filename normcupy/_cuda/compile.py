@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from normcupy._cuda import driver, source
+from normcupy._cuda import context, driver, source
 from normcupy._cuda.device import PORTABLE_CLUSTER
 from normcupy._cuda.plan import Kernel
 
@@ -55,7 +55,7 @@ def _lift_limits(function: int, ordinal: int) -> None:
 def _load(kernel: Kernel, ordinal: int) -> int:
     key = (ordinal, kernel)
     if key not in _loaded:
-        with _locks.setdefault(key, threading.Lock()), driver.on_device(ordinal):
+        with _locks.setdefault(key, threading.Lock()), context.on_device(ordinal):
             if key not in _loaded:
                 function = _compile(kernel, ordinal)
                 _lift_limits(function.ptr, ordinal)

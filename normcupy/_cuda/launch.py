@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from normcupy._cuda import compile, driver
+from normcupy._code_builder import CodeBuilder
+from normcupy._cuda import compile, context, driver
 from normcupy._cuda.plan import Fill, Launch, Plan
-from normcupy._straight_line import StraightLine
 
 # CUlaunchConfig (grid, block, shared bytes, stream, attributes) and CUlaunchAttribute.
 _CONFIG = struct.Struct("7I4xQQI4x")
@@ -40,7 +40,7 @@ class _Configs(dict[int, bytes]):
         self._shape = (launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes)
 
     def __missing__(self, stream: int) -> bytes:
-        if len(self) >= driver.STREAMS_REMEMBERED:
+        if len(self) >= context.STREAMS_REMEMBERED:
             self.clear()
         attributes = ctypes.addressof(self._attributes)
         config = self[stream] = _CONFIG.pack(
@@ -57,7 +57,7 @@ def _parameter(template: bytes) -> tuple[Any, Any]:
 
 def _fill(fill: Fill, ordinal: int, address: int, stream: int) -> None:
     api = driver.api()
-    with contextlib.nullcontext() if driver.is_current(ordinal) else driver.on_device(ordinal):
+    with contextlib.nullcontext() if context.is_current(ordinal) else context.on_device(ordinal):
         if any(fill.element):
             (word,) = struct.unpack("I", fill.element)
             driver.checked(api.cuMemsetD32Async(address, word, fill.size, stream))
@@ -67,20 +67,23 @@ def _fill(fill: Fill, ordinal: int, address: int, stream: int) -> None:
 
 def _launch_on_device(ordinal: int, *arguments: Any) -> int:
     launch_kernel = driver.raw_function("cuLaunchKernelEx")
-    if driver.is_current(ordinal):
+    if context.is_current(ordinal):
         return launch_kernel(*arguments)
-    with driver.on_device(ordinal):
+    with context.on_device(ordinal):
         return launch_kernel(*arguments)
 
 
 def _recovers(ordinal: int, stream: int, status: int, *arguments: Any) -> bool:
-    """False if the call must be planned again. What is learned here is cheapest to learn by
-    failing: that a new thread has no context, or that a stream now has only part of the device."""
-    if status in _NO_CONTEXT and not driver.is_current(ordinal):
+    """Handles a failed launch. Returns False if the call must be planned again.
+
+    Two things cost too much to check before every launch: that a new thread has no context, and
+    that a stream now has only part of the device. Any other failure raises.
+    """
+    if status in _NO_CONTEXT and not context.is_current(ordinal):
         if driver.device_count() == 1:
-            driver.start_thread()
+            context.start_thread()
         status = _launch_on_device(ordinal, *arguments)
-    sizes = driver.PARTITION_SIZES
+    sizes = context.PARTITION_SIZES
     if status in _DOES_NOT_FIT and sizes.get(stream) == 0 and sizes.refresh(stream):
         return False
     driver.raise_status(status)
@@ -88,7 +91,7 @@ def _recovers(ordinal: int, stream: int, status: int, *arguments: Any) -> bool:
 
 
 def write(
-    code: StraightLine, plan: Plan, buffers: Sequence[str], ordinal: int, dependent: bool
+    code: CodeBuilder, plan: Plan, buffers: Sequence[str], ordinal: int, dependent: bool
 ) -> None:
     """Compiles a plan's kernels on a device, and writes their launches on the variable `stream`.
 
@@ -107,7 +110,7 @@ def write(
         handle = code.bind(f"function_{number}", ctypes.c_void_p.from_param(function))
         arguments = f"{configs}[stream], {handle}, parameter, None"
         template = bytes(8 * len(buffers)) + each.arguments
-        with code.borrowing("memory, parameter", partial(_parameter, template)):
+        with code.pooled("memory, parameter", partial(_parameter, template)):
             code.add(f"pack_into(memory, 0, {', '.join(buffers)})")
             code.add(f"status = launch({arguments})")
             code.require(f"not status or recovers(stream, status, {arguments})")
@@ -119,7 +122,7 @@ def write(
 def load(plan: Plan, buffers: int, ordinal: int, dependent: bool) -> Callable[..., bool | None]:
     """A function of a stream and the buffers' addresses, which says whether the plan fitted."""
     names = [f"buffer_{number}" for number in range(buffers)]
-    code = StraightLine("stream", *names)
+    code = CodeBuilder("launcher", ["stream", *names])
     write(code, plan, names, ordinal, dependent)
     code.add("return True")
     return code.function()

@@ -29,18 +29,18 @@ class Adapter(ABC):
         """A short cut that is tried first, on any arrays. None sends the call the long way."""
         return None
 
-    def lend(self, name: str, array: Any, writing: bool) -> Any:
+    def to_foreign(self, name: str, array: Any, writing: bool) -> Any:
         """A NumPy or CuPy view of an array, for a call that belongs to another framework."""
         return array
 
     def layout(self, name: str, array: Any) -> tuple[Spec, int | None]:
         """An array's layout, and the number of its GPU if it is on one."""
-        view = self.lend(name, array, writing=False)
+        view = self.to_foreign(name, array, writing=False)
         if isinstance(view, np.ndarray):
             return strided_spec(name, view, view.ctypes.data), None
         return strided_spec(name, view, view.data.ptr), view.device.id
 
-    def adopt(self, name: str, array: Any) -> Any:
+    def from_foreign(self, name: str, array: Any) -> Any:
         """An array that another adapter has lent, in a form that `call` takes."""
         return array
 

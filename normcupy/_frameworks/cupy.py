@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from normcupy._code_builder import CodeBuilder
 from normcupy._cuda import driver
 from normcupy._dtypes import NUMPY_DTYPES
 from normcupy._frameworks.base import Adapter, Outs, strided_spec
-from normcupy._frameworks.gpu import GpuRunner, Routine
+from normcupy._frameworks.gpu import GpuRunner
+from normcupy._frameworks.launcher import Launcher
 from normcupy._frameworks.numpy import strided_allocator
 from normcupy._layout import Result, Spec
 from normcupy._ops.base import Arrays, Names, Op
-from normcupy._straight_line import StraightLine
 
 cupy = driver.import_cupy()
 _current_stream = cupy.cuda.get_current_stream
@@ -32,12 +33,12 @@ class CupyAdapter(GpuRunner, Adapter):
 
     def prepare(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
-    ) -> Routine | None:
+    ) -> Launcher | None:
         if all(a is None or isinstance(a, cupy.ndarray) for a in (*arrays, *(outs or ()))):
             return super().prepare(op, arrays, options, wanted, outs)
         return None
 
-    def write_tests(self, code: StraightLine, arrays: Arrays) -> None:
+    def write_guards(self, code: CodeBuilder, arrays: Arrays) -> None:
         for name, array in arrays.items():
             code.require(f"type({name}) is {code.bind(f'{name}_type', type(array))}")
             for trait in ("shape", "strides", "dtype", "data.device_id"):
@@ -72,7 +73,7 @@ class CupyAdapter(GpuRunner, Adapter):
 
     call = call_directly = GpuRunner.run  # type: ignore[assignment]
 
-    def adopt(self, name: str, array: Any) -> Any:
+    def from_foreign(self, name: str, array: Any) -> Any:
         if isinstance(array, np.ndarray):
             raise ValueError(f"{name} is on cpu but x is on a GPU; move it with cupy.asarray")
         return array

@@ -57,7 +57,7 @@ class NumpyAdapter(Adapter):
         fill(op, views, fresh, options)
         return [given.get(name, views.get(name)) for name in op.outputs]
 
-    def lend(self, name: str, array: Any, writing: bool) -> Any:
+    def to_foreign(self, name: str, array: Any, writing: bool) -> Any:
         array = _plain(name, array, writing)
         if array.dtype.isnative:
             return array
@@ -65,7 +65,7 @@ class NumpyAdapter(Adapter):
             raise not_writable(name, "not in this machine's byte order, which x's framework needs")
         return array.astype(array.dtype.newbyteorder("="))
 
-    def adopt(self, name: str, array: Any) -> Any:
+    def from_foreign(self, name: str, array: Any) -> Any:
         if not isinstance(array, np.ndarray):
             raise mixed_devices(name, f"cuda:{array.device.id}", "cpu")
         return array

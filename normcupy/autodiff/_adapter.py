@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from normcupy._frameworks import dispatch
+from normcupy._frameworks import mixed, registry
 from normcupy._frameworks.base import Adapter, Outs
 from normcupy._ops.base import Names, Op, by_name
 from normcupy.autodiff._arrays import is_plain_array
@@ -25,14 +25,14 @@ class TracedAdapter(Adapter):
             raise TypeError(
                 f"x is a {type(plain['x']).__name__}; beside traced values it must be CuPy or NumPy"
             )
-        results = dispatch.run_mixed(op, plain, options, wanted or op.statistics)
+        results = mixed.run_mixed(op, plain, options, wanted or op.statistics)
         needed = by_name(op.inputs, [None if v.node is CONSTANT else v.node for v in values])
         constants = {id(array) for name, array in plain.items() if name not in needed}
 
         def save(name: str, array: Any) -> Any:
             is_constant = id(array) in constants
             if not is_plain_array(array):
-                array = dispatch.adapter_for(name, array).lend(name, array, writing=False)
+                array = registry.adapter_for(name, array).to_foreign(name, array, writing=False)
             return tape.save(array, is_constant)
 
         saved, saved_options = op.save_for_backward(plain, results, options)
@@ -42,7 +42,7 @@ class TracedAdapter(Adapter):
         def back(cotangents: list[Any]) -> list[Any]:
             given = by_name(names, cotangents)
             op.check_cotangents(given)
-            found = op.vjp(dispatch.run_mixed, saved, saved_options, given, needed)
+            found = op.vjp(mixed.run_mixed, saved, saved_options, given, needed)
             return [found.get(name) for name in needed]
 
         made = tape.record(list(needed.values()), [results[name] for name in names], back)

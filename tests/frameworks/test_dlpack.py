@@ -10,8 +10,8 @@ import torch
 from checks import BF16, as_double, assert_close, normal
 
 import normcupy as nc
-from normcupy._frameworks import dlpack
-from normcupy._straight_line import StraightLine
+from normcupy._code_builder import CodeBuilder
+from normcupy._frameworks.dlpack import abi, exchange, views
 
 
 class Producer:
@@ -67,17 +67,20 @@ def test_any_kind_of_x_with_any_kind_of_weight(device):
 
 def test_nothing_is_copied(device):
     _, tensor, array, producer, _ = each_kind(normal((4, 8), BF16), device)
-    assert address(dlpack.view("x", Producer(tensor[1:, ::2]))) == tensor[1:].data_ptr()
-    assert address(dlpack.view("x", array)) == array.unsafe_buffer_pointer()
+    assert address(views.view("x", Producer(tensor[1:, ::2]))) == tensor[1:].data_ptr()
+    assert address(views.view("x", array)) == array.unsafe_buffer_pointer()
     expected = nc.rms_norm(tensor)
     assert address(nc.rms_norm(producer, out=producer)) == tensor.data_ptr()
     assert torch.equal(tensor, expected)
 
 
 def test_the_exchange_api_gives_a_views_own_address(device):
-    code, tensor = StraightLine("x"), torch.ones(4, 8, device=device, dtype=torch.bfloat16)
+    code, tensor = (
+        CodeBuilder("address", ["x"]),
+        torch.ones(4, 8, device=device, dtype=torch.bfloat16),
+    )
     code.add("x_start = x.storage_offset()")
-    dlpack.write_addresses(code, torch.Tensor, ["x"])
+    exchange.write_addresses(code, torch.Tensor, ["x"])
     code.add("return x_at")
     for view in (tensor, tensor[1:, 3::2], torch.nn.Parameter(tensor[2])):
         assert code.function()(view) == view.data_ptr()
@@ -130,8 +133,8 @@ class PinnedProducer(Producer):
 
     def __dlpack__(self, **request):
         capsule = self.array.__dlpack__(**request)
-        pointer = dlpack._capsule_pointer(capsule, b"dltensor_versioned")
-        dlpack._VersionedTensor.from_address(pointer).tensor.device[0] = 3
+        pointer = abi.capsule_pointer(capsule, b"dltensor_versioned")
+        abi.VersionedTensor.from_address(pointer).tensor.device[0] = 3
         return capsule
 
     def __dlpack_device__(self):

@@ -15,7 +15,7 @@ from test_dlpack import Producer
 
 import normcupy as nc
 from normcupy._cuda import compile, driver
-from normcupy._frameworks import gpu
+from normcupy._frameworks.cache import _KEYS_KEPT
 from normcupy.compat import flashinfer
 
 pytestmark = pytest.mark.gpu
@@ -368,8 +368,8 @@ def test_ever_new_row_counts_leak_nothing(cupy, kind):
         return len(compile._loaded), used, len(gc.get_objects())
 
     before, after = (
-        footprint(range(1, 2 * gpu._PLANS_KEPT)),
-        footprint(range(2 * gpu._PLANS_KEPT, 10_001)),
+        footprint(range(1, 2 * _KEYS_KEPT)),
+        footprint(range(2 * _KEYS_KEPT, 10_001)),
     )
     assert after[:2] == before[:2]
     assert after[2] < before[2] + 1000

@@ -383,7 +383,7 @@ def test_a_repeat_call_follows_every_mode(device):
             assert_same(*pair)
 
 
-def test_threads_that_share_a_routine(device):
+def test_threads_that_share_a_launcher(device):
     xs = torch.randn(8, 3, 16, device=device)
     expected, interval = [nc.rms_norm(x) for x in xs], sys.getswitchinterval()
     sys.setswitchinterval(1e-6)

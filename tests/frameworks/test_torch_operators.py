@@ -197,7 +197,7 @@ def test_calls_are_right_without_any_one_private_name(device):
 def test_private_names_are_in_one_file_and_all_checked():
     listed = {part for name in private.NAMES for part in name.split(".")}
     listed |= {"_cuda_getCurrentRawStream", "_torchdynamo_disable"}  # one that is set, not read
-    for path in Path(private.__file__).parent.glob("*.py"):
+    for path in Path(private.__file__).parent.rglob("*.py"):
         used = {
             node.attr
             for node in ast.walk(ast.parse(path.read_text()))

@@ -34,7 +34,7 @@ def test_every_input_is_checked(device, name, route):
     ours, expected, tensors = case(name, device)
     tensors = [tensor.detach().requires_grad_(route == "recorded") for tensor in tensors]
     function = traced(ours, tensors) if route == "operator" else ours
-    for _ in range(2):  # the second round meets a cached routine
+    for _ in range(2):  # the second round meets a cached launcher
         for place, tensor in enumerate(tensors):
             for small in shrunken(tensor):
                 small.requires_grad_(tensor.requires_grad)

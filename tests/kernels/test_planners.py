@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import normcupy as nc
 from normcupy._cuda.device import Device
 from normcupy._dtypes import FLOATS
-from normcupy._frameworks import gpu
+from normcupy._frameworks import cache
 from normcupy._ops import ROW_NORM
 
 pytestmark = pytest.mark.no_gpu
@@ -110,12 +110,12 @@ def test_a_gradient_that_takes_its_own_pass_leaves_the_tiling_of_dx_alone():
 
 
 def test_the_plan_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(gpu, "_PLANS_KEPT", 8)
+    monkeypatch.setattr(cache, "_KEYS_KEPT", 8)
     backend = backend_named("turing")
-    backend.emulator._routines.clear()
+    backend.emulator._launchers.clear()
     for rows in range(1, 30):
         nc.swiglu(backend.put(normal((rows, 2))))
-    assert len(backend.emulator._routines) == 8
+    assert len(backend.emulator._launchers) == 8
 
 
 def test_explain_shows_kernels_bytes_and_forced_copies():

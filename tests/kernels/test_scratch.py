@@ -24,7 +24,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import normcupy as nc
-from normcupy._frameworks.gpu import BoundedCache
+from normcupy._frameworks.cache import BoundedCache
 from normcupy._ops import GROUP_NORM, OPS, ROW_NORM
 from normcupy.kernels import _pieces
 from normcupy.kernels._builder import Builder
@@ -140,7 +140,7 @@ def frugal(request, monkeypatch):
         runner = backend.emulator
     else:
         from normcupy._frameworks.cupy import ADAPTER as runner
-    monkeypatch.setattr(runner, "_routines", BoundedCache())
+    monkeypatch.setattr(runner, "_launchers", BoundedCache())
     monkeypatch.setattr(_pieces, "_LARGE_BYTES", 0)
     monkeypatch.setattr(_pieces, "_MOST_PIECES", 1)
     return backend
@@ -228,7 +228,7 @@ def test_pieces_of_short_rows_with_odd_fp8_blocks(cutting, scale):
 
 @pytest.mark.no_gpu
 def test_a_stored_jax_program_makes_do_with_the_scratch_that_it_holds():
-    from normcupy._frameworks.jax.custom_call import _plan_within
+    from normcupy._frameworks.jax.handlers import _plan_within
 
     op, options = OPS["row_norm_backward"], ROW_NORM.options_type()
     specs = dict.fromkeys(("x", "dy", "dx"), plans.spec((4096, 1024)))

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from normcupy._frameworks import dlpack
 from normcupy._frameworks.base import Adapter, Outs, lost_gradient, not_writable
+from normcupy._frameworks.dlpack import views
 from normcupy._frameworks.jax import sharding
-from normcupy._frameworks.jax.custom_call import Request, dense_spec, in_this_x64_mode
+from normcupy._frameworks.jax.request import Request, dense_spec
+from normcupy._frameworks.jax.x64 import in_this_x64_mode
 from normcupy._layout import Spec
 from normcupy._ops.base import OUT_ARGUMENTS, Arrays, Names, Op, by_name
 
@@ -127,18 +128,18 @@ class JaxAdapter(Adapter):
         )
         return [results.get(name) for name in op.outputs]
 
-    def lend(self, name: str, array: Any, writing: bool) -> Any:
+    def to_foreign(self, name: str, array: Any, writing: bool) -> Any:
         if writing:
             raise not_writable(name, "a JAX array, which is immutable")
         if self.traces(array):
             raise lost_gradient(name, "JAX")
-        return dlpack.view(name, _unwrapped(array))
+        return views.view(name, _unwrapped(array))
 
-    def adopt(self, name: str, array: Any) -> Any:
+    def from_foreign(self, name: str, array: Any) -> Any:
         """A NumPy array is a constant with no device, as it is everywhere in JAX."""
         if isinstance(array, np.ndarray):
             return array
-        return jnp.from_dlpack(dlpack.on_plain_device(array))
+        return jnp.from_dlpack(views.on_plain_device(array))
 
     def layout(self, name: str, array: Any) -> tuple[Spec, int | None]:
         array = _unwrapped(array)

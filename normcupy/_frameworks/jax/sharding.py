@@ -10,8 +10,10 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from normcupy._frameworks.jax.custom_call import Request, emit, in_this_x64_mode
+from normcupy._frameworks.jax.custom_call import emit
 from normcupy._frameworks.jax.export import unless_exported
+from normcupy._frameworks.jax.request import Request
+from normcupy._frameworks.jax.x64 import in_this_x64_mode
 
 Labels = list[tuple[int | None, ...]]
 

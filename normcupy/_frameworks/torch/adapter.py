@@ -10,27 +10,27 @@ import torch
 from torch.autograd import forward_ad
 
 from normcupy._frameworks.base import Adapter, Outs, lost_gradient, not_writable
-from normcupy._frameworks.torch import distributed, private, storage
+from normcupy._frameworks.torch import checks, distributed, private, storage
 from normcupy._frameworks.torch.gradients import records_gradient
 from normcupy._layout import Spec
 from normcupy._ops.base import Names, Op, by_name
 
 if private.PRESENT:
-    from normcupy._frameworks.torch import eager
+    from normcupy._frameworks.torch.eager import forward
 
 
 class TorchAdapter(Adapter):
     if private.PRESENT:
-        call_directly = staticmethod(eager.run)
+        call_directly = staticmethod(forward.run)
 
     def call(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> Sequence[Any]:
-        return self.call_directly(op, arrays, options, wanted, outs) or self._call_visibly(
+        return self.call_directly(op, arrays, options, wanted, outs) or self._call_operator(
             op, arrays, options, wanted, outs
         )
 
-    def _call_visibly(
+    def _call_operator(
         self, op: Op, tensors: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> list[Any]:
         from normcupy._frameworks.torch import library  # registering takes tenths of a second
@@ -39,7 +39,7 @@ class TorchAdapter(Adapter):
         if records_gradient(given.values()):
             op.check_differentiable(options, outs is not None)
         if outs:
-            library.check_outs(op, given, options, wanted)
+            checks.check_outs(op, given, options, wanted)
         if distributed.takes(given):
             results = distributed.call(self.call, op, by_name(op.inputs, tensors), options, wanted)
         else:
@@ -50,7 +50,7 @@ class TorchAdapter(Adapter):
             results[name] = out
         return [results.get(name) for name in op.outputs]
 
-    def lend(self, name: str, array: Any, writing: bool) -> Any:
+    def to_foreign(self, name: str, array: Any, writing: bool) -> Any:
         storage.spec_of(name, array)  # for its refusal of what DLPack cannot carry
         tangent = forward_ad.unpack_dual(array).tangent
         if records_gradient([array]) or storage.is_transformed(array) or tangent is not None:
@@ -66,7 +66,7 @@ class TorchAdapter(Adapter):
     def layout(self, name: str, array: Any) -> tuple[Spec, int | None]:
         return storage.placed_spec(name, array), array.device.index if array.is_cuda else None
 
-    def adopt(self, name: str, array: Any) -> Any:
+    def from_foreign(self, name: str, array: Any) -> Any:
         return storage.from_view(name, array)
 
 

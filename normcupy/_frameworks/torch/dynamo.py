@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from normcupy._frameworks.base import Outs
-from normcupy._frameworks.torch import ADAPTER, library  # noqa: F401 - registers the operators
+from normcupy._frameworks.torch import library  # noqa: F401 - registers the operators
+from normcupy._frameworks.torch.adapter import ADAPTER
 from normcupy._ops import OPS
 from normcupy._ops.base import Names
 

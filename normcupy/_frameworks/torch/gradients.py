@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from normcupy._frameworks.dispatch import run_mixed
+from normcupy._frameworks.mixed import run_mixed
 from normcupy._ops.base import Arrays, Names, Op, Run, by_name
 
 

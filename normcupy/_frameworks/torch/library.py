@@ -1,21 +1,19 @@
 """Each op as a registered operator: `normcupy::name(*inputs, options) -> the results present`."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from normcupy._dtypes import dtype_name
 from normcupy._frameworks.torch import onnx, private, storage
+from normcupy._frameworks.torch.checks import check_storages, checked_results
 from normcupy._frameworks.torch.gradients import records_gradient, rule_for
 from normcupy._frameworks.torch.runner import QuickRunner, Runner
-from normcupy._layout import Result, Spec
+from normcupy._layout import Result
 from normcupy._ops import OPS
-from normcupy._ops.base import Arrays, Names, Op, by_name
-from normcupy._ops.overlap import OverlapCheck
+from normcupy._ops.base import Names, Op, by_name
 
 _LIBRARY = torch.library.Library("normcupy", "DEF")
 _run = (QuickRunner if private.PRESENT else Runner)().run
@@ -26,14 +24,8 @@ def _operator(op: Op) -> Any:
     return getattr(torch.ops.normcupy, op.name).default
 
 
-def _results(op: Op, given: Arrays, options: Any, wanted: Names) -> dict[str, Result]:
-    storage.check_devices(dict(given))
-    specs = {name: storage.spec_of(name, tensor) for name, tensor in given.items()}
-    return op.fresh_results(specs, options, wanted)
-
-
 def _described(op: Op, arguments: Sequence[Any]) -> dict[str, Result]:
-    return _results(op, by_name(op.inputs, arguments[:-1]), *op.decode(arguments[-1]))
+    return checked_results(op, by_name(op.inputs, arguments[:-1]), *op.decode(arguments[-1]))
 
 
 def _compute(op: Op, *arguments: Any) -> list[torch.Tensor]:
@@ -151,37 +143,6 @@ def call(op: Op, tensors: Sequence[Any], options: Any, wanted: Names) -> dict[st
         return onnx.call(op, inputs, options, needed)
     transformed = any(map(storage.is_transformed, inputs.values()))
     if transformed or any(tensor.is_neg() for tensor in inputs.values()):
-        _check_storages(inputs)  # torch handles these before our kernel can check them
+        check_storages(inputs)  # torch handles these before our kernel can check them
     operator = _for_transforms[op].apply if transformed else _operator(op)
     return by_name(tuple(results), operator(*arguments))
-
-
-def _check_storages(tensors: Arrays) -> None:
-    for name, tensor in tensors.items():
-        storage.check_storage(name, torch.func.debug_unwrap(tensor))
-
-
-def _memory_of(tensor: torch.Tensor) -> Any:
-    try:
-        return tensor.untyped_storage()
-    except RuntimeError:  # a transform's wrapper shows none
-        return tensor
-
-
-def check_outs(op: Op, given: Arrays, options: Any, wanted: Names) -> None:
-    """Traced tensors have no addresses, so overlaps are found from offsets into one storage."""
-    _results(op, given, options, wanted)
-    _check_storages({name: given[name] for name in op.outputs if name in given})
-    for (other, first), (name, second) in itertools.combinations(given.items(), 2):
-        in_place = first is second and other in op.overwritable
-        if name in op.outputs and not in_place and _memory_of(first) is _memory_of(second):
-            pair = {other: first, name: second}
-            specs = {
-                key: Spec(
-                    tuple(map(int, t.shape)), tuple(map(int, t.stride())), dtype_name(t.dtype)
-                )
-                for key, t in pair.items()
-            }
-            OverlapCheck(op, specs).check(
-                [int(t.storage_offset()) * t.itemsize for t in pair.values()]
-            )

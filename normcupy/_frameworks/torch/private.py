@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from normcupy._straight_line import StraightLine
+from normcupy._code_builder import CodeBuilder
 
 NAMES = (
     "_C._FunctionBase.apply",
@@ -41,7 +41,7 @@ _USUAL_KEYS = torch.DispatchKeySet(torch.DispatchKey.BackendSelect).add(
 )
 
 
-def is_watched() -> bool:
+def is_intercepted() -> bool:
     """Whether torch must see each op. Every tracer and transform adds a dispatch key."""
     added_keys = _C._dispatch_tls_local_include_set() - _USUAL_KEYS
     in_forward_mode = torch.autograd.forward_ad._current_level >= 0
@@ -58,14 +58,14 @@ def tensor_guards(*tensors: torch.Tensor) -> Callable[..., bool]:
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
-def write_unwatched_test(code: StraightLine) -> None:
-    """Tests the part of `is_watched` that `tensor_guards` does not."""
+def write_eager_guard(code: CodeBuilder) -> None:
+    """Tests the part of `is_intercepted` that `tensor_guards` does not."""
     modes = code.bind("dispatch_modes", _C._len_torch_dispatch_stack)
     forward_ad = code.bind("forward_ad", torch.autograd.forward_ad)
     code.require(f"not {modes}() and {forward_ad}._current_level < 0")
 
 
-def write_version_bumps(code: StraightLine, tensors: str) -> None:
+def write_version_bumps(code: CodeBuilder, tensors: str) -> None:
     code.add(f"{code.bind('bump_versions', _C._increment_version)}({tensors})")
 
 
@@ -82,15 +82,15 @@ def stream_getter() -> Callable[[int], int]:
 def recorder(backward: Callable[..., Any]) -> Callable[..., Any]:
     """A function that records results, which are already made, as one node of autograd's graph.
 
-    It takes the node's inputs and then (what `backward` finds as `ctx.way_back`, the tensors to
-    save, the results). `backward` gets None for a cotangent of zeros.
+    It takes the node's inputs and then one tuple: `ctx.backward_state`, the tensors to save, and
+    the results. `backward` gets None for a cotangent of zeros.
     """
 
     class _Eager(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *arguments: Any) -> tuple[Any, ...]:
             # All that save_for_backward and set_materialize_grads do, without their two calls.
-            ctx.way_back, ctx.to_save, results = arguments[-1]
+            ctx.backward_state, ctx.to_save, results = arguments[-1]
             ctx.materialize_grads = False
             return results
 

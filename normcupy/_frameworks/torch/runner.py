@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
+from normcupy._code_builder import CodeBuilder, listed
 from normcupy._cuda import driver
-from normcupy._frameworks import dlpack, numpy
+from normcupy._frameworks import numpy
+from normcupy._frameworks.dlpack import exchange
 from normcupy._frameworks.gpu import GpuRunner
 from normcupy._frameworks.torch import private, storage
 from normcupy._layout import Result, Spec
 from normcupy._ops.base import Arrays, Op, Specs
-from normcupy._straight_line import StraightLine, listed
 
 
 def _layout(tensor: torch.Tensor | None) -> Any:
@@ -24,22 +25,22 @@ class Runner(GpuRunner):
 
     address = staticmethod(torch.Tensor.data_ptr)
 
-    def write_tests(self, code: StraightLine, arrays: Arrays) -> None:
-        self.write_layout_tests(code, arrays)
+    def write_guards(self, code: CodeBuilder, arrays: Arrays) -> None:
+        self.write_layout_guards(code, arrays)
         self.write_addresses(code, arrays)
-        storage.write_storage_tests(code, arrays)
+        storage.write_storage_guards(code, arrays)
 
-    def write_layout_tests(self, code: StraightLine, arrays: Arrays) -> None:
+    def write_layout_guards(self, code: CodeBuilder, arrays: Arrays) -> None:
         for name, tensor in arrays.items():
             expected = code.bind(f"{name}_layout", _layout(tensor))
             code.require(f"{code.bind('layout', _layout)}({name}) == {expected}")
 
-    def write_addresses(self, code: StraightLine, names: Iterable[str]) -> None:
-        dlpack.write_addresses(code, torch.Tensor, names)
+    def write_addresses(self, code: CodeBuilder, names: Iterable[str]) -> None:
+        exchange.write_addresses(code, torch.Tensor, names)
 
     def write_work(
         self,
-        code: StraightLine,
+        code: CodeBuilder,
         op: Op,
         specs: Specs,
         fresh: Mapping[str, Result],
@@ -78,13 +79,13 @@ class Runner(GpuRunner):
 
 
 class QuickRunner(Runner):
-    """The same by torch's private names. Its routines decline whatever is not a plain tensor."""
+    """The same by torch's private names. Its launchers decline whatever is not a plain tensor."""
 
     @cached_property
     def stream(self) -> Callable[[int], int]:  # type: ignore[override]
         return private.stream_getter()  # which a build without CUDA lacks
 
-    def write_layout_tests(self, code: StraightLine, arrays: Arrays) -> None:
+    def write_layout_guards(self, code: CodeBuilder, arrays: Arrays) -> None:
         matches = code.bind("matches", private.tensor_guards(*arrays.values()))
         code.require(f"{matches}{listed(arrays)}")
 

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from normcupy._code_builder import CodeBuilder
 from normcupy._dtypes import NUMPY_DTYPES, dtype_name
-from normcupy._frameworks import dlpack
 from normcupy._frameworks.base import mixed_devices, strided_spec
+from normcupy._frameworks.dlpack import views
 from normcupy._layout import Result, Spec, alignment_of
 from normcupy._ops.base import OUT_ARGUMENTS, Arrays
-from normcupy._straight_line import StraightLine
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 _LARGEST_OFFSET = 1 << 40  # in bytes; more than any GPU holds
@@ -60,7 +60,7 @@ def check_storage(name: str, tensor: torch.Tensor) -> None:
         )
 
 
-def write_storage_tests(code: StraightLine, tensors: Arrays) -> None:
+def write_storage_guards(code: CodeBuilder, tensors: Arrays) -> None:
     """`check_storage` for the variables of these names, whose addresses are in `<name>_at`.
 
     That would add a twentieth to a GPU call, so there it is made only if the storage may have been
@@ -97,7 +97,7 @@ def empty(result: Result, device: Any) -> torch.Tensor:
 def view(name: str, tensor: torch.Tensor) -> Any:
     """The memory of a tensor that has it, as a NumPy or CuPy array."""
     # A CPU tensor's __dlpack_device__ asks CUDA whether it is pinned, which a forked child cannot.
-    return dlpack.view(name, tensor.detach(), device=dlpack.CPU if tensor.is_cpu else None)
+    return views.view(name, tensor.detach(), device=views.HOST if tensor.is_cpu else None)
 
 
 def from_view(name: str, array: Any) -> torch.Tensor:
@@ -117,5 +117,5 @@ def from_view(name: str, array: Any) -> torch.Tensor:
             raise ValueError(f"{name} has negative strides; with a torch x, pass a torch {name}")
         array = array[tuple(slice(None, None, -1 if n < 0 else 1) for n in array.strides)]
     carried = array.view(f"i{array.itemsize}") if on_host else array
-    tensor = from_dlpack(dlpack.on_plain_device(carried)).view(getattr(torch, dtype))
+    tensor = from_dlpack(views.on_plain_device(carried)).view(getattr(torch, dtype))
     return tensor.flip(backwards) if backwards else tensor

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from normcupy._straight_line import StraightLine, listed
+from normcupy._code_builder import CodeBuilder, listed
 
 MISSING = ...  # what an absent attribute reads as
 
@@ -24,7 +24,7 @@ class Guards:
     """Each line is written once, however often the ways through the code read the same thing."""
 
     def __init__(self, module: Any, arguments: Iterable[Any]) -> None:
-        self._code = StraightLine("module", "arguments")
+        self._code = CodeBuilder("guard", ["module", "arguments"])
         self._constants: dict[Hashable, str] = {}
         self._sources: dict[str, Source] = {}
         self._required: set[str] = set()

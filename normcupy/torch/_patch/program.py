@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from normcupy._straight_line import StraightLine, listed
+from normcupy._code_builder import CodeBuilder, listed
 from normcupy.torch._patch.guards import Guards
 from normcupy.torch._patch.symbolic import branch
 from normcupy.torch._regions import Match
@@ -34,7 +34,7 @@ class Path:
 
 class _Writer:
     def __init__(self, inputs: Sequence[str]) -> None:
-        self.code = StraightLine("programs", *inputs)
+        self.code = CodeBuilder("program", ["programs", *inputs])
         self._indent = ""
         self._constants = 0
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from normcupy._frameworks.gpu import LAYOUTS_KEPT
+from normcupy._frameworks.cache import LAYOUTS_KEPT
 from normcupy._frameworks.torch import private, storage
 from normcupy.torch._modules import WIDENED_BY_AUTOCAST
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from normcupy._cuda import driver, source
+from normcupy._cuda import context, source
 from normcupy._dtypes import NUMPY_DTYPES
-from normcupy._frameworks import dispatch
+from normcupy._frameworks import registry
 from normcupy._frameworks.base import Adapter, strided_spec
 from normcupy._frameworks.gpu import GpuRunner
 from normcupy._frameworks.numpy import strided_allocator
@@ -97,18 +97,18 @@ class Emulator(GpuRunner, Adapter):
         self.Array = type("EmulatedArray", (np.ndarray,), {})
         self.launches = []
         self.share = 0  # multiprocessors that the stream is confined to
-        self.partition_sizes = driver.PartitionSizes(lambda stream: self.share)
-        dispatch.register(self.Array, self)
+        self.partition_sizes = context.PartitionSizes(lambda stream: self.share)
+        registry.register(self.Array, self)
 
     def call(self, op, arrays, options, wanted, outs):
         self._spans = [(*byte_bounds(a), 0) for a in arrays if a is not None]
         self._spans += [(*byte_bounds(a), 1) for a in outs or () if a is not None]
         return self.run(op, arrays, options, wanted, outs)
 
-    def adopt(self, name, array):
+    def from_foreign(self, name, array):
         return array.view(self.Array)
 
-    def write_tests(self, code, arrays):
+    def write_guards(self, code, arrays):
         code.bind("layout", lambda a: a is not None and (a.shape, a.strides, a.dtype))
         for name, array in arrays.items():
             expected = code.bind(f"{name}_layout", (array.shape, array.strides, array.dtype))

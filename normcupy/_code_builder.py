@@ -1,0 +1,78 @@
+"""Generates Python functions from lines of text, as `dataclasses` generates an `__init__`."""
+
+import contextlib
+import functools
+import itertools
+import linecache
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+_file_numbers = itertools.count()
+
+
+def listed(expressions: Iterable[str]) -> str:
+    """The text of a tuple."""
+    return f"({''.join(f'{each}, ' for each in expressions)})"
+
+
+@functools.lru_cache(256)
+def _compiled(name: str, text: str) -> Callable[..., Any]:
+    """Equal texts share one code object, so Dynamo can share one graph among their functions."""
+    filename = f"<normcupy {name} {next(_file_numbers)}>"
+    namespace: dict[str, Any] = {}
+    exec(compile(text, filename, "exec"), namespace)
+    factory = namespace["with_constants"]
+    # Tracebacks read source from linecache. Each function that the factory makes keeps it alive
+    # through its globals, so the text is dropped once none of them is left.
+    linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
+    weakref.finalize(factory, linecache.cache.pop, filename, None)
+    return factory
+
+
+class CodeBuilder:
+    """Builds one function.
+
+    Values are bound to names, never pasted into the text. So a user's data cannot become code, and
+    functions that differ only in their values are compiled once.
+    """
+
+    def __init__(self, name: str, parameters: Sequence[str]) -> None:
+        self._name, self._parameters = name, parameters
+        self._lines: list[str] = []
+        self._constants: dict[str, Any] = {}
+
+    def bind(self, name: str, value: Any) -> str:
+        """Makes `value` a constant of the function, and returns `name` for use in a line."""
+        bound = self._constants.setdefault(name, value)
+        assert bound is value, f"{name} is taken"
+        return name
+
+    def add(self, line: str) -> None:
+        self._lines.append(line)
+
+    def require(self, condition: str) -> None:
+        """Adds a guard: the function returns None here unless `condition` holds."""
+        self.add(f"if not ({condition}): return None")
+
+    @contextlib.contextmanager
+    def pooled(self, names: str, make: Callable[[], Any]) -> Iterator[None]:
+        """Gives the lines added within it a buffer, in `names`, that no other thread is using.
+
+        The buffer comes from a pool, or from `make` if that is empty, and then goes back to it.
+        """
+        number = len(self._lines)
+        pool, new = self.bind(f"pool_{number}", []), self.bind(f"make_{number}", make)
+        self.add(f"try: {names} = taken_{number} = {pool}.pop()")
+        self.add(f"except IndexError: {names} = taken_{number} = {new}()")
+        yield
+        self.add(f"{pool}.append(taken_{number})")
+
+    def function(self) -> Callable[..., Any]:
+        lines = [
+            f"def with_constants({', '.join(self._constants)}):",
+            f"  def {self._name}({', '.join(self._parameters)}):",
+            *(f"    {line}" for line in self._lines),
+            f"  return {self._name}\n",
+        ]
+        return _compiled(self._name, "\n".join(lines))(**self._constants)

@@ -1,0 +1,79 @@
+"""CUDA contexts: making a device current, and how much of it a green context's stream may use."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from normcupy._cuda.driver import api, checked
+
+STREAMS_REMEMBERED = 64
+_GREEN_CONTEXTS = 12040  # the first version of the driver that has them
+
+
+@functools.cache
+def _primary_context(ordinal: int) -> Any:
+    return checked(api().cuDevicePrimaryCtxRetain(checked(api().cuDeviceGet(ordinal))))
+
+
+def is_current(ordinal: int) -> bool:
+    """Whether the device's primary context is, or a green one, which shares its functions."""
+    driver = api()
+    current = int(checked(driver.cuCtxGetCurrent()))
+    if current in (0, int(_primary_context(ordinal))):
+        return current != 0
+    return bool(_green_context(0)) and int(checked(driver.cuCtxGetDevice())) == ordinal
+
+
+def start_thread() -> None:
+    """Gives a thread that has no context the one device's, as any call of CUDA's runtime would.
+    Autograd's thread may never make such a call."""
+    if not int(checked(api().cuCtxGetCurrent())):
+        checked(api().cuCtxSetCurrent(_primary_context(0)))
+
+
+@contextlib.contextmanager
+def on_device(ordinal: int) -> Iterator[None]:
+    """Makes a device current for a while, whichever one is and even if none is."""
+    checked(api().cuCtxPushCurrent(_primary_context(ordinal)))
+    try:
+        yield
+    finally:
+        checked(api().cuCtxPopCurrent())
+
+
+def _green_context(stream: int) -> int:
+    """0 if it has none. The default stream's is the current one, and there may be none."""
+    if checked(api().cuDriverGetVersion()) < _GREEN_CONTEXTS:
+        return 0
+    status, context = api().cuStreamGetGreenCtx(stream)
+    return 0 if status else int(context)
+
+
+def _partition_size(stream: int) -> int:
+    if not (context := _green_context(stream)):
+        return 0
+    kind = api().CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+    return int(checked(api().cuGreenCtxGetDevResource(context, kind)).sm.smCount)
+
+
+class PartitionSizes(dict[int, int]):
+    """How many multiprocessors each stream is confined to; 0 if it has the whole device.
+
+    Asking takes a tenth of a call, so 0 is remembered. A handle may later come to mean a green
+    context's stream: a launch that does not fit then fails, and refreshes its entry.
+    """
+
+    def __init__(self, ask: Callable[[int], int]) -> None:
+        self._ask = ask
+
+    def refresh(self, stream: int) -> int:
+        if len(self) >= STREAMS_REMEMBERED:
+            self.clear()
+        self.pop(stream, None)
+        return self._ask(stream) or self.setdefault(stream, 0)
+
+    __missing__ = refresh
+
+
+PARTITION_SIZES = PartitionSizes(_partition_size)

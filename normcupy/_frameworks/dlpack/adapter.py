@@ -1,0 +1,23 @@
+"""An array of no known framework runs as a NumPy or CuPy view of its memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from normcupy._frameworks.base import Adapter, Outs
+from normcupy._frameworks.dlpack.views import view
+from normcupy._frameworks.mixed import call_mixed
+from normcupy._ops.base import Names, Op
+
+
+class DlpackAdapter(Adapter):
+    def call(
+        self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
+    ) -> Sequence[Any]:
+        x = view("x", arrays[0])
+        return call_mixed(op, (x, *arrays[1:]), options, wanted, outs)
+
+    def to_foreign(self, name: str, array: Any, writing: bool) -> Any:
+        return view(name, array, writing)
+
+
+ADAPTER = DlpackAdapter()

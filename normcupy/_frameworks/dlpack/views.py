@@ -1,0 +1,79 @@
+"""Views of one framework's memory as another's array, with no copy."""
+
+from typing import Any
+
+import numpy as np
+
+from normcupy._cuda import driver
+from normcupy._dtypes import NUMPY_DTYPES
+from normcupy._frameworks.base import not_writable
+from normcupy._frameworks.dlpack import abi
+
+HOST = (abi.CPU, 0)
+# DLDataTypeCodes that NumPy refuses, and for FP8 CuPy too. They cross as unsigned integers.
+_AS_INTEGERS = {4: "bfloat16", 10: "float8_e4m3fn", 12: "float8_e5m2"}
+
+
+class _Export:
+    """Wraps a producer, to read its capsule's flags and to relabel a device or dtype that the
+    consumer would refuse."""
+
+    def __init__(self, producer: Any, device: tuple[int, int]) -> None:
+        self._producer, self._device = producer, device
+        self.dtype: str | None = None
+        self.writable = self.has_address = True
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._device
+
+    def __dlpack__(self, **request: Any) -> Any:
+        try:
+            capsule = self._producer.__dlpack__(**request)
+        except TypeError:  # a producer from before DLPack 1.0
+            stream = {} if request.get("stream") is None else {"stream": request["stream"]}
+            capsule = self._producer.__dlpack__(**stream)
+        name = abi.capsule_name(capsule)
+        if name == abi.VERSIONED_CAPSULE:
+            managed = abi.VersionedTensor.from_address(abi.capsule_pointer(capsule, name))
+            tensor, self.writable = managed.tensor, not managed.flags & abi.READ_ONLY_OR_COPIED
+        else:
+            tensor = abi.Tensor.from_address(abi.capsule_pointer(capsule, name))
+        self.has_address = bool(tensor.data)
+        if tensor.device[0] in (abi.PINNED, abi.MANAGED):
+            tensor.device[:] = self._device
+        if tensor.code in _AS_INTEGERS and (self._device == HOST or tensor.bits == 8):
+            self.dtype, tensor.code = _AS_INTEGERS[tensor.code], abi.UNSIGNED
+        return capsule
+
+
+def on_plain_device(array: Any) -> Any:
+    """Exports a NumPy or CuPy array as plain CPU or GPU memory, even if it is pinned or managed,
+    since torch refuses those two kinds."""
+    return _Export(array, HOST if isinstance(array, np.ndarray) else (abi.CUDA, array.device.id))
+
+
+def view(
+    name: str, producer: Any, writing: bool = False, device: tuple[int, int] | None = None
+) -> Any:
+    """The producer's memory as a NumPy array, or as a CuPy array ready on CuPy's current stream.
+
+    The producer is asked for its device unless that is given.
+    """
+    device_type, ordinal = device or producer.__dlpack_device__()
+    if device_type in (abi.CPU, abi.PINNED):
+        array = np.from_dlpack(export := _Export(producer, HOST))
+        if export.dtype:
+            array = array.view(NUMPY_DTYPES[export.dtype])
+    elif device_type in (abi.CUDA, abi.MANAGED):
+        cupy = driver.import_cupy()
+        with cupy.cuda.Device(ordinal):
+            array = cupy.from_dlpack(export := _Export(producer, (device_type, ordinal)))
+    else:
+        raise ValueError(f"{name} is on DLPack device {device_type!r}; use the CPU or a CUDA GPU")
+    if array.size and not export.has_address:
+        raise ValueError(f"{name} has no memory; if it has been freed, restore it first")
+    if writing and not export.writable:
+        raise not_writable(name, "read-only, or exported as a copy")
+    if writing and isinstance(array, np.ndarray) and not array.flags.writeable:
+        raise not_writable(name, "read-only to NumPy, since it comes by DLPack from before 1.0")
+    return array

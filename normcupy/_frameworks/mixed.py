@@ -1,0 +1,43 @@
+"""Runs a call whose arrays may belong to several frameworks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from normcupy._frameworks.base import Outs, run_by
+from normcupy._frameworks.registry import adapter_for
+from normcupy._ops.base import OUT_ARGUMENTS, Names, Op
+
+_NUMPY_TYPES = (np.ndarray, np.generic)
+
+
+def call_mixed(
+    op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs = None
+) -> Any:
+    """Brings every array into x's framework, unless one of them is traced by normcupy itself."""
+    named = [
+        *zip(op.inputs, arrays, strict=True),
+        *zip(OUT_ARGUMENTS.values(), outs or (), strict=False),
+    ]
+    owners = [None if array is None else adapter_for(name, array) for name, array in named]
+    tracer = next((owner for owner in owners if owner and owner.takes_any_array), None)
+    if tracer:
+        return tracer.call(op, arrays, options, wanted, outs)
+    adapter = adapter_for("x", arrays[0])
+    if isinstance(arrays[0], _NUMPY_TYPES):  # beside a JAX tracer, x is a constant of its trace
+        for (_, array), owner in zip(named, owners, strict=True):
+            if owner and hasattr(owner, "traces") and owner.traces(array):
+                adapter = owner
+    own = [
+        array
+        if owner is None or owner is adapter
+        else adapter.from_foreign(
+            name, owner.to_foreign(name, array, writing=position >= len(arrays))
+        )
+        for position, ((name, array), owner) in enumerate(zip(named, owners, strict=True))
+    ]
+    return adapter.call(op, own[: len(arrays)], options, wanted, tuple(own[len(arrays) :]) or None)
+
+
+run_mixed = run_by(call_mixed)

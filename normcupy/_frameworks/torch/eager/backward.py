@@ -1,0 +1,64 @@
+"""The autograd node of an eager call, and the launchers of its backward pass."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from normcupy._code_builder import CodeBuilder, listed
+from normcupy._frameworks.cache import LAYOUTS_KEPT
+from normcupy._frameworks.launcher import Launcher
+from normcupy._frameworks.torch import private
+from normcupy._frameworks.torch.eager.guards import EagerRunner, can_bypass_dispatcher
+from normcupy._frameworks.torch.gradients import Rule, records_gradient
+from normcupy._ops.base import Arrays, Names, Op, by_name
+
+
+def _backward(ctx: Any, *cotangents: Any) -> Any:
+    """All nodes that one forward launcher records share one `backward_state`: the rule, which
+    inputs need gradients, and the backward launchers generated so far."""
+    (rule, needs, launchers), saved = ctx.backward_state, ctx.saved_tensors
+    for launcher in launchers:
+        if gradients := launcher(saved, cotangents):
+            return gradients
+    named = by_name(rule.op.outputs, cotangents)
+    tensors = (*saved, *named.values())
+    if not can_bypass_dispatcher(tensors) or records_gradient(tensors):
+        return rule.gradients(saved, named, needs)
+    launcher = _prepare_backward(rule, saved, cotangents, needs)
+    launchers[:] = (launcher, *launchers)[:LAYOUTS_KEPT]
+    return launcher(saved, cotangents)
+
+
+class _BackwardRunner(EagerRunner):
+    def write_addresses(self, code: CodeBuilder, names: Iterable[str]) -> None:
+        """Uses `data_ptr`, not DLPack: these tensors come from autograd, not from the caller, and
+        its thread has just woken, so every extra step is slow."""
+        for name in names:
+            code.add(f"{name}_at = {code.bind('address', self.address)}({name})")
+
+    def prepare_backward(
+        self, rule: Rule, saved: Sequence[Any], cotangents: Sequence[Any], needs: Sequence[bool]
+    ) -> Launcher:
+        """A launcher from the saved tensors and the cotangents to what `Rule.gradients` gives."""
+        code = CodeBuilder("backward_launcher", ["saved", "cotangents"])
+        outputs = rule.op.outputs[: len(cotangents)]
+        saved_names = [f"saved_{name}" for name in rule.saved]
+        cotangent_names = [f"grad_{name}" for name in outputs]
+        tensors = by_name((*saved_names, *cotangent_names), (*saved, *cotangents))
+        code.add(f"{listed(saved_names)} = saved; {listed(cotangent_names)} = cotangents")
+        for name in cotangent_names:
+            code.require(f"{name} is {'not None' if name in tensors else 'None'}")
+
+        def write(op: Op, inputs: Arrays, options: Any, wanted: Names) -> Arrays:
+            given = {name: tensors[inputs[name]] for name in op.inputs if name in inputs}
+            for name in given:
+                code.add(f"{name} = {inputs[name]}")
+            self.write_call(code, op, given, options, wanted)
+            return {name: name for name in wanted}
+
+        present = {n: v for n, v in zip(outputs, cotangent_names, strict=True) if v in tensors}
+        code.add(f"return {listed(map(str, rule.gradients(saved_names, present, needs, write)))}")
+        return code.function()
+
+
+_prepare_backward = _BackwardRunner().prepare_backward
+record = private.recorder(_backward)
