@@ -2,31 +2,49 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib import resources
 
 from normcupy._cuda.plan import Kernel
 
 # CuPy adds --device-as-default-execution-space, which we need and NVRTC 12.8 refuses twice.
 COMPILE_OPTIONS = ("--std=c++17", "--fmad=false", "--minimal", "--diag-suppress=177")
-_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
+_INCLUDE = re.compile(r'#include "(.+)"')
+_KERNELS = resources.files("normcupy") / "kernels"
 
 
 @functools.cache
-def _read(name: str) -> str:
-    return resources.files("normcupy").joinpath("kernels", name).read_text(encoding="utf-8")
+def _read(path: str) -> str:
+    return _KERNELS.joinpath(path).read_text(encoding="utf-8")
+
+
+@functools.cache
+def _main_file(name: str) -> str:
+    """A kernel's .cu file has the kernel's name, and lies in its family's folder."""
+    (family,) = (each for each in _KERNELS.iterdir() if (each / f"{name}.cu").is_file())
+    return f"{family.name}/{name}.cu"
 
 
 def join(kernel: Kernel, replaced: Mapping[str, str] | None = None) -> str:
-    """Each file is included once. "plan.cuh" is the kernel's constants."""
+    """Each file is included once, with `#line`, so that a compiler's errors name it.
+
+    Paths start from kernels/. "plan.cuh" is the kernel's constants.
+    """
     given = {"plan.cuh": kernel.constants, **(replaced or {})}
     seen: set[str] = set()
 
-    def expand(name: str) -> str:
-        if name in seen:
-            return ""
-        seen.add(name)
-        text = given[name] if name in given else _read(name)
-        return _INCLUDE.sub(lambda match: expand(match[1]), text)
+    def expand(path: str) -> Iterator[str]:
+        if path in seen:
+            return
+        seen.add(path)
+        text = given[path] if path in given else _read(path)
+        shown = f"<{path}>" if path in given else f"normcupy/kernels/{path}"
+        yield f'#line 1 "{shown}"'
+        for number, line in enumerate(text.splitlines(), 1):
+            if include := _INCLUDE.match(line):
+                yield from expand(include[1])
+                yield f'#line {number + 1} "{shown}"'
+            else:
+                yield line
 
-    return expand(f"{kernel.name}.cu")
+    return "\n".join(expand(_main_file(kernel.name))) + "\n"

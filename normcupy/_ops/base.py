@@ -14,7 +14,7 @@ from normcupy._layout import Result, Shape, Spec
 from normcupy._ops import stored
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._pieces import plan_within_scratch, usual_scratch_limit
-from normcupy.kernels._view import View
+from normcupy.kernels._view import BufferView
 
 Names = tuple[str, ...]
 Specs = Mapping[str, Spec]
@@ -38,7 +38,7 @@ class Op(ABC):
     options_type: Any
     make_options: Callable[..., Any]
     host: Callable[[Arrays, Any], None]
-    planner: Callable[[Builder, dict[str, View], Any], None]
+    planner: Callable[[Builder, dict[str, BufferView], Any], None]
 
     statistics: Names = ()  # results that only the backward pass reads; they carry no gradient
     sums: Names = ()  # results that add up over the axes of x that they lack
@@ -160,7 +160,7 @@ class Op(ABC):
         x = specs["x"]
         if x.size == 0:
             return self._plan_empty(specs, options)
-        views = {name: View.of(name, i, spec) for i, (name, spec) in enumerate(specs.items())}
+        views = {name: BufferView.of(name, i, spec) for i, (name, spec) in enumerate(specs.items())}
         real = arithmetic_dtype(*(spec.dtype for spec in specs.values()))
         limit = scratch_limit or usual_scratch_limit(x.size * x.itemsize)
         return plan_within_scratch(

@@ -18,7 +18,7 @@ from normcupy._ops.base import (
 )
 from normcupy._ops.quantize import quantized
 from normcupy._options import GatedOptions, gated_options
-from normcupy.kernels import _gated as kernels
+from normcupy.kernels.elementwise import _gated as kernels
 
 
 def _result_shape(inputs: Specs, options: GatedOptions) -> Shape:

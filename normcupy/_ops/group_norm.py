@@ -18,7 +18,7 @@ from normcupy._ops.base import (
     require_shape,
 )
 from normcupy._options import GroupNormOptions, group_norm_options
-from normcupy.kernels import _group_norm as kernels
+from normcupy.kernels.group_norm import _plan as kernels
 
 _PARAMETERS = ("weight", "bias", "pre_bias")
 

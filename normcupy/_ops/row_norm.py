@@ -20,8 +20,8 @@ from normcupy._ops.base import (
 )
 from normcupy._ops.quantize import quantized
 from normcupy._options import RowNormOptions, row_norm_options
-from normcupy.kernels._row_norm_backward import plan_backward
-from normcupy.kernels._row_norm_forward import plan_forward
+from normcupy.kernels.rows._backward import plan_backward
+from normcupy.kernels.rows._forward import plan_forward
 
 
 def _normalised_axes(ndim: int, options: RowNormOptions) -> Shape:

@@ -11,7 +11,7 @@ from normcupy._cuda.device import Device
 from normcupy._cuda.plan import Kernel, Launch, Plan
 from normcupy._dtypes import ITEMSIZE
 from normcupy._layout import VECTOR_BYTES, Shape, dense_strides
-from normcupy.kernels._view import Fold, View, ceil_div, merge_axes, slowest_first
+from normcupy.kernels._view import BufferView, Fold, ceil_div, merge_axes, slowest_first
 
 _LARGEST_GRID = 2**31 - 1
 _SCRATCH_ALIGNMENT = 256
@@ -19,13 +19,13 @@ _TERMS_SHARE = 0.8  # of the scratch limit, for partial sums
 _COPY_THREADS, _COPY_ELEMENTS = 256, 4
 
 
-class Operand(NamedTuple):
+class OperandLayout(NamedTuple):
     """A view as a kernel takes it: strides along the leading axes, and a step along the row."""
 
-    view: View
+    view: BufferView
     strides: Shape
     step: int = 0
-    alignment: int = 0  # of the row's packs, in bytes; 0 where it is read by `step`
+    alignment: int = 0  # of the row's vectors, in bytes; 0 where it is read by `step`
 
 
 class Type(str):
@@ -57,22 +57,26 @@ class Builder:
         self._scratch_bytes = self._scratch_end = 0
         self._launches: list[Launch] = []
         self._spare_kernels: list[Kernel] = []
-        self._copies_out: list[tuple[View, View]] = []
+        self._copies_out: list[tuple[BufferView, BufferView]] = []
         self._copied: list[str] = []
 
-    def scratch(self, name: str, shape: Shape, dtype: str, order: Shape | None = None) -> View:
+    def scratch(
+        self, name: str, shape: Shape, dtype: str, order: Shape | None = None
+    ) -> BufferView:
         offset = ceil_div(self._scratch_end, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         self._scratch_end = offset + math.prod(shape) * ITEMSIZE[dtype]
         self._scratch_bytes = max(self._scratch_bytes, self._scratch_end)
         strides = dense_strides(shape, order)
-        return View(name, self._scratch_buffer, VECTOR_BYTES, dtype, shape, strides, offset)
+        return BufferView(name, self._scratch_buffer, VECTOR_BYTES, dtype, shape, strides, offset)
 
     def room_for_terms(self, sums: int) -> float:
-        """How many partial sums each of so many sums may have."""
+        """How many partial sums each of `sums` results may keep in scratch."""
         each = sums * ITEMSIZE[self.real]
         return _TERMS_SHARE * self.scratch_limit / each if each else math.inf
 
-    def staged(self, view: View, *, is_result: bool, order: Shape | None = None) -> View:
+    def staged(
+        self, view: BufferView, *, is_result: bool, order: Shape | None = None
+    ) -> BufferView:
         """A dense stand-in for an operand: copied in now, or copied out when the piece ends."""
         stand_in = self.scratch(view.name, view.shape, view.dtype, order)
         self._copied.append(view.name)
@@ -82,7 +86,7 @@ class Builder:
             self.copy(view, stand_in)
         return stand_in
 
-    def copy(self, source: View | None, target: View) -> None:
+    def copy(self, source: BufferView | None, target: BufferView) -> None:
         """With no source, writes zeros."""
         order = slowest_first(target, range(target.ndim))
         views = {"TARGET": target} | ({"SOURCE": source} if source else {})
@@ -90,7 +94,7 @@ class Builder:
             target.transpose(order).shape, [v.transpose(order).strides for v in views.values()]
         )
         operands = {
-            name: Operand(view, each)
+            name: OperandLayout(view, each)
             for (name, view), each in zip(views.items(), strides, strict=True)
         }
         self.launch(
@@ -108,7 +112,7 @@ class Builder:
         self,
         name: str,
         constants: Constants,
-        operands: Mapping[str, Operand | None],
+        operands: Mapping[str, OperandLayout | None],
         extents: Shape,
         scalars: Sequence[int | float],
         *,
@@ -120,7 +124,7 @@ class Builder:
         shared_bytes: int = 0,
         static_bytes: int = 0,
     ) -> None:
-        """Mirrors `Layout` in operand.cuh; `scalars` are the rest of the kernel's `Arguments`.
+        """Packs the `Layout` of include/operand.cuh, and then `scalars`, the rest of `Arguments`.
 
         With no blocks the kernel is only compiled, for the sake of calls with other sizes.
         """
@@ -152,7 +156,7 @@ class Builder:
             "RANK": len(extents),
             "ALL_FOLDS": len(folds),
             "BLOCK": threads,
-            "PINNED_LOADS": False,
+            "VOLATILE_LOADS": False,
             **constants,
         }
         real_format = "d" if self.real == "float64" else "f4x"

@@ -8,18 +8,18 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from normcupy._cuda.plan import Plan
 from normcupy._layout import VECTOR_BYTES, Shape
 from normcupy.kernels._builder import Builder
-from normcupy.kernels._sum import plan_sums
-from normcupy.kernels._view import View, ceil_div, slowest_first
+from normcupy.kernels._view import BufferView, ceil_div, slowest_first
+from normcupy.kernels.utility._sum import plan_sums
 
 _LARGE_BYTES = 100e6  # below this, scratch is too small to be worth saving
 _SCRATCH_SHARE = 0.1
 _MOST_PIECES = 256
 _WORTHWHILE = 0.75  # where no cut meets the limit, a finer one must leave this much or less
 
-_Planner = Callable[[Builder, dict[str, View]], None]
+_Planner = Callable[[Builder, dict[str, BufferView]], None]
 
 
-def _smaller_pieces(x: View, independent: int) -> Iterator[Shape]:
+def _smaller_pieces(x: BufferView, independent: int) -> Iterator[Shape]:
     """Their lengths along the independent axes, halving the slowest in memory first."""
     lengths = list(x.shape[:independent])
     for axis in slowest_first(x, range(independent)):
@@ -33,7 +33,7 @@ def _smaller_pieces(x: View, independent: int) -> Iterator[Shape]:
             yield tuple(lengths)
 
 
-def _cut(view: View, place: Shape, lengths: Sequence[int]) -> View:
+def _cut(view: BufferView, place: Shape, lengths: Sequence[int]) -> BufferView:
     """Axes along which it broadcasts stay as they are."""
     for axis, (index, length) in enumerate(zip(place, lengths, strict=True)):
         if view.shape[axis] > 1:
@@ -44,7 +44,7 @@ def _cut(view: View, place: Shape, lengths: Sequence[int]) -> View:
 def _plan_pieces(
     builder: Builder,
     planner: _Planner,
-    views: Mapping[str, View],
+    views: Mapping[str, BufferView],
     sums: Collection[str],
     lengths: Shape,
     *,
@@ -80,7 +80,7 @@ def usual_scratch_limit(x_bytes: int) -> float:
 def plan_within_scratch(
     new_builder: Callable[[], Builder],
     planner: _Planner,
-    views: Mapping[str, View],
+    views: Mapping[str, BufferView],
     independent: int,
     sums: Collection[str],
 ) -> Plan:

@@ -17,7 +17,7 @@ class Fold(NamedTuple):
 
 
 @dataclass(frozen=True)
-class View:
+class BufferView:
     """Like a NumPy view, with strides in elements. An axis of length 1 has stride 0."""
 
     name: str
@@ -34,7 +34,7 @@ class View:
         object.__setattr__(self, "strides", strides)
 
     @classmethod
-    def of(cls, name: str, buffer: int, spec: Spec) -> "View":
+    def of(cls, name: str, buffer: int, spec: Spec) -> "BufferView":
         return cls(name, buffer, spec.alignment, spec.dtype, tuple(spec.shape), tuple(spec.strides))
 
     @property
@@ -54,26 +54,26 @@ class View:
         distances = (stride * self.itemsize for stride in strides)
         return alignment_of(self.buffer_alignment, self.offset, *distances)
 
-    def restrided(self, shape: Iterable[int], strides: Iterable[int]) -> "View":
+    def restrided(self, shape: Iterable[int], strides: Iterable[int]) -> "BufferView":
         return replace(self, shape=tuple(shape), strides=tuple(strides))
 
-    def transpose(self, order: Sequence[int]) -> "View":
+    def transpose(self, order: Sequence[int]) -> "BufferView":
         return self.restrided((self.shape[a] for a in order), (self.strides[a] for a in order))
 
-    def __getitem__(self, index: tuple[Any, ...]) -> "View":
+    def __getitem__(self, index: tuple[Any, ...]) -> "BufferView":
         """`view[..., None, None]` and `view[..., start:stop:step]`."""
         _, *last = index
         if None in last or not last:
             return self.restrided(self.shape + (1,) * len(last), self.strides + (0,) * len(last))
         return self.cut(self.ndim - 1, last[0])
 
-    def cut(self, axis: int, part: slice) -> "View":
+    def cut(self, axis: int, part: slice) -> "BufferView":
         shape, strides, kept = list(self.shape), list(self.strides), range(self.shape[axis])[part]
         moved = replace(self, offset=self.offset + kept.start * strides[axis] * self.itemsize)
         shape[axis], strides[axis] = len(kept), strides[axis] * kept.step
         return moved.restrided(shape, strides)
 
-    def flattened_from(self, axis: int) -> "View":
+    def flattened_from(self, axis: int) -> "BufferView":
         """With the axes from `axis` on as one, which is folded unless the strides merge."""
         extents, (strides,) = merge_axes(self.shape[axis:], [self.strides[axis:]])
         folds = tuple(
@@ -105,7 +105,7 @@ def merge_axes(
     return tuple(merged), list(zip(*columns, strict=True))
 
 
-def slowest_first(view: View, axes: Iterable[int]) -> list[int]:
+def slowest_first(view: BufferView, axes: Iterable[int]) -> list[int]:
     return sorted(axes, key=lambda axis: -abs(view.strides[axis]) or -math.inf)
 
 

@@ -28,7 +28,7 @@ from normcupy._frameworks.cache import BoundedCache
 from normcupy._ops import GROUP_NORM, OPS, ROW_NORM
 from normcupy.kernels import _pieces
 from normcupy.kernels._builder import Builder
-from normcupy.kernels._sum import plan_sums
+from normcupy.kernels.utility._sum import plan_sums
 
 JUST_LARGE = 51_000_000  # bfloat16 elements
 

@@ -55,7 +55,8 @@ def test_an_install_runs_outside_the_checkout_and_imports_no_framework(tmp_path,
             run("git", *command.split(), cwd=project)
         requirement = f"git+{project.as_uri()}"
     run(sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, requirement)
-    kernels = [path.stem for path in (ROOT / "normcupy/kernels").glob("*.cu")]
+    kernels = [path.stem for path in (ROOT / "normcupy/kernels").glob("*/*.cu")]
+    assert kernels
     run(
         sys.executable,
         "-c",

@@ -13,11 +13,11 @@ ROWS, WIDE, IMAGE = (
     ("group_norm", (2, 16, 64, 64)),
 )
 FAULTS = {
-    "a missing factor": (ROWS, "return rstd * (g -", "return (g -", "dx: error"),
+    "a missing factor": (ROWS, "return rstd * (wdy -", "return (wdy -", "dx: error"),
     "a variance merged without its cross term": (
         IMAGE,
-        "gap * count, squares",
-        "0 * count, squares",
+        "delta * count, m2",
+        "0 * count, m2",
         "y: error",
     ),
     "a dropped mask": (
@@ -34,15 +34,15 @@ FAULTS = {
     ),
     "an unwritten result": (
         ROWS,
-        "if (active) store_share(seat, T",
-        "if (row > 0) store_share(seat, T",
+        "if (active) store_fragment(coord, T",
+        "if (row > 0) store_fragment(coord, T",
         "y: error nan",
     ),
-    "a load before the dependency wait": (
+    "a load before the PDL wait": (
         ROWS,
-        "  wait_for_earlier_kernels();\n",
+        "  pdl_wait();\n",
         "",
-        "dependency wait",
+        "PDL wait",
     ),
     "a misaligned access": (
         ROWS,
@@ -52,12 +52,17 @@ FAULTS = {
     ),
     "no wait for the cluster to start": (
         WIDE,
-        "!SPLIT) cluster_wait();",
-        "!SPLIT);",
+        "!MULTI_LAUNCH) cluster_wait();",
+        "!MULTI_LAUNCH);",
         "before its cluster",
     ),
-    "no wait for the mailbox": (WIDE, "mailbox_wait(mailbox, round / 2);", "", "error|has ended"),
-    "no wait for a copy": (IMAGE, "wait_for_copies<AHEAD - 1>();", ";", "y: error nan"),
+    "no wait for the mbarrier": (
+        WIDE,
+        "mbarrier_wait(mbarrier, round / 2);",
+        "",
+        "error|has ended",
+    ),
+    "no wait for a copy": (IMAGE, "cp_async_wait<AHEAD - 1>();", ";", "y: error nan"),
 }
 
 

@@ -63,7 +63,7 @@ def machine():
 @functools.cache
 def load(kernel, edits):
     machine()
-    text = source.join(kernel, {"primitives.cuh": (HERE / "primitives.cuh").read_text()})
+    text = source.join(kernel, {"include/ptx.cuh": (HERE / "ptx.cuh").read_text()})
     for old, new in edits:
         text = text.replace(old, new)
     text += f"""

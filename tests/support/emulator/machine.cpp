@@ -34,8 +34,8 @@ struct Copy {
   unsigned group;
 };
 
-struct Mailbox {
-  unsigned delivered = 0;
+struct Mbarrier {
+  unsigned phase = 0;
   int64_t missing = 0;
   bool expecting = false;
 };
@@ -54,7 +54,7 @@ struct Block {
   Barrier barrier;
   std::vector<Warp> warps;
   std::vector<char> shared;
-  std::map<size_t, Mailbox> mailboxes;
+  std::map<size_t, Mbarrier> mbarriers;
 };
 
 struct Fibre {
@@ -96,7 +96,7 @@ void wait_until(Condition condition) {
 void fibre_main() {
   for (;;) {
     launch.entry(launch.arguments);
-    if (!current->may_access) machine::fail("a thread ended before the dependency wait");
+    if (!current->may_access) machine::fail("a thread ended before the PDL wait");
     current->done = launch.progressed = true;
     --current->block->running;
     yield();
@@ -130,15 +130,16 @@ size_t shared_offset(const void* address) {
   return static_cast<const char*>(address) - current->block->shared.data();
 }
 
-Mailbox& mailbox_in(Block& block, const void* address) {
-  const auto found = block.mailboxes.find(shared_offset(address));
-  if (found == block.mailboxes.end()) machine::fail("a mailbox was used before it was opened");
+Mbarrier& mbarrier_in(Block& block, const void* address) {
+  const auto found = block.mbarriers.find(shared_offset(address));
+  if (found == block.mbarriers.end())
+    machine::fail("an mbarrier was used before it was initialised");
   return found->second;
 }
 
-void count_bytes(Mailbox& mailbox, int64_t bytes) {
-  mailbox.missing += bytes;
-  if (mailbox.expecting && mailbox.missing == 0) mailbox = {mailbox.delivered + 1};
+void count_bytes(Mbarrier& mbarrier, int64_t bytes) {
+  mbarrier.missing += bytes;
+  if (mbarrier.expecting && mbarrier.missing == 0) mbarrier = {mbarrier.phase + 1};
   launch.progressed = true;
 }
 
@@ -172,7 +173,7 @@ void fail(const char* message) {
 }
 
 void check_access(const char* address, int bytes, bool writing) {
-  if (!current->may_access) fail("global memory was used before the dependency wait");
+  if (!current->may_access) fail("global memory was used before the PDL wait");
   if (reinterpret_cast<uintptr_t>(address) % bytes) fail("misaligned global access");
   for (const Span* span = launch.spans; span < launch.spans + launch.span_count; ++span)
     if (span->low <= address && address + bytes <= span->high && (span->writable || !writing))
@@ -180,7 +181,7 @@ void check_access(const char* address, int bytes, bool writing) {
   fail(writing ? "write outside the results" : "read out of bounds");
 }
 
-void pass_dependency_wait() { current->may_access = true; }
+void pdl_wait() { current->may_access = true; }
 
 void sync_block() { meet(current->block->barrier, launch.threads); }
 
@@ -201,7 +202,7 @@ char* static_shared(const void* key, unsigned long bytes) {
 
 char* dynamic_shared() { return current->block->shared.data() + STATIC_SHARED_BYTES; }
 
-void start_copy(char* shared, const char* global, int bytes) {
+void cp_async(char* shared, const char* global, int bytes) {
   check_access(global, bytes, false);
   const size_t offset = shared_offset(shared);
   if (offset % bytes || offset < STATIC_SHARED_BYTES ||
@@ -211,9 +212,9 @@ void start_copy(char* shared, const char* global, int bytes) {
   current->copies.push_back({shared, global, bytes, current->copy_groups});
 }
 
-void end_copy_group() { ++current->copy_groups; }
+void cp_async_commit() { ++current->copy_groups; }
 
-void wait_for_copies(unsigned pending) {
+void cp_async_wait(unsigned pending) {
   auto& copies = current->copies;
   for (; !copies.empty() && copies[0].group + pending < current->copy_groups; copies.pop_front())
     memcpy(copies[0].to, copies[0].from, copies[0].bytes);
@@ -230,26 +231,26 @@ void cluster_wait() {
   current->joined_cluster = true;
 }
 
-void mailbox_open(void* mailbox) { current->block->mailboxes[shared_offset(mailbox)] = {}; }
+void mbarrier_init(void* mbarrier) { current->block->mbarriers[shared_offset(mbarrier)] = {}; }
 
-void mailbox_send(void* mailbox, unsigned rank, void* slot, unsigned word) {
+void st_async(void* mbarrier, unsigned rank, void* slot, unsigned word) {
   if (!current->joined_cluster) fail("a block sent before its cluster had started");
   if (rank >= launch.blocks.size()) fail("a block sent beyond its cluster");
   Block& target = launch.blocks[rank];
   if (target.running == 0) fail("a block sent to one that has ended");
   memcpy(target.shared.data() + shared_offset(slot), &word, sizeof word);
-  count_bytes(mailbox_in(target, mailbox), -int64_t(sizeof word));
+  count_bytes(mbarrier_in(target, mbarrier), -int64_t(sizeof word));
 }
 
-void mailbox_expect(void* address, unsigned bytes) {
-  Mailbox& mailbox = mailbox_in(*current->block, address);
-  mailbox.expecting = true;
-  count_bytes(mailbox, bytes);
+void mbarrier_expect_tx(void* address, unsigned bytes) {
+  Mbarrier& mbarrier = mbarrier_in(*current->block, address);
+  mbarrier.expecting = true;
+  count_bytes(mbarrier, bytes);
 }
 
-void mailbox_wait(void* address, unsigned delivery) {
-  const Mailbox& mailbox = mailbox_in(*current->block, address);
-  wait_until([&] { return mailbox.delivered % 2 != delivery % 2; });
+void mbarrier_wait(void* address, unsigned phase) {
+  const Mbarrier& mbarrier = mbarrier_in(*current->block, address);
+  wait_until([&] { return mbarrier.phase % 2 != phase % 2; });
 }
 
 }  // namespace machine
@@ -269,7 +270,7 @@ extern "C" const char* run_grid(void (*entry)(const void*), const void* argument
       block.index = first + rank, block.running = threads, block.barrier = {};
       block.warps.assign(threads / 32, {});
       block.shared.assign(STATIC_SHARED_BYTES + shared_bytes, POISON);
-      block.mailboxes.clear();
+      block.mbarriers.clear();
       for (unsigned thread = 0; thread < threads; ++thread) {
         Fibre& fibre = fibres[rank * threads + thread];
         fibre.done = fibre.may_access = fibre.joined_cluster = false;

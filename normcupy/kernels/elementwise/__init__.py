@@ -1,0 +1,1 @@
+"""The gated activations. Nothing here is public."""

@@ -1,0 +1,1 @@
+"""GroupNorm. Nothing here is public."""

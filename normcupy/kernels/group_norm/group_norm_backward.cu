@@ -1,0 +1,101 @@
+// GroupNorm's gradients. Each tile writes its channels' share of the parameters' gradients, which
+// sum.cu adds up in a fixed order.
+#include "include/activation.cuh"
+#include "group_norm/reduce.cuh"
+
+struct TileChannels {
+  Sums<2> sums[TILE_CHANNELS];
+  real weight[TILE_CHANNELS];
+};
+
+template <class Partials>
+INLINE void store_partial(const Tile& tile, int channel, real value) {
+  if (tile.has(channel)) tile.at_channel<Partials>(channel).set(tile.position_part, value);
+}
+
+INLINE void run(const Arguments& args, const Tile& tile) {
+  const SlabReduction<Sums<2>> reduction(args, tile);
+  real weight[THREAD_CHANNELS], bias[THREAD_CHANNELS], center[THREAD_CHANNELS], rstd[RUNS];
+  tile.load_parameter<WEIGHT>(weight, 1);
+  tile.load_parameter<BIAS>(bias, 0);
+  tile.load_parameter<PRE_BIAS>(center, 0);
+#pragma unroll
+  for (int run = 0; run < RUNS; ++run) {
+    const real mean = tile.at_group<MEAN>(tile.group_of_run(run)).get();
+    rstd[run] = tile.at_group<RSTD>(tile.group_of_run(run)).get();
+#pragma unroll
+    for (int c = run * RUN; c < (run + 1) * RUN; ++c)
+      center[c] = PRE_BIAS::PRESENT ? mean - center[c] : mean;
+  }
+
+  const auto normalized = [&](real x, int c) { return (x - center[c]) * rstd[c / RUN]; };
+  const auto daffine = [&](real dy, real x_hat, int c) {
+    return dy * activate<ACTIVATION>(math::fma(x_hat, weight[c], bias[c])).slope;
+  };
+
+  // ---- Sum: each channel's dweight and dbias. Weighted, they are the sums that dx needs.
+  if constexpr (SUMS) {
+    Sums<2> channels[THREAD_CHANNELS] = {};
+    tile.sweep<false, Absent>([&](auto x, auto dy, auto) {
+#pragma unroll
+      for (int i = 0; i < decltype(x)::SIZE; ++i) {
+        const int c = channel_of(i);
+        const real x_hat = normalized(x[i], c), d = daffine(dy[i], x_hat, c);
+        channels[c].of[0] = math::fma(d, x_hat, channels[c].of[0]);
+        channels[c].of[1] += d;
+      }
+    });
+    TileChannels& shared = block_shared<TileChannels>();
+    if (tile.lane == 0 && tile.column < COLUMNS) {
+#pragma unroll
+      for (int c = 0; c < THREAD_CHANNELS; ++c)
+        shared.weight[tile.column * THREAD_CHANNELS + c] = weight[c];
+    }
+    reduce_tile<1>(channels, [&](int channel, const Sums<2>& sums) {
+      shared.sums[channel] = {shared.weight[channel] * sums.of[0],
+                              shared.weight[channel] * sums.of[1]};
+      store_partial<DWEIGHT>(tile, channel, sums.of[0]);
+      store_partial<DBIAS>(tile, channel, sums.of[1]);
+    });
+    if constexpr (!EXCHANGE::PRESENT && !APPLIES) return;
+    reduction.wait_for_mailboxes();
+    sync_block();
+    reduce_lists<SLAB_GROUPS, TILE_GROUP_CHANNELS>(
+        [&](int group, int channel) { return shared.sums[group * TILE_GROUP_CHANNELS + channel]; },
+        [&](int group, const Sums<2>& part) { reduction.contribute(group, part); });
+  }
+  if constexpr (!APPLIES) return;
+
+  // ---- Apply.
+  prefetch_next(args, tile);
+  const Sums<2>* totals = reduction.totals();
+  real mean_wdy_x_hat[RUNS], mean_wdy[RUNS];
+#pragma unroll
+  for (int run = 0; run < RUNS; ++run) {
+    const Sums<2> total = totals[tile.group_of_run(run)];
+    mean_wdy_x_hat[run] = total.of[0] * args.inverse_count.value;
+    mean_wdy[run] = total.of[1] * args.inverse_count.value;
+  }
+  Sums<1> dpre_bias[THREAD_CHANNELS] = {};
+  tile.sweep<true, DX>([&](auto x, auto dy, auto dx) {
+    constexpr int N = decltype(x)::SIZE;
+    real values[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const int c = channel_of(i), run = c / RUN;
+      const real x_hat = normalized(x[i], c), wdy = daffine(dy[i], x_hat, c) * weight[c];
+      values[i] = normalize_backward(wdy, x_hat, rstd[run], mean_wdy[run], mean_wdy_x_hat[run]);
+      dpre_bias[c].of[0] += values[i];
+    }
+    dx.store(values);
+  });
+  if constexpr (DPRE_BIAS::PRESENT)
+    reduce_tile<1>(dpre_bias, [&](int channel, const Sums<1>& sum) {
+      store_partial<DPRE_BIAS>(tile, channel, sum.of[0]);
+    });
+}
+
+extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
+    group_norm_backward(const __grid_constant__ Arguments args) {
+  each_tile(args, [&](const Tile& tile) { run(args, tile); });
+}

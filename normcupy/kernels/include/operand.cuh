@@ -1,0 +1,178 @@
+// How kernels see memory: aligned vectors of elements, loaded from and stored to an operand's rows.
+#include "include/arithmetic.cuh"
+
+// N elements in their storage dtype, packed into 32-bit registers.
+template <class T, int N>
+struct AlignedVector {
+  static constexpr int SIZE = N, BYTES = N * T::BYTES, WORDS = (BYTES + 3) / 4;
+  alignas(math::min(16, 4 * WORDS)) u32 words[WORDS];
+
+  INLINE real operator[](int i) const { return real(T::get(words, i)); }
+
+  static INLINE AlignedVector rounded(const real* values) {
+    AlignedVector vec{};
+    if constexpr (T::BYTES >= 4) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const auto value = typename T::Native(values[i]);
+        memcpy(vec.words + i * T::BYTES / 4, &value, T::BYTES);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; i += 2)
+        vec.words[i * T::BYTES / 4] |= T::pair(float(values[i]), N > 1 ? float(values[i + 1]) : 0)
+                                       << i * T::BYTES % 4 * 8;
+    }
+    return vec;
+  }
+
+  // Loads PIECE bytes at offset `byte`. Pieces under 4 bytes are ORed in, so start from zeros.
+  template <int PIECE>
+  INLINE void load(int byte, const char* address) {
+    if constexpr (PIECE >= 4) {
+      load_global<PIECE, VOLATILE_LOADS>(words + byte / 4, address);
+    } else {
+      u32 piece;
+      load_global<PIECE>(&piece, address);
+      words[byte / 4] |= piece << byte % 4 * 8;
+    }
+  }
+
+  template <int PIECE, bool STREAMING = false>
+  INLINE void store(int byte, char* address) const {
+    const u32 piece = words[byte / 4] >> byte % 4 * 8;
+    store_global<PIECE, STREAMING>(address, PIECE >= 4 ? words + byte / 4 : &piece);
+  }
+};
+
+template <class T, int N>
+INLINE void round_to(real* values) {
+  const auto vec = AlignedVector<T, N>::rounded(values);
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = vec[i];
+}
+
+// ---- A kernel's only parameter starts with a Layout, which _builder.py packs. Every field is 8
+// bytes, so there is no padding.
+
+struct ByteStrides {  // `step` is along the row, and `strides` along the leading axes
+  i64 offset, step, strides[RANK];
+};
+
+// A row made of axes whose strides do not merge is folded: its address jumps by `jump` bytes after
+// every `period` columns. Multiplying by `inverse` and shifting divides by that period.
+struct PackedFold {
+  u64 inverse, shift;
+  i64 jump;
+};
+
+struct Layout {
+  char* buffers[BUFFERS];
+  ByteStrides views[VIEWS];
+  i64 extents[RANK];
+  PackedFold folds[math::max(ALL_FOLDS, 1)];
+};
+
+struct alignas(8) Number {
+  real value;
+};
+
+// A flat row number, unravelled into an index along each leading axis.
+template <int AXES>
+struct Index {
+  i64 along[AXES];
+
+  Index() = default;
+  INLINE Index(i64 flat, const i64* extents) {
+#pragma unroll
+    for (int axis = AXES - 1; axis > 0; --axis) {
+      const i64 extent = extents[axis];
+      const i64 rest = (flat | extent) >> 32 ? flat / extent : u32(flat) / u32(extent);
+      along[axis] = flat - rest * extent;
+      flat = rest;
+    }
+    along[0] = flat;
+  }
+
+  INLINE i64 offset(const i64* strides) const {
+    i64 sum = 0;
+#pragma unroll
+    for (int axis = 0; axis < AXES; ++axis) sum += along[axis] * strides[axis];
+    return sum;
+  }
+};
+
+// One row of an array. ALIGN is the alignment in bytes of every vector's address and of every fold,
+// or 0 for a strided row, whose elements are `step` bytes apart. An absent operand reads as zeros
+// and ignores stores.
+template <class T, int BUFFER, int VIEW, int ALIGN, int FIRST_FOLD, int FOLDS>
+struct Operand {
+  using Element = T;
+  static constexpr bool PRESENT = BUFFER >= 0, DENSE = ALIGN > 0;
+  template <int N>
+  static constexpr int PIECE = DENSE ? math::min(ALIGN, N* T::BYTES) : T::BYTES;
+
+  char* start = nullptr;
+  i64 step = 0;
+  const PackedFold* folds;
+
+  Operand() = default;
+  INLINE Operand(const Layout& layout) {
+    if constexpr (PRESENT) {
+      start = layout.buffers[BUFFER] + layout.views[VIEW].offset;
+      step = layout.views[VIEW].step;
+    }
+    if constexpr (FOLDS > 0) folds = layout.folds + FIRST_FOLD;
+  }
+
+  INLINE Operand(const Layout& layout, const Index<RANK>& row) : Operand(layout) {
+    if constexpr (PRESENT) start += row.offset(layout.views[VIEW].strides);
+  }
+
+  // Rows share an address where the operand is broadcast. This is true for the first of them.
+  static INLINE bool first_at(const Layout& layout, const Index<RANK>& row) {
+    bool first = true;
+    if constexpr (PRESENT) {
+#pragma unroll
+      for (int axis = 0; axis < RANK; ++axis)
+        first &= row.along[axis] == 0 || layout.views[VIEW].strides[axis] != 0;
+    }
+    return first;
+  }
+
+  INLINE char* address(i64 column) const {
+    char* at = start + column * (DENSE ? T::BYTES : step);
+    if constexpr (FOLDS > 0) {
+#pragma unroll
+      for (int i = 0; i < FOLDS; ++i)
+        at += i64(mul_hi(4 * column, folds[i].inverse) >> folds[i].shift) * folds[i].jump;
+    }
+    return at;
+  }
+
+  template <int N>
+  INLINE AlignedVector<T, N> load(i64 column) const {
+    AlignedVector<T, N> vec{};
+    if constexpr (PRESENT) {
+      const char* at = address(column);
+#pragma unroll
+      for (int byte = 0; byte < vec.BYTES; byte += PIECE<N>, at += DENSE ? PIECE<N> : step)
+        vec.template load<PIECE<N>>(byte, FOLDS > 0 ? address(column + byte / T::BYTES) : at);
+    }
+    return vec;
+  }
+
+  template <int N>
+  INLINE void store(i64 column, const real* values) const {
+    if constexpr (PRESENT) {
+      const auto vec = AlignedVector<T, N>::rounded(values);
+      char* at = address(column);
+#pragma unroll
+      for (int byte = 0; byte < vec.BYTES; byte += PIECE<N>, at += DENSE ? PIECE<N> : step)
+        vec.template store<PIECE<N>>(byte, FOLDS > 0 ? address(column + byte / T::BYTES) : at);
+    }
+  }
+
+  INLINE real get(i64 column = 0) const { return load<1>(column)[0]; }
+  INLINE void set(i64 column, real value) const { store<1>(column, &value); }
+};

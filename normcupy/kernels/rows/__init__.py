@@ -1,0 +1,1 @@
+"""The row norms: RMSNorm and LayerNorm. Nothing here is public."""

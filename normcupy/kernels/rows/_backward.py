@@ -1,0 +1,228 @@
+"""Plans the row norms' backward pass. row_norm_backward.cu says what segments and splits are."""
+
+import math
+from typing import NamedTuple
+
+from normcupy._dtypes import ITEMSIZE
+from normcupy._layout import Shape, dense_strides
+from normcupy._options import RowNormOptions
+from normcupy.kernels._builder import Builder
+from normcupy.kernels._view import BufferView, ceil_div, floor_power_of_two
+from normcupy.kernels.rows._launch import launch_rows
+from normcupy.kernels.rows._operands import flatten_rows, row_operands
+from normcupy.kernels.rows._tiling import (
+    LARGEST_BLOCK,
+    WARP,
+    RowTiling,
+    fill_block,
+    tile_row,
+    vector_length,
+)
+from normcupy.kernels.utility._sum import plan_sums
+
+_FIRST_PASS = ("x", "dy", "gate")  # what a row's reduction waits for
+_SUMMED = (*_FIRST_PASS, "mean", "rstd")  # what the parameters' gradients depend on
+_SUMS = ("dweight", "dbias")
+_RESULTS = ("dx", "dresidual", "dgate", *_SUMS)
+_OPERANDS = (*_SUMMED, "weight", "bias", "dtotal", *_RESULTS, "whole_dweight", "whole_dbias")
+
+_THREADS = 256
+_ELEMENTS = 16  # for each thread, in float32 arithmetic
+# Memory runs fastest with about this many bytes in flight on each SM. With twice as many, some SMs
+# pull ahead and the others finish late.
+_BYTES_IN_FLIGHT = 32 << 10
+_OTHER_REGISTERS = 30  # addresses, indices and sums
+_MOST_ROWS_PER_THREAD = 512  # added in one register, so this bounds the rounding error
+# For the blocks that sum columns.
+_FEW_ROWS = 10  # for each thread; with more, a second launch is quicker
+_COLUMN_BLOCKS = 128  # the aim; narrow rows near it with more lanes to a column
+_MOST_COLUMN_LANES = 4  # more would leave part of each 32-byte sector unused
+
+
+class _PipelineConfig(NamedTuple):
+    blocks_per_sm: int
+    lookahead: bool  # whether the next row is loaded into registers before this one is reduced
+    prefetch_rows: int
+
+
+def _registers(
+    builder: Builder, views: dict[str, BufferView], tiling: RowTiling, lookahead: bool
+) -> float:
+    """An estimate of the fewest registers that a thread needs."""
+
+    def packed(*names: str) -> float:
+        return sum(max(views[n].itemsize * tiling.vec / 4, 1) for n in names if n in views)
+
+    words = ITEMSIZE[builder.real] // 4
+    kept = sum(name in views for name in _SUMS) + (2 if "gate" in views else 0)
+    loaded = packed(*_FIRST_PASS, "dtotal") * (1 + lookahead) + packed("weight")
+    return tiling.vectors * (loaded + tiling.vec * words * kept) + _OTHER_REGISTERS * words
+
+
+def _register_limit(threads: int) -> int:
+    """Each of an SM's four schedulers has 512 registers for each lane."""
+    return min(512 // ceil_div(threads, 128), 255)
+
+
+def _tile(builder: Builder, views: dict[str, BufferView], trailing: bool) -> RowTiling:
+    """Depends on the width, x's dtype and the options alone, so that dx is batch-invariant."""
+    x = views["x"]
+    width, elements = x.shape[-1], _ELEMENTS * 4 // ITEMSIZE[builder.real]
+
+    def holding(most: int, block: int) -> RowTiling:
+        return tile_row(
+            width,
+            vector_length(width, x.itemsize),
+            builder.device,
+            preferred=elements if trailing else elements * 3 // 2,
+            in_warp=elements * 3 // 2,
+            most=most,
+            block=block,
+        )
+
+    # A gate needs more registers than a thread of the largest block has.
+    tiling = holding(elements, _THREADS if "gate" in views else LARGEST_BLOCK)
+    if tiling.multi_launch and "gate" not in views:
+        fuller = holding(2 * elements, LARGEST_BLOCK)
+        if not fuller.multi_launch and _registers(builder, views, fuller, False) <= _register_limit(
+            fuller.block
+        ):
+            tiling = fuller
+    return fill_block(tiling, x, _THREADS)
+
+
+def _pipeline_config(
+    builder: Builder, views: dict[str, BufferView], tiling: RowTiling
+) -> _PipelineConfig:
+    element_bytes = sum(views[name].itemsize for name in _FIRST_PASS if name in views)
+    block_bytes = tiling.rows_per_block * tiling.width // tiling.blocks_per_row * element_bytes
+
+    def fits(blocks: int, lookahead: bool) -> bool:
+        # Lookahead also takes a register for each element, to keep what both passes use.
+        needed = (
+            _registers(builder, views, tiling, lookahead) + lookahead * tiling.vectors * tiling.vec
+        )
+        return needed <= _register_limit(blocks * tiling.block)
+
+    # Narrow accesses are bound by instructions, not by memory, and want more warps.
+    narrow = tiling.column_major or tiling.vec * views["x"].itemsize < 8
+    wants_two = narrow or 2 * block_bytes < _BYTES_IN_FLIGHT * 0.9
+    blocks_per_sm = 2 if wants_two and fits(2, False) else 1
+    lookahead = blocks_per_sm == 1 and not narrow and fits(1, True)  # a second block does as well
+    in_flight = blocks_per_sm * block_bytes / _BYTES_IN_FLIGHT  # by one row for each slot
+    if tiling.column_major or (lookahead and in_flight >= 1 and tiling.cluster <= 2):
+        return _PipelineConfig(blocks_per_sm, lookahead, 0)
+    # Large clusters leave some SMs idle, so the others need more bytes in flight.
+    too_few_bytes_in_flight = in_flight <= 0.65 or tiling.cluster > 4
+    return _PipelineConfig(blocks_per_sm, lookahead, 2 if too_few_bytes_in_flight else 1)
+
+
+def _segment_shape(views: dict[str, BufferView]) -> Shape:
+    """x's leading axes, with length 1 where no parameter varies along them."""
+    shapes = [views[name].shape for name in ("weight", "bias", *_SUMS) if name in views]
+    return tuple(max([1, *(s[axis] for s in shapes)]) for axis in range(views["x"].ndim - 1))
+
+
+def _splits_allowed(builder: Builder, views: dict[str, BufferView]) -> float:
+    each = math.prod(_segment_shape(views)) * views["x"].shape[-1]
+    return builder.room_for_terms(each * sum(name in views for name in _SUMS))
+
+
+def _splits(
+    builder: Builder, views: dict[str, BufferView], tiling: RowTiling, blocks_per_sm: int
+) -> int:
+    multiprocessors, segments = builder.device.multiprocessors, math.prod(_segment_shape(views))
+    if tiling.cluster > 2:  # a cluster cannot span GPCs, so some SMs stay idle
+        multiprocessors = multiprocessors * 7 // 8
+    filling = multiprocessors * blocks_per_sm // (tiling.blocks_per_row * segments)
+    splits = max(int(min(filling, _splits_allowed(builder, views))), 1)
+    iterations = ceil_div(views["x"].size // tiling.width // segments, tiling.rows_per_block)
+    return min(splits * ceil_div(iterations, splits * _MOST_ROWS_PER_THREAD), iterations)
+
+
+def _sum_job(terms: BufferView, gradient: BufferView) -> tuple[BufferView, BufferView]:
+    """Terms come as (segments..., splits, width); the gradient's row may have several axes."""
+    *segments, splits, _ = terms.shape
+    row = gradient.shape[len(segments) :]
+    strides = (*terms.strides[:-2], *dense_strides(row), terms.strides[-2])
+    return terms.restrided((*segments, *row, splits), strides), gradient[..., None]
+
+
+def plan_backward(builder: Builder, views: dict[str, BufferView], options: RowNormOptions) -> None:
+    rows = flatten_rows(views, len(options.axis))
+    tiling = _tile(builder, rows, options.is_trailing(views["x"].ndim))
+    if _splits_allowed(builder, rows) < 1:
+        # A gradient summed across segments has no room for its partial sums, so it gets a launch of
+        # its own, in which it alone sets the segments.
+        for name in _SUMS:
+            if name in rows and rows[name].shape[:-1] != _segment_shape(rows):
+                alone = {key: rows[key] for key in _SUMMED if key in rows}
+                with builder.piece():
+                    _plan_pass(builder, alone | {name: rows.pop(name)}, views, tiling, options)
+    if any(name in rows for name in _RESULTS):
+        _plan_pass(builder, rows, views, tiling, options)
+
+
+def _plan_pass(
+    builder: Builder,
+    views: dict[str, BufferView],
+    unflattened: dict[str, BufferView],
+    tiling: RowTiling,
+    options: RowNormOptions,
+) -> None:
+    *leading, width = views["x"].shape
+    pipeline = _pipeline_config(builder, views, tiling)
+    segment_shape, splits = (
+        _segment_shape(views),
+        _splits(builder, views, tiling, pipeline.blocks_per_sm),
+    )
+    segment_axes = [axis for axis, length in enumerate(segment_shape) if length > 1]
+    segments, rows = math.prod(segment_shape), math.prod(leading)
+
+    # A lone block could always skip the partial sums, but that is another kernel. Small plain calls
+    # keep the usual one, so that a new row count compiles nothing.
+    spares_partials = splits == 1 and bool(segment_axes or math.isfinite(builder.scratch_limit))
+    has_column_blocks = tiling.blocks_per_row == 1 and not segment_axes
+    column_vec = math.gcd(tiling.vec, 2)
+    column_lanes = min(
+        floor_power_of_two(_COLUMN_BLOCKS * WARP * column_vec // width), _MOST_COLUMN_LANES
+    )
+    few_rows = has_column_blocks and rows <= _FEW_ROWS * column_lanes * tiling.block // WARP
+    sums = []
+    for name in _SUMS:
+        gradient = views.get(name)
+        if not gradient or (spares_partials and gradient.shape[:-1] == segment_shape):
+            continue  # one block has each whole sum, so it writes the gradient itself
+        if has_column_blocks:
+            views[f"whole_{name}"] = gradient
+        terms = builder.scratch(
+            name, (*segment_shape, 0 if few_rows else splits, width), builder.real
+        )
+        views[name] = terms.restrided((*segment_shape, width), (*terms.strides[:-2], 1))
+        sums.append(_sum_job(terms, unflattened[name]))
+    column_blocks = ceil_div(width * column_lanes, WARP * column_vec) if few_rows and sums else 0
+
+    extents, operands = row_operands(views, _OPERANDS, tiling.vec, segment_axes)
+    needs_means = "dx" in views or "dresidual" in views or ("dgate" in views and options.gate_first)
+    constants = {
+        "CENTERED": options.centered,
+        "GATE_FIRST": options.gate_first,
+        "MIN_BLOCKS": pipeline.blocks_per_sm,
+        "LOOKAHEAD": pipeline.lookahead,
+        "VOLATILE_LOADS": pipeline.lookahead,
+        "PREFETCH_ROWS": pipeline.prefetch_rows,
+        "COLUMN_VEC": column_vec,
+        "COLUMN_LANES": column_lanes,
+    }
+    launch_rows(
+        builder,
+        "row_norm_backward",
+        tiling,
+        constants,
+        operands,
+        extents,
+        [segments, rows // segments, splits, column_blocks, options.weight_offset],
+        blocks=segments * splits * tiling.blocks_per_row + column_blocks,
+        reductions=int(needs_means),
+    )
+    plan_sums(builder, sums, compile_only=few_rows)

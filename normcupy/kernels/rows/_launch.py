@@ -1,0 +1,62 @@
+"""Launches a kernel over rows: once, or several times where a row is too wide for a cluster."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from normcupy._cuda.device import Device
+from normcupy._layout import Shape
+from normcupy.kernels._builder import Builder, Constants, OperandLayout
+from normcupy.kernels._view import BufferView
+from normcupy.kernels.rows._tiling import RowTiling
+
+_L2_SHARE_AHEAD = 12  # prefetching further than a twelfth of L2 loses lines before they are read
+_RECORD_NUMBERS = 3  # the largest reduction state, Welford: count, mean and m2
+_REDUCTIONS = 2  # statistics, and the FP8 amax
+
+
+def rows_ahead(device: Device, inputs: Iterable[BufferView | None]) -> int:
+    """The prefetch distance, in rows."""
+    row_bytes = sum(view.shape[-1] * view.itemsize for view in inputs if view)
+    return max(device.l2_bytes // (_L2_SHARE_AHEAD * row_bytes), 1)
+
+
+def launch_rows(
+    builder: Builder,
+    name: str,
+    tiling: RowTiling,
+    constants: Constants,
+    operands: Mapping[str, OperandLayout | None],
+    extents: Shape,
+    scalars: Sequence[int | float],
+    *,
+    blocks: int,
+    reductions: int,
+    threads: int | None = None,
+    shared_bytes: int = 0,
+) -> None:
+    """One launch, or for a multi-launch tiling, one for each reduction and one more."""
+    launches = reductions + 1 if tiling.multi_launch else 1
+    exchange = None
+    if launches > 1:
+        shape = (math.prod(extents) * tiling.blocks_per_row * _REDUCTIONS, _RECORD_NUMBERS)
+        exchange = OperandLayout(
+            builder.scratch("exchange", shape, builder.real), (), _RECORD_NUMBERS
+        )
+    for launch in range(launches):
+        builder.launch(
+            name,
+            {
+                **tiling.constants(),
+                "LAUNCH": launch,
+                "LAST_LAUNCH": launch == launches - 1,
+                **constants,
+            },
+            {**operands, "EXCHANGE": exchange},
+            extents,
+            scalars,
+            blocks=blocks,
+            threads=threads or tiling.block,
+            cluster=tiling.cluster,
+            shared_bytes=shared_bytes,
+            summary=f"{tiling}{f'; launch {launch + 1} of {launches}' if launches > 1 else ''}",
+        )

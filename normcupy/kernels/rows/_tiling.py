@@ -1,0 +1,120 @@
+"""Chooses how threads share a row, for the row norms and the gated ops."""
+
+import math
+from dataclasses import dataclass, replace
+
+from normcupy._cuda.device import Device
+from normcupy._dtypes import ITEMSIZE
+from normcupy._layout import VECTOR_BYTES
+from normcupy.kernels._builder import Builder, Constants
+from normcupy.kernels._view import BufferView, ceil_div, ceil_power_of_two, floor_power_of_two
+
+WARP = 32
+LARGEST_BLOCK = 512
+_MOST_ELEMENTS = 32  # per thread, in float32 arithmetic; more would halve the blocks that fit
+_FEWEST_COLUMN_MAJOR_ROWS = 4  # fewer adjacent rows leave most of a 32-byte sector unused
+
+
+@dataclass(frozen=True)
+class RowTiling:
+    """How threads share a row; include/thread_coord.cuh gives each field's meaning."""
+
+    width: int
+    vec: int
+    vectors: int
+    threads: int
+    blocks_per_row: int = 1
+    multi_launch: bool = False
+    rows_per_block: int = 1
+    column_major: bool = False
+
+    @property
+    def block(self) -> int:
+        return self.threads * self.rows_per_block
+
+    @property
+    def cluster(self) -> int:
+        return 1 if self.multi_launch else self.blocks_per_row
+
+    def filling(self, block: int) -> "RowTiling":
+        """With as many rows to a block as fit in that many threads."""
+        return replace(
+            self, rows_per_block=max(block // self.threads, 1) if self.blocks_per_row == 1 else 1
+        )
+
+    def constants(self) -> Constants:
+        return {name.upper(): value for name, value in vars(self).items()}
+
+    def __str__(self) -> str:
+        threads = self.threads * self.blocks_per_row
+        text = f"{threads} threads per row, {self.vectors} x {self.vec} elements per thread"
+        if self.blocks_per_row > 1:
+            text += f", {self.blocks_per_row} blocks per row"
+            text += "" if self.multi_launch else " (a cluster)"
+        if self.rows_per_block > 1:
+            text += f", {self.rows_per_block} rows per block"
+            text += " (column-major)" if self.column_major else ""
+        return text
+
+
+def vector_length(width: int, itemsize: int) -> int:
+    return math.gcd(width, VECTOR_BYTES // itemsize)
+
+
+def tile_row(
+    width: int, vec: int, device: Device, *, preferred: int, in_warp: int, most: int, block: int
+) -> RowTiling:
+    """A thread holds `preferred` elements; up to `in_warp` if a row then needs no barrier, and up
+    to `most` once a block has `block` threads.
+
+    The row count plays no part, which is what makes results independent of the batch.
+    """
+    row_vectors = width // vec
+    preferred, in_warp, most = (max(elements // vec, 1) for elements in (preferred, in_warp, most))
+    blocks_per_row = ceil_div(row_vectors, block * most)
+    multi_launch = blocks_per_row > device.largest_cluster
+    if not multi_launch:
+        blocks_per_row = ceil_power_of_two(blocks_per_row)
+    block_vectors = ceil_div(row_vectors, blocks_per_row)
+    if block_vectors <= WARP * in_warp:
+        threads = min(ceil_power_of_two(block_vectors // preferred), WARP)
+    else:
+        threads = min(ceil_div(block_vectors, WARP * preferred) * WARP, block)
+    vectors = ceil_div(block_vectors, threads)
+    if threads > WARP:
+        threads = ceil_div(block_vectors, WARP * vectors) * WARP
+    return RowTiling(width, vec, vectors, threads, blocks_per_row, multi_launch)
+
+
+def tile_forward(
+    builder: Builder, x: BufferView, width: int, *, costly: bool, fp8_block: int = 0
+) -> RowTiling:
+    """Two vectors per thread suit any number of rows. Where a thread or a row has a `costly`
+    overhead, four amortise it better. An FP8 block gets a thread for each of its vectors."""
+    vec, words = vector_length(width, x.itemsize), ITEMSIZE[builder.real] // 4
+    most = _MOST_ELEMENTS // words
+    preferred = most if costly or vec * x.itemsize < VECTOR_BYTES // 2 else most // 2
+    tiling = tile_row(
+        width,
+        vec,
+        builder.device,
+        preferred=preferred,
+        in_warp=most,
+        most=most,
+        block=LARGEST_BLOCK,
+    )
+    lanes = fp8_block // vec
+    if tiling.threads < lanes <= WARP and WARP % lanes == 0:
+        return replace(tiling, threads=lanes, vectors=ceil_div(width, lanes * vec))
+    return tiling
+
+
+def fill_block(tiling: RowTiling, x: BufferView, block: int) -> RowTiling:
+    """Fills a block with rows. It is column-major where rows, not columns, are adjacent in x."""
+    rows = min(
+        floor_power_of_two(LARGEST_BLOCK // tiling.threads), max(WARP, block // tiling.threads)
+    )
+    across = x.strides[-1] not in (0, 1) and 1 in x.strides[:-1]
+    if across and tiling.blocks_per_row == 1 and rows >= _FEWEST_COLUMN_MAJOR_ROWS:
+        return replace(tiling, rows_per_block=rows, column_major=True)
+    return tiling.filling(block)

@@ -1,0 +1,94 @@
+// TARGET[result] = the sum over terms of SOURCE[result, term], in a fixed order.
+// It adds partial sums into parameter gradients. One launch does up to three such jobs.
+#include "include/operand.cuh"
+
+struct Job {
+  i64 blocks, results, terms;
+  // A block takes 2^column_bits vectors of results. Each vector's terms are shared among lanes.
+  i64 column_bits;
+  i64 result_extents[RESULT_RANK], source_strides[RESULT_RANK], target_strides[RESULT_RANK];
+  i64 term_extents[TERM_RANK], term_strides[TERM_RANK];
+};
+
+struct Arguments : Layout {
+  Job jobs[JOBS];
+};
+
+struct ThreadSums {
+  real of[VEC][BLOCK];
+};
+
+// Loads in flight for each thread.
+constexpr int BATCH = 8;
+
+// The jobs differ only in these operands, so they share the rest of the code.
+template <class Use>
+INLINE void with_operands(const Layout& layout, int job, Use use) {
+  if (JOBS == 1 || job == 0) use(SOURCE0(layout), TARGET0(layout));
+  else if (JOBS == 2 || job == 1) use(SOURCE1(layout), TARGET1(layout));
+  else use(SOURCE2(layout), TARGET2(layout));
+}
+
+extern "C" __global__ void __launch_bounds__(BLOCK) sum(const __grid_constant__ Arguments args) {
+  u32 block = blockIdx.x;
+  int number = 0;
+#pragma unroll
+  for (int earlier = 0; earlier < JOBS - 1; ++earlier)
+    if (number == earlier && block >= args.jobs[earlier].blocks)
+      block -= u32(args.jobs[earlier].blocks), ++number;
+  const Job& job = args.jobs[number];
+
+  const int bits = int(job.column_bits), lanes = BLOCK >> bits, lane = threadIdx.x >> bits;
+  const i64 result = ((i64(block) << bits) + (threadIdx.x & ((1 << bits) - 1))) * VEC;
+  const Index<RESULT_RANK> index(result, job.result_extents);
+  const i64 terms = result < job.results ? job.terms : 0;
+  SOURCE0 source(args);  // all are scratch, of one type
+  with_operands(args, number, [&](auto own, auto) { source.start = own.start; });
+  source.start += index.offset(job.source_strides);
+  const i64 target_offset = index.offset(job.target_strides);
+  pdl_wait();
+  pdl_trigger();
+
+  // A thread may have millions of terms, so it uses Kahan summation.
+  real total[VEC] = {}, lost[VEC] = {};
+  for (i64 first = lane; first < terms; first += BATCH * lanes) {
+    AlignedVector<Real, VEC> batch[BATCH] = {};
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      SOURCE0 term = source;
+      term.start += Index<TERM_RANK>(first + i * lanes, job.term_extents).offset(job.term_strides);
+      if (first + i * lanes < terms) batch[i] = term.load<VEC>(0);
+    }
+#pragma unroll
+    for (int k = 0; k < VEC; ++k) {
+      real added = lost[k];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) added += batch[i][k];
+      const real before = total[k];
+      total[k] += added;
+      lost[k] = total[k] * 0 == 0 ? added - (total[k] - before) : 0;
+    }
+  }
+
+  // Reduces across the lanes in two levels: down to BATCH lanes, and then down to the first.
+  auto& sums = block_shared<ThreadSums>().of;
+#pragma unroll
+  for (int level = 0; level < 2; ++level) {
+    const int readers = level == 0 ? BATCH : 1,
+              writers = level == 0 ? lanes : math::min(lanes, BATCH);
+#pragma unroll
+    for (int k = 0; k < VEC; ++k)
+      if (lane < writers) sums[k][threadIdx.x] = total[k];
+    sync_block();
+#pragma unroll 4
+    for (int other = readers; lane < readers && lane + other < writers; other += readers) {
+#pragma unroll
+      for (int k = 0; k < VEC; ++k) total[k] += sums[k][threadIdx.x + (other << bits)];
+    }
+  }
+  if (lane == 0 && terms)
+    with_operands(args, number, [&](auto, auto target) {
+      target.start += target_offset;
+      target.template store<VEC>(0, total);
+    });
+}
