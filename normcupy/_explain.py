@@ -63,8 +63,8 @@ class Explanation:
 
 
 @dataclasses.dataclass
-class _Outline:
-    """Stands in for an array."""
+class _FakeArray:
+    """An array's layout with no memory. An op on it adds to the explanation and runs nothing."""
 
     spec: Spec
     ordinal: int | None
@@ -82,18 +82,18 @@ def _stored_bytes(spec: Spec) -> int:
     return math.prod(distinct) * spec.itemsize
 
 
-class _OutlineAdapter(Adapter):
+class _FakeAdapter(Adapter):
     takes_any_array = True
 
     def call(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> list[Any]:
         given = by_name(op.slots, (*arrays, *(outs or ())))
-        explanation = next(a.explanation for a in given.values() if isinstance(a, _Outline))
-        outlines = {name: _outline(name, array, explanation) for name, array in given.items()}
-        specs = {name: outline.spec for name, outline in outlines.items()}
+        explanation = next(a.explanation for a in given.values() if isinstance(a, _FakeArray))
+        fakes = {name: _fake(name, array, explanation) for name, array in given.items()}
+        specs = {name: fake.spec for name, fake in fakes.items()}
         specs |= {name: r.spec() for name, r in op.fresh_results(specs, options, wanted).items()}
-        ordinal = outlines["x"].ordinal
+        ordinal = fakes["x"].ordinal
         device = H100 if ordinal is None else driver.device_facts(ordinal)
         plan = op.plan(specs, options, device)
 
@@ -105,16 +105,16 @@ class _OutlineAdapter(Adapter):
         explanation.scratch_bytes = max(explanation.scratch_bytes, plan.scratch_bytes)
         explanation.copies += plan.copied
         return [
-            _Outline(specs[n], ordinal, explanation) if n in specs else None for n in op.outputs
+            _FakeArray(specs[n], ordinal, explanation) if n in specs else None for n in op.outputs
         ]
 
 
-def _outline(name: str, value: Any, explanation: Explanation) -> Any:
+def _fake(name: str, value: Any, explanation: Explanation) -> Any:
     if isinstance(value, FP8):
-        return dataclasses.replace(value, scale=_outline("scale", value.scale, explanation))
+        return dataclasses.replace(value, scale=_fake("scale", value.scale, explanation))
     if isinstance(value, type) or not any(hasattr(value, p) for p, _ in registry.PROTOCOLS):
         return value
-    return _Outline(*registry.adapter_for(name, value).layout(name, value), explanation)
+    return _FakeArray(*registry.adapter_for(name, value).layout(name, value), explanation)
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanation:
@@ -125,10 +125,10 @@ def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanatio
     """
     explanation = Explanation(H100.name, on_gpu=False)
     fn(
-        *(_outline(f"argument {i + 1}", value, explanation) for i, value in enumerate(args)),
-        **{name: _outline(name, value, explanation) for name, value in options.items()},
+        *(_fake(f"argument {i + 1}", value, explanation) for i, value in enumerate(args)),
+        **{name: _fake(name, value, explanation) for name, value in options.items()},
     )
     return explanation
 
 
-registry.register(_Outline, _OutlineAdapter())
+registry.register(_FakeArray, _FakeAdapter())

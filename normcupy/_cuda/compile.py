@@ -39,7 +39,8 @@ def _compile(kernel: Kernel, ordinal: int) -> Any:
         ) from error
 
 
-def _lift_limits(function: int, ordinal: int) -> None:
+def _raise_limits(function: int, ordinal: int) -> None:
+    """Opts in to the device's full shared memory and to clusters of more than 8 blocks."""
     api, device = driver.api(), driver.device_facts(ordinal)
     attribute = api.CUfunction_attribute
     static = driver.checked(
@@ -58,7 +59,7 @@ def _load(kernel: Kernel, ordinal: int) -> int:
         with _locks.setdefault(key, threading.Lock()), context.on_device(ordinal):
             if key not in _loaded:
                 function = _compile(kernel, ordinal)
-                _lift_limits(function.ptr, ordinal)
+                _raise_limits(function.ptr, ordinal)
                 _loaded[key] = function
     return int(_loaded[key].ptr)
 

@@ -17,7 +17,8 @@ def _primary_context(ordinal: int) -> Any:
 
 
 def is_current(ordinal: int) -> bool:
-    """Whether the device's primary context is, or a green one, which shares its functions."""
+    """Whether the current context can launch this device's kernels: its primary context can, and
+    so can a green context on it."""
     driver = api()
     current = int(checked(driver.cuCtxGetCurrent()))
     if current in (0, int(_primary_context(ordinal))):
@@ -25,16 +26,18 @@ def is_current(ordinal: int) -> bool:
     return bool(_green_context(0)) and int(checked(driver.cuCtxGetDevice())) == ordinal
 
 
-def start_thread() -> None:
-    """Gives a thread that has no context the one device's, as any call of CUDA's runtime would.
-    Autograd's thread may never make such a call."""
+def ensure_context() -> None:
+    """If this thread has no context, makes device 0's current. For machines with one GPU.
+
+    Any call of CUDA's runtime would do the same, but autograd's thread may never make one.
+    """
     if not int(checked(api().cuCtxGetCurrent())):
         checked(api().cuCtxSetCurrent(_primary_context(0)))
 
 
 @contextlib.contextmanager
 def on_device(ordinal: int) -> Iterator[None]:
-    """Makes a device current for a while, whichever one is and even if none is."""
+    """Makes a device's primary context current, and afterwards restores the thread's own."""
     checked(api().cuCtxPushCurrent(_primary_context(ordinal)))
     try:
         yield
@@ -43,7 +46,10 @@ def on_device(ordinal: int) -> Iterator[None]:
 
 
 def _green_context(stream: int) -> int:
-    """0 if it has none. The default stream's is the current one, and there may be none."""
+    """A stream's green context, or 0.
+
+    For the default stream the driver looks at the current context, and fails if there is none.
+    """
     if checked(api().cuDriverGetVersion()) < _GREEN_CONTEXTS:
         return 0
     status, context = api().cuStreamGetGreenCtx(stream)
@@ -60,8 +66,9 @@ def _partition_size(stream: int) -> int:
 class PartitionSizes(dict[int, int]):
     """How many multiprocessors each stream is confined to; 0 if it has the whole device.
 
-    Asking takes a tenth of a call, so 0 is remembered. A handle may later come to mean a green
-    context's stream: a launch that does not fit then fails, and refreshes its entry.
+    Asking the driver would add a tenth to a call's host time, so an answer of 0 is cached. That
+    goes stale if the handle later names a green context's stream. A launch that no longer fits
+    then fails, and refreshes the entry.
     """
 
     def __init__(self, ask: Callable[[int], int]) -> None:

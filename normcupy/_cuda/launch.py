@@ -1,4 +1,4 @@
-"""Runs a plan on a stream. All that can be worked out beforehand is."""
+"""Writes a plan's launches into a launcher, with configs and arguments packed in advance."""
 
 import contextlib
 import ctypes
@@ -81,7 +81,7 @@ def _recovers(ordinal: int, stream: int, status: int, *arguments: Any) -> bool:
     """
     if status in _NO_CONTEXT and not context.is_current(ordinal):
         if driver.device_count() == 1:
-            context.start_thread()
+            context.ensure_context()
         status = _launch_on_device(ordinal, *arguments)
     sizes = context.PARTITION_SIZES
     if status in _DOES_NOT_FIT and sizes.get(stream) == 0 and sizes.refresh(stream):
@@ -120,7 +120,10 @@ def write(
 
 
 def load(plan: Plan, buffers: int, ordinal: int, dependent: bool) -> Callable[..., bool | None]:
-    """A function of a stream and the buffers' addresses, which says whether the plan fitted."""
+    """A launcher that takes a stream and the buffers' addresses, and has no operand guards.
+
+    It returns True, or None if the plan does not fit the stream's part of the device.
+    """
     names = [f"buffer_{number}" for number in range(buffers)]
     code = CodeBuilder("launcher", ["stream", *names])
     write(code, plan, names, ordinal, dependent)

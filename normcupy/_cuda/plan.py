@@ -16,8 +16,8 @@ class Launch(NamedTuple):
     cooperative: bool  # all blocks must run at once
     shared_bytes: int  # dynamic
     arguments: bytes  # what follows the buffers' addresses in the kernel's parameter
-    summary: str  # for people
-    static_bytes: int = 0  # a bound on what the kernel declares, where its planner counts on one
+    summary: str  # what `explain` prints
+    static_bytes: int = 0  # the planner's bound on static shared memory, or 0 if it needs none
 
 
 class Fill(NamedTuple):

@@ -15,7 +15,7 @@ Call = Callable[[Op, Sequence[Any], Any, Names, Outs], Sequence[Any]]
 
 
 class Adapter(ABC):
-    takes_any_array = False  # if so, it gets every call in which one array is its own
+    takes_any_array = False  # if so, one array of its own in any place sends the call to it
 
     @abstractmethod
     def call(
@@ -26,7 +26,8 @@ class Adapter(ABC):
     def call_directly(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> Sequence[Any] | None:
-        """A short cut that is tried first, on any arrays. None sends the call the long way."""
+        """The fast path, tried first and on any arrays. If it returns None, the arrays are brought
+        into one framework and `call` gets them."""
         return None
 
     def to_foreign(self, name: str, array: Any, writing: bool) -> Any:
@@ -41,7 +42,7 @@ class Adapter(ABC):
         return strided_spec(name, view, view.data.ptr), view.device.id
 
     def from_foreign(self, name: str, array: Any) -> Any:
-        """An array that another adapter has lent, in a form that `call` takes."""
+        """What another adapter's `to_foreign` gave, as an array that `call` takes."""
         return array
 
 

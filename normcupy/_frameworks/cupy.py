@@ -65,7 +65,7 @@ class CupyAdapter(GpuRunner, Adapter):
             stream = self.stream(ordinal)
             if stream and cupy.cuda.runtime.streamIsCapturing(stream):
                 # A pool would hand the memory out again while the graph still writes to it.
-                # This way the graph itself allocates and frees it.
+                # With a stream-ordered allocation, the graph itself allocates and frees it.
                 return cupy.ndarray((size,), np.uint8, cupy.cuda.malloc_async(size))
             return cupy.ndarray((size,), np.uint8)
 

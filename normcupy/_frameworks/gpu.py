@@ -16,6 +16,8 @@ from normcupy._ops.overlap import OverlapCheck
 
 
 class GpuRunner(ABC):
+    """A subclass says how to guard, describe and allocate its framework's arrays."""
+
     address: Callable[[Any], int]  # of an array that this runner has allocated
 
     def __init__(self) -> None:
@@ -23,8 +25,8 @@ class GpuRunner(ABC):
 
     @abstractmethod
     def write_guards(self, code: CodeBuilder, arrays: Arrays) -> None:
-        """Writes tests that the variables of these names, whatever they hold, have these arrays'
-        types, layouts and device. Then `<name>_at` must hold each one's address."""
+        """Writes guards that each variable, named by its key, has that array's type, layout and
+        device. It may hold any object. The code must also set `<name>_at` to its address."""
 
     @staticmethod
     @abstractmethod
@@ -42,7 +44,7 @@ class GpuRunner(ABC):
     def allocator(self, result: Result, ordinal: int) -> Callable[[], Any]: ...
 
     def scratch_allocator(self, size: int, ordinal: int) -> Callable[[], Any]:
-        """Gives bytes that may be released once the work that uses them is on the stream."""
+        """Scratch is freed once the launches are queued, so its reuse must be stream-ordered."""
         return self.allocator(Result((size,), "uint8"), ordinal)
 
     def device(self, ordinal: int) -> Device:
@@ -74,7 +76,7 @@ class GpuRunner(ABC):
     def prepare(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> Launcher | None:
-        """A subclass returns None for arrays that it does not take."""
+        """Generates a call's launcher. A subclass returns None for arrays that it does not take."""
         code, given = start_launcher(op, arrays, outs)
         specs = self.write_call(code, op, given, options, wanted)
         code.add(f"return {variables(op.outputs, specs)}")
@@ -83,8 +85,11 @@ class GpuRunner(ABC):
     def write_call(
         self, code: CodeBuilder, op: Op, given: Arrays, options: Any, wanted: Names
     ) -> Specs:
-        """Checks a call and writes it. Gives all its operands, each in a variable of its name, as
-        the `given` ones must be already."""
+        """Checks a call, writes its guards and its work, and returns every operand's spec.
+
+        The code reads each `given` operand from a variable of its name, and leaves each result in
+        one.
+        """
         device = self.device_name(given["x"])
         for name, array in given.items():
             if self.device_name(array) != device:
@@ -110,7 +115,7 @@ class GpuRunner(ABC):
         options: Any,
         device: str,
     ) -> None:
-        """Writes what allocates the `fresh` results and fills all."""
+        """Writes the allocation of the `fresh` results, and the launches that fill all results."""
         ordinal = int(device.partition(":")[2])
         plan = op.plan(specs, options, self.device(ordinal))
         code.add(f"stream = {code.bind('stream_of', self.stream)}({ordinal})")

@@ -1,7 +1,8 @@
-"""The one part of torch that every call on a tensor needs, fetched on first use.
+"""Imports torch on demand, and gives `is_dynamo_compiling` as an attribute fetched on first use.
 
-Dynamo cannot be shown sys.modules, it would recompile if a global changed, and an import statement
-in each call would cost more than this look-up.
+Every call on a tensor needs that function, and the other ways to get it lazily fail: Dynamo cannot
+trace a look-up in sys.modules, it recompiles when a global changes, and an import statement in each
+call is slower.
 """
 
 from typing import Any

@@ -23,7 +23,7 @@ def strided_allocator(empty: Callable[..., Any], result: Result, dtype: Any) -> 
 
 
 def _plain(name: str, array: Any, writing: bool) -> np.ndarray[Any, Any]:
-    """Only an input is ever copied."""
+    """As a plain ndarray. A misaligned input is copied; an output never is."""
     name = OUT_ARGUMENTS.get(name, name)
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be ignored; fill it first")

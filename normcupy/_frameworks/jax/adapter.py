@@ -37,7 +37,7 @@ def _mappable(request: Request) -> Callable[..., tuple[Any, ...]]:
 
 
 def _run(op: Op, inputs: Arrays, options: Any, wanted: Names) -> Arrays:
-    """A call from within a derivative."""
+    """Runs an op inside a vjp rule, where differentiating it again is refused."""
     inputs = by_name(op.inputs, [inputs.get(name) for name in op.inputs])  # x first
     request = Request(op, tuple(inputs), options, wanted)
     call = jax.custom_jvp(_mappable(request))
@@ -61,9 +61,12 @@ class _Static:
 
 
 def _differentiable(request: Request) -> Callable[..., tuple[Any, ...]]:
-    """JAX keeps a trace of `forward` for each choice of perturbed arguments, but only one tree of
-    residuals: that of the latest trace. So the tree must be the same for every choice. The choice
-    travels as the shape of an empty residual, which is part of its own trace and of every key."""
+    """The call with its vjp.
+
+    JAX caches a trace of `forward` for each set of perturbed arguments, but keeps only the latest
+    trace's pytree of residuals. So that set cannot be static data in the pytree. It is encoded in
+    the shape of an empty array instead, which each trace keeps for itself.
+    """
     op, names, options, wanted = request
     call = jax.custom_vjp(lambda *arrays: _mappable(request)(*arrays))
 

@@ -56,7 +56,8 @@ def scratch_for_any_size(
 ) -> Any:
     """`scratch_bytes(op, specs, options)`, or where sizes are symbolic an expression in them.
 
-    Small inputs get twice the most that a trial needed for its size, and large ones their limit.
+    Planners need concrete sizes, so they are run on trial sizes. The expression gives a small input
+    twice the most that any trial needed per unit of x, and a large one the usual scratch limit.
     """
     x = specs["x"]
     axes = [axis for axis, size in enumerate(x.shape) if jax.export.is_symbolic_dim(size)]

@@ -74,7 +74,7 @@ def over_explicit_mesh(
         jax.sharding.reshard(array, NamedSharding(mesh, spec))
         for array, spec in zip(arrays, in_specs, strict=True)
     ]
-    # Naming no axis means all but those that a vmap has taken, which may not be named.
+    # To shard_map an empty set means every axis but those of a vmap, which it forbids naming.
     cut = set().union(*(_mesh_axes(s.spec) for s in shardings))
     axis_names = set() if mesh.are_all_axes_explicit else cut
     return jax.shard_map(
@@ -89,7 +89,7 @@ def over_explicit_mesh(
 def _summed(
     request: Request, results: Any, shards: Any, in_specs: Any, out_specs: Any
 ) -> tuple[Any, ...]:
-    """Completes the results that each device holds a partial sum of, or a copy of."""
+    """Reduces the results that lack a mesh axis of x: psum for partial sums, pmax for copies."""
     complete = []
     for name, result, spec in zip(request.results(shards), results, out_specs, strict=True):
         if lacking := tuple(sorted(_mesh_axes(in_specs[0]) - _mesh_axes(spec), key=str)):
@@ -134,8 +134,8 @@ def partitioned(request: Request, *arrays: Any) -> tuple[Any, ...]:
     call = custom_partitioning(whole)
     rule = f"{factors(inputs, 'in')} -> {factors(results, 'out')}"
     call.def_partition(partition, infer, sharding_rule=rule)
-    # Until it is partitioned, the program holds only the rule's address. JAX can be told to leave
-    # that out of its persistent cache's key, where this then tells one call from another.
+    # Before partitioning, the program identifies this call only by the rule's address, and a JAX
+    # option drops that from the persistent cache's key. The digest keeps calls distinct there.
     digest = hashlib.sha256(request.text(arrays).encode()).hexdigest()
     with set_xla_metadata(normcupy=digest):
         # An exported program cannot hold the rule, so there the operands are gathered.

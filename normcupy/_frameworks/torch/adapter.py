@@ -1,4 +1,4 @@
-"""Chooses each call's route.
+"""Chooses between the eager fast path and a registered operator.
 
 Anything that must see the call (a compiler, a transform, a subclass) gets a registered operator.
 """
@@ -51,7 +51,7 @@ class TorchAdapter(Adapter):
         return [results.get(name) for name in op.outputs]
 
     def to_foreign(self, name: str, array: Any, writing: bool) -> Any:
-        storage.spec_of(name, array)  # for its refusal of what DLPack cannot carry
+        storage.spec_of(name, array)  # refuses sparse and nested tensors, which DLPack cannot carry
         tangent = forward_ad.unpack_dual(array).tangent
         if records_gradient([array]) or storage.is_transformed(array) or tangent is not None:
             raise lost_gradient(name, "torch")
@@ -64,7 +64,9 @@ class TorchAdapter(Adapter):
         return storage.view(name, array)
 
     def layout(self, name: str, array: Any) -> tuple[Spec, int | None]:
-        return storage.placed_spec(name, array), array.device.index if array.is_cuda else None
+        return storage.spec_with_alignment(
+            name, array
+        ), array.device.index if array.is_cuda else None
 
     def from_foreign(self, name: str, array: Any) -> Any:
         return storage.from_view(name, array)

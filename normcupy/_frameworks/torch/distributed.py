@@ -25,7 +25,7 @@ def call(call_locally: Call, op: Op, inputs: Arrays, options: Any, wanted: Names
     shapes = {name: tuple(each.shape) for name, each in (*inputs.items(), *results.items())}
     labels = op.shard_labels(shapes, options)
     mesh = inputs["x"].device_mesh
-    # Any other cut of x is gathered, so statistics are never those of one shard.
+    # x is gathered along any axis that the op reduces, so no statistic covers just one shard.
     cuts = [
         labels["x"][placement.dim] if type(placement) is Shard else None
         for placement in inputs["x"].placements

@@ -26,7 +26,7 @@ def _concrete(argument: Any) -> Any:
 def call_in_graph(
     name: str, tensors: Sequence[Any], arguments: tuple[Any, ...], outs: Outs, wanted: Names
 ) -> Any:
-    """Dynamo records a call of this whole; the next stage of torch.compile traces into it."""
+    """Dynamo records this as one node, without tracing it. AOTAutograd then traces into it."""
     op = OPS[name]
     options = op.make_options(*_concrete(arguments))
     return tuple(ADAPTER.call(op, tuple(tensors), options, tuple(wanted), outs and tuple(outs)))

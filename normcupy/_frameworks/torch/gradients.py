@@ -1,4 +1,4 @@
-"""An op's backward rule on an autograd context, for every route."""
+"""An op's backward rule in autograd's terms, shared by eager calls and registered operators."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ def records_gradient(tensors: Iterable[Any]) -> bool:
 class Rule(NamedTuple):
     op: Op
     options: Any
-    inputs: Names  # the autograd node's, which has one more argument after them
+    inputs: Names  # the autograd node's tensor arguments; a last one, with no gradient, follows
     saved: Names
 
     def gradients(
@@ -30,7 +30,7 @@ class Rule(NamedTuple):
         needs: Sequence[bool],
         run: Run = run_mixed,
     ) -> tuple[Any, ...]:
-        """One for each of the node's arguments."""
+        """A gradient or None for each of the node's arguments."""
         op = self.op
         op.check_differentiable(self.options, has_outs=False)
         needed = [name for name, need in zip(self.inputs, needs, strict=False) if need]

@@ -62,14 +62,14 @@ def _refuse_tangents(*_: Any) -> None:
 
 
 def _guard_autograd(op: Op, key: str) -> None:
-    """Puts a kernel ahead of the one from `register_autograd`, which drops tangents unseen."""
+    """Wraps the kernel from `register_autograd`, which would silently drop tangents."""
     operator = _operator(op)
     torchs_kernel = torch.library.get_kernel(operator, key).call_boxed
     own_key = getattr(torch.DispatchKey, key)
 
     def kernel(keys: Any, *arguments: Any) -> Any:
         x, tensors = arguments[0], [each for each in arguments[:-1] if each is not None]
-        # Outside forward mode a tensor is its own primal, which spares asking the others.
+        # Outside forward mode x is its own primal, so the other tensors need no check.
         if forward_ad.unpack_dual(x).primal is not x and any(
             forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
         ):

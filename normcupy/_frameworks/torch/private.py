@@ -42,14 +42,14 @@ _USUAL_KEYS = torch.DispatchKeySet(torch.DispatchKey.BackendSelect).add(
 
 
 def is_intercepted() -> bool:
-    """Whether torch must see each op. Every tracer and transform adds a dispatch key."""
+    """Whether a tracer, transform, dispatch mode or forward mode is active and must see each op."""
     added_keys = _C._dispatch_tls_local_include_set() - _USUAL_KEYS
     in_forward_mode = torch.autograd.forward_ad._current_level >= 0
     return bool(added_keys.raw_repr() or _C._len_torch_dispatch_stack() or in_forward_mode)
 
 
 def tensor_guards(*tensors: torch.Tensor) -> Callable[..., bool]:
-    """Tests in one C call that other tensors, all distinct, are like these.
+    """A guard that checks, in one C call, that its tensors are all distinct and like these.
 
     It compares types, layouts, devices, `requires_grad` and dispatch keys. The thread's keys count
     too, such as those of autocast and inference mode.
@@ -59,7 +59,7 @@ def tensor_guards(*tensors: torch.Tensor) -> Callable[..., bool]:
 
 
 def write_eager_guard(code: CodeBuilder) -> None:
-    """Tests the part of `is_intercepted` that `tensor_guards` does not."""
+    """Guards what `is_intercepted` checks, but for the dispatch keys: `tensor_guards` has those."""
     modes = code.bind("dispatch_modes", _C._len_torch_dispatch_stack)
     forward_ad = code.bind("forward_ad", torch.autograd.forward_ad)
     code.require(f"not {modes}() and {forward_ad}._current_level < 0")
@@ -95,12 +95,12 @@ def recorder(backward: Callable[..., Any]) -> Callable[..., Any]:
             return results
 
     _Eager.backward = staticmethod(backward)  # type: ignore[method-assign]
-    # The node's own method only looks for `backward`.
+    # The node's own `apply` would only look up `backward` and call it, so this saves a call.
     _Eager._backward_cls.apply = backward  # type: ignore[attr-defined]
     # A backward pass may run inside a compiled function, and Dynamo must not trace this one.
     backward._torchdynamo_disable = True  # type: ignore[attr-defined]
     frames = _C._dynamo.eval_frame
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     frames.set_code_exec_strategy(backward.__code__, skip)
-    # Function.apply adds only what torch.func needs, and that goes another way.
+    # Skips Function.apply, which only adds support for torch.func. That uses the operators.
     return super(torch.autograd.Function, _Eager).apply

@@ -67,7 +67,7 @@ class Runner(GpuRunner):
 
     def spec(self, name: str, array: Any) -> Spec:
         storage.check_storage(name, array)
-        return storage.placed_spec(name, array)
+        return storage.spec_with_alignment(name, array)
 
     def device_name(self, array: Any) -> str:
         return str(array.device)
@@ -79,7 +79,7 @@ class Runner(GpuRunner):
 
 
 class QuickRunner(Runner):
-    """The same by torch's private names. Its launchers decline whatever is not a plain tensor."""
+    """Faster, through torch's private names. Its launchers decline all but plain tensors."""
 
     @cached_property
     def stream(self) -> Callable[[int], int]:  # type: ignore[override]

@@ -37,14 +37,14 @@ def is_transformed(tensor: torch.Tensor) -> bool:
 
 
 def _span(tensor: torch.Tensor) -> int:
-    """Bytes from the start of its first element to the end of its last. It is not empty."""
+    """Bytes from the start of a non-empty tensor's first element to the end of its last."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
 
 
 def check_storage(name: str, tensor: torch.Tensor) -> None:
     """torch lets a storage shrink under its tensors, which is how FSDP frees a parameter."""
-    # A tracer's tensor, or a wrapper of others, is never read itself.
+    # We never read the storage of a tracer's tensor, or of a subclass that wraps others.
     wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if wraps or tensor.is_meta or not tensor.numel():
         return
@@ -61,10 +61,10 @@ def check_storage(name: str, tensor: torch.Tensor) -> None:
 
 
 def write_storage_guards(code: CodeBuilder, tensors: Arrays) -> None:
-    """`check_storage` for the variables of these names, whose addresses are in `<name>_at`.
+    """Writes `check_storage` for the variables of these names, with addresses in `<name>_at`.
 
-    That would add a twentieth to a GPU call, so there it is made only if the storage may have been
-    freed: the address is then no more than the tensor's offset.
+    It would add a twentieth to a GPU call's host time, so there it runs only for a low address. A
+    freed storage is at 0, which leaves its tensor's address no greater than the tensor's offset.
     """
     check = code.bind("check_storage", check_storage)
     for name, tensor in tensors.items():
@@ -79,7 +79,7 @@ def spec_of(name: str, tensor: torch.Tensor) -> Spec:
     return Spec(tuple(tensor.shape), tuple(tensor.stride()), dtype_name(tensor.dtype))
 
 
-def placed_spec(name: str, tensor: torch.Tensor) -> Spec:
+def spec_with_alignment(name: str, tensor: torch.Tensor) -> Spec:
     return spec_of(name, tensor)._replace(alignment=alignment_of(tensor.data_ptr()))
 
 
@@ -95,22 +95,22 @@ def empty(result: Result, device: Any) -> torch.Tensor:
 
 
 def view(name: str, tensor: torch.Tensor) -> Any:
-    """The memory of a tensor that has it, as a NumPy or CuPy array."""
+    """A tensor's memory as a NumPy or CuPy array. `has_memory(tensor)` must hold."""
     # A CPU tensor's __dlpack_device__ asks CUDA whether it is pinned, which a forked child cannot.
     return views.view(name, tensor.detach(), device=views.HOST if tensor.is_cpu else None)
 
 
 def from_view(name: str, array: Any) -> torch.Tensor:
-    """A NumPy or CuPy array as a tensor. An output is always over the array's own memory."""
+    """A NumPy or CuPy array as a tensor. An input may be copied; an output never is."""
     dtype, on_host = dtype_name(array.dtype), isinstance(array, np.ndarray)
     if dtype not in NUMPY_DTYPES:
         raise TypeError(f"{name} has dtype {dtype}; it must be a float array")
     if on_host and name not in OUT_ARGUMENTS.values():
         array = np.require(array, requirements=["ALIGNED", "WRITEABLE"])  # as all tensors are
-    # DLPack counts strides in elements, so this refuses what it would round.
+    # Refuses strides that are not whole elements, which DLPack would round.
     strided_spec(name, array, array.ctypes.data if on_host else array.data.ptr)
     if not array.size:
-        array = array.copy()  # whose strides are not negative
+        array = array.copy()  # a copy's strides are never negative
     # torch cannot express negative strides, so it gets such axes reversed and turns them back.
     if backwards := [axis for axis, stride in enumerate(array.strides) if stride < 0]:
         if name in OUT_ARGUMENTS.values():
