@@ -94,6 +94,24 @@ def under_no_grad(m, x):
     return rms(m, x) * weight + m.weight
 
 
+def draws_before_a_branch(m, x):
+    y = functional.dropout(rms(m, x) * m.weight, 0.5)
+    return y * y.data if m.training else y
+
+
+def grows_an_axis(m, x):
+    while x.ndim < 3:
+        x = x[None]
+    return (rms(m, x) * m.weight)[0]
+
+
+def updated_afterwards(m, x):
+    x = x + 0
+    y = rms(m, x.double()).float() * m.weight
+    x += y
+    return x
+
+
 # Each formula, and whether one of our norms is in it.
 NORMS = {
     "divided": (lambda m, x: m.weight * x / (ms(x) + m.eps).sqrt(), True),
@@ -124,6 +142,10 @@ NORMS = {
     "summed": (lambda m, x: m.weight * x / (x.square().sum(-1, True) + m.eps).sqrt(), False),
     "scaled eps": (lambda m, x: m.weight * x / torch.add(ms(x), m.eps, alpha=3).sqrt(), False),
     "source changed midway": (source_changed_midway, False),
+    "draws before a branch": (draws_before_a_branch, False),
+    "grows an axis": (grows_an_axis, True),
+    "updated afterwards": (updated_afterwards, False),
+    "too few chunks": (lambda m, x: torch.cat([*(rms(m, x) * m.weight).chunk(7, -1)], 1), True),
     "catches": (catches, False),
     "under no_grad": (under_no_grad, False),
     "`is` on a dtype": (lambda m, x: rms(m, x) * m.weight * (2 if x.dtype is F32 else 1), False),
@@ -457,3 +479,44 @@ def test_keywords_are_the_originals(device):
         for args, kwargs in (((), {}), ((x, x), {}), ((x,), {keyword: x}), ((), {"input": x})):
             with pytest.raises(TypeError, match="argument"):
                 patched(*args, **kwargs)
+
+
+@pytest.mark.no_gpu
+def test_a_hook_on_a_child_may_change_or_keep_anything():
+    scaled = pair(Mlp(lambda m, g, u: glu(m, g, u) * getattr(m, "factor", 1)))[:2]
+    in_place, kept = pair(Mlp(glu, nn.SiLU(inplace=True)))[:2], []
+    for module in scaled:
+        module.gate.register_forward_hook(lambda _, x, y, m=module: setattr(m, "factor", len(y)))
+    for module in in_place:
+        module.gate.register_forward_hook(lambda _, x, y: kept.append(y))
+    compare(*scaled, torch.randn(3, 8))
+    compare(*in_place, torch.randn(3, 8))
+    assert torch.equal(kept[0], kept[1])
+
+
+@pytest.mark.no_gpu
+def test_a_child_that_returns_a_tuple():
+    class WithBias(nn.Linear):
+        def forward(self, x):
+            return super().forward(x), None
+
+    module = Mlp(lambda m, g, u: glu(m, g, u[0]) * (1 if u[1] is None else 2))
+    module.up = WithBias(8, 12)
+    compare(*pair(module)[:2], torch.randn(3, 8))
+
+
+@pytest.mark.no_gpu
+def test_like_modules_that_differ_in_having_a_key():
+    def formula(m, x):
+        return rms(m, x) * m.weight * (m.table["a"] if m.training else 1)
+
+    model = nn.Sequential(Norm(formula), Norm(formula)).eval()
+    model[0].table, model[1].table = {}, {"a": 2}
+    assert compare(*pair(model)[:2], torch.randn(3, 16)) == ["row_norm"] * 2
+
+
+def test_an_activation_with_a_child_of_its_own(device, diffusers):
+    from diffusers.models.transformers.transformer_flux2 import Flux2FeedForward
+
+    patched, plain, _ = pair(Flux2FeedForward(8).to(device))
+    assert compare(patched, plain, torch.randn(2, 3, 8, device=device)) == ["gated"]

@@ -73,9 +73,12 @@ def test_the_class_looks_the_same_and_comes_back():
 def test_a_parametrisation_added_over_the_patch():
     norm, x = nn.LayerNorm(8), torch.randn(3, 8)
     nct.patch(norm)
-    nn.utils.parametrize.register_parametrization(norm, "weight", nn.Tanh())
+    nn.utils.parametrize.register_parametrization(norm, "weight", tanh := nn.Tanh())
+    calls = []
+    tanh.register_forward_hook(lambda *_: calls.append(1))
     expected = nn.functional.layer_norm(x, (8,)) * torch.ones(8).tanh()
     torch.testing.assert_close(norm(x), expected)
+    assert len(calls) == 1
     torch.testing.assert_close(copy.deepcopy(norm)(x), expected)
     nct.unpatch(norm)
     torch.testing.assert_close(norm(x), expected)
@@ -276,3 +279,40 @@ def test_export_to_onnx():
     session = runtime.InferenceSession(proto.SerializeToString())
     (found,) = session.run(None, {proto.graph.input[0].name: x.numpy()})
     torch.testing.assert_close(torch.from_numpy(found), expected)
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_number_of_rows_that_depends_on_data(strict):
+    class Routed(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x[x[:, 0] > 0])
+
+    layer = small_model("llama").model.layers[0]
+    model, x = Routed(layer.input_layernorm, layer.mlp), torch.randn(9, 32)
+    expected = model(-x)
+    nct.patch(model)
+    program = torch.export.export(model, (x,), strict=strict)
+    assert program.graph_module.code.count("ops.normcupy") == 2
+    torch.testing.assert_close(program.module()(-x), expected)
+
+
+@pytest.mark.no_gpu
+def test_patching_again_under_another_subclass():
+    """As FSDP makes one."""
+    norm = nn.LayerNorm(8)
+    nct.patch(norm)
+    norm.__class__ = over = type("Sharded", (type(norm),), {})
+    assert nct.patch(norm).replaced
+    with Launches() as launches:
+        norm(torch.ones(8))
+    assert (type(norm), launches.names) == (over, ["row_norm"])
+
+
+@pytest.mark.no_gpu
+def test_a_class_that_cannot_be_subclassed_is_left():
+    class Final(nn.LayerNorm):
+        def __init_subclass__(cls):
+            raise TypeError("final")
+
+    assert "final" in nct.patch(Final(8)).left[""]

@@ -10,6 +10,7 @@ from torch import nn
 
 from normcupy.torch import _modules
 from normcupy.torch._patch import candidates, subclass
+from normcupy.torch._patch.children import unpatched
 from normcupy.torch._patch.programs import Programs, Shared
 from normcupy.torch._patch.report import PatchReport
 
@@ -32,13 +33,20 @@ def _patch_module(
     elif not subclass.would_be_called(module, kind.method):
         report.left[name] = f"something else has replaced its {kind.method}"
     else:
-        programs = Programs(type(module), kind, shared, report, name)
+        programs = Programs(unpatched(type(module), kind.method), kind, shared, report, name)
         description, fuses = programs.prepare(module)
-        if fuses:
+        if not fuses:
+            report.left[name] = description
+            return
+        try:
             subclass.install(module, programs)
-        if fuses and (reason := kind.why_unused(module)):
-            description, fuses = reason, False
-        (report.replaced if fuses else report.left)[name] = description
+        except Exception as error:  # from a stranger's __init_subclass__ or metaclass
+            report.left[name] = f"subclassing it raised {type(error).__name__}: {error}"
+            return
+        if reason := kind.why_unused(module):  # but it may be switched on later
+            report.left[name] = reason
+        else:
+            report.replaced[name] = description
 
 
 def patch(model: nn.Module) -> PatchReport:

@@ -9,11 +9,17 @@ from normcupy.torch._patch.candidates import is_norm
 
 # They are traced even where nothing in them fuses, to show that they take any layout.
 TRANSPARENT = (nn.Conv2d, nn.Dropout)
+ORIGINAL = "_normcupy_original"  # on a method that `patch` made, the class that it stands in for
+
+
+def unpatched(kind: type, method: str) -> type:
+    """The class whose own code this method runs."""
+    return getattr(getattr(kind, method), ORIGINAL, kind)
 
 
 def is_small(child: nn.Module) -> bool:
     """An activation, a norm or a transparent layer."""
-    stateless = not (child._modules or child._parameters or child._buffers)
+    stateless = not any(each._parameters or each._buffers for each in child.modules())
     usual = type(child).__call__ is nn.Module.__call__
     return usual and (stateless or is_norm(child) or type(child) in TRANSPARENT)
 

@@ -59,11 +59,14 @@ class Guards:
                     # nn.Module finds these only after a failed look-up, which is slow.
                     key, own = self.constant(name), f"{owner.name}.__dict__"
                     held = f"{key} in {owner.name}.{table} and {key} not in {own}"
-                    expression = f"{owner.name}.{table}[{key}] if {held} else {expression}"
+                    expression = f"{owner.name}.{table}[{key}] if {held} else {own}.get({key}, ...)"
         route = (*owner.route, name)
         return self._read(expression, lambda: getattr(owner.value, name, MISSING), route)
 
     def item(self, owner: Source, key: int | str) -> Source:
+        if isinstance(key, str):
+            present = key in owner.value
+            self.require(f"({self.constant(key)} in {owner.name}) is {present}")
         expression = f"{owner.name}[{key if type(key) is int else self.constant(key)}]"
         return self._read(expression, lambda: owner.value[key], (*owner.route, key))
 
@@ -89,10 +92,11 @@ class Guards:
         self.require(f"{'' if holds else 'not '}isinstance({source.name}, {self.constant(kind)})")
         return holds
 
-    def same_answer(self, source: Source, function: Callable[[Any], Any]) -> Any:
-        """Gives `function(value)`, which must be a plain value, and guards on it."""
-        answer = function(source.value)
-        self.require(f"{self.constant(function)}({source.name}) == {self.constant(answer)}")
+    def same_answer(self, source: Source, function: Callable[..., Any], *names: str) -> Any:
+        """Gives `function(value, *names)`, which must be a plain value, and guards on it."""
+        answer = function(source.value, *names)
+        arguments = listed([source.name, *map(self.constant, names)])
+        self.require(f"{self.constant(function)}{arguments} == {self.constant(answer)}")
         return answer
 
     def function(self, names: Iterable[str]) -> Callable[..., Any]:

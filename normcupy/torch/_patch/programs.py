@@ -56,10 +56,10 @@ class Programs:
         report says, and whether anything fuses."""
         tensor = torch.empty(0, device="meta")
         choices = [
-            (tensor, None) if 0 < place <= _MOST_FORESEEN else (tensor if d is ... else d,)
-            for place, d in enumerate(self._defaults)
+            (tensor, None) if 0 < place <= _MOST_FORESEEN else (tensor if is_tensor else default,)
+            for place, default in enumerate(self._defaults)
+            for is_tensor in [place == 0 or default is ...]
         ]
-        choices[:1] = [(tensor,)] * bool(choices)
         found = [self._find(module, arguments) for arguments in itertools.product(*choices)]
         fusing = [program for program in found if program.run]
         return (fusing or found)[0].description, bool(fusing)

@@ -19,11 +19,11 @@ from torch import nn
 from torch.fx.immutable_collections import immutable_list
 from torch.fx.node import map_aggregate
 
+from normcupy.torch._patch import children
 from normcupy.torch._patch.bytecode import obstacle
 from normcupy.torch._patch.guards import MISSING, Guards, Source
 from normcupy.torch._patch.symbolic import CONSTANTS, Recorder, Unsupported, Value
 
-ORIGINAL = "_normcupy_original"  # on a patched module's class, the class that it had
 _LONGEST_SEQUENCE = 16
 # These only compute, and ask a stand-in for all that they need of it.
 _PURE = (
@@ -50,7 +50,15 @@ def _is_definition(value: Any) -> bool:
 
 
 def _is_shape(value: Any) -> bool:
-    return type(value) is tuple and bool(value) and all(type(each) is int for each in value)
+    return (
+        type(value) in (tuple, torch.Size)
+        and bool(value)
+        and all(type(each) is int for each in value)
+    )
+
+
+def _class_has(value: Any, name: str) -> bool:
+    return hasattr(type(value), name)
 
 
 def _among(value: Any, choices: tuple[Any, ...]) -> bool:
@@ -132,7 +140,7 @@ class Sandbox:
     def __init__(self, guards: Guards, recorder: Recorder, call_module: Callable[..., Any]) -> None:
         """`call_module(source, args, kwargs)` gives the result of calling a child."""
         self.guards, self.recorder, self._call_module = guards, recorder, call_module
-        self.called: set[tuple[Any, ...]] = set()  # the routes of children that were not traced
+        self.called: list[Source] = []  # the children that were not traced
 
     def wrap(self, source: Source) -> Any:
         value, guards = source.value, self.guards
@@ -143,7 +151,7 @@ class Sandbox:
             guards.same_object(source)
         elif isinstance(value, CONSTANTS) or _is_shape(value):
             guards.same_value(source)
-        elif isinstance(value, tuple | list) and len(value) <= _LONGEST_SEQUENCE:
+        elif type(value) in (tuple, list) and len(value) <= _LONGEST_SEQUENCE:
             guards.same_kind(source, (tuple, list))
             items = [guards.item(source, i) for i in range(guards.same_answer(source, len))]
             return (tuple if isinstance(value, tuple) else immutable_list)(map(self.wrap, items))
@@ -164,20 +172,23 @@ class Sandbox:
     def attribute(self, owner: Source, name: str) -> Any:
         value = owner.value
         if inspect.ismodule(value) and (value is math or _is_torchs(value)):
+            if isinstance(getattr(value, name), bool | int | str):  # a setting
+                return self.wrap(self.guards.attribute(self.guards.fixed(value), name))
             return self._library_member(getattr(value, name))
         if name.startswith("__") or not (owner.name or inspect.isclass(value)):
             raise Unsupported(f"reads the attribute {name}")
         if not owner.name:
             owner = self.guards.fixed(value)
-        if any(owner.route[: len(route)] == route for route in self.called):  # it may have changed
+        if any(owner.route[: len(each.route)] == each.route for each in self.called):
             raise Unsupported(f"reads the {name} of a child that it has called")
         self.guards.same_type(owner)
         if isinstance(member := getattr(type(value), name, None), property):
+            self.guards.same_answer(owner, _class_has, name)
             return self.run(member.fget, (_Object(self, owner),), {})
         if isinstance(value, nn.Module) and inspect.isfunction(member) and name not in vars(value):
             # By way of the class, since Dynamo cannot take a bound method apart.
             self.guards.require(f"{self.guards.constant(name)} not in {owner.name}.__dict__")
-            kind = vars(type(value)).get(ORIGINAL, type(value))
+            kind = children.unpatched(type(value), name)
             if inspect.isfunction(inspect.getattr_static(kind, name)):  # and not a static method
                 return lambda *args, **kwargs: self.run_method(owner, kind, name, args, kwargs)
         if name == "training" and isinstance(value, nn.Module):
@@ -186,7 +197,14 @@ class Sandbox:
         found = self.wrap(self.guards.attribute(owner, name))
         if found is MISSING:
             raise AttributeError(f"{type(value).__name__} has no attribute {name}")
+        if not isinstance(found, _Object):
+            self.require_no_hooks(f"reads {name}")
         return found
+
+    def require_no_hooks(self, what: str) -> None:
+        """A hook on a child that has been called may have changed or kept anything."""
+        if any(self.guards.same_answer(each, children.has_hooks) for each in self.called):
+            raise Unsupported(f"{what} after calling a child that has hooks")
 
     def call(self, callee: Source, args: Any, kwargs: dict[str, Any]) -> Any:
         function, guards = callee.value, self.guards

@@ -13,8 +13,8 @@ from typing import Any
 
 from torch import nn
 
+from normcupy.torch._patch.children import ORIGINAL, unpatched
 from normcupy.torch._patch.programs import Programs
-from normcupy.torch._patch.sandbox import ORIGINAL
 
 _PROGRAMS = "_normcupy_programs"
 _subclasses: weakref.WeakValueDictionary[tuple[type, str], type] = weakref.WeakValueDictionary()
@@ -34,7 +34,7 @@ class _Blank:
 
     def __reduce__(self) -> tuple[Any, ...]:
         reconstruct = copyreg._reconstructor  # type: ignore[attr-defined]
-        return functools.partial, (reconstruct, vars(self._kind)[ORIGINAL], object, None)
+        return functools.partial, (reconstruct, self._kind.__base__, object, None)
 
 
 def _make_subclass(original: Any, name: str) -> type:
@@ -54,10 +54,10 @@ def _make_subclass(original: Any, name: str) -> type:
 
     # Dynamo counts compilations and sizes by code object and name, so classes must not share them.
     method.__code__ = method.__code__.replace(co_name=f"{original.__name__}_{name}")
+    setattr(functools.wraps(getattr(original, name))(method), ORIGINAL, original)
     namespace = {
-        name: functools.wraps(getattr(original, name))(method),
+        name: method,
         "__reduce_ex__": reduce,
-        ORIGINAL: original,
         **{key: getattr(original, key) for key in ("__module__", "__qualname__", "__doc__")},
     }
     subclass = type(original)(original.__name__, (original,), namespace)
@@ -89,13 +89,14 @@ def _change_class(module: nn.Module, kind: type, name: str) -> None:
 
 def install(module: nn.Module, programs: Programs) -> None:
     key = (type(module), programs.method)
-    subclass = _subclasses.get(key) or _subclasses.setdefault(key, _make_subclass(*key))
-    _change_class(module, subclass, programs.method)
+    if unpatched(*key) is type(module):
+        subclass = _subclasses.get(key) or _subclasses.setdefault(key, _make_subclass(*key))
+        _change_class(module, subclass, programs.method)
     vars(module)[_PROGRAMS] = programs
 
 
 def remove(module: nn.Module) -> None:
     """Where another subclass has been put over ours, as FSDP's is, ours stays and does nothing."""
-    programs = vars(module).pop(_PROGRAMS, None)
-    if programs and (original := vars(type(module)).get(ORIGINAL)):
-        _change_class(module, original, programs.method)
+    programs, kind = vars(module).pop(_PROGRAMS, None), type(module)
+    if programs and unpatched(kind, programs.method) is kind.__base__:
+        _change_class(module, kind.__base__, programs.method)

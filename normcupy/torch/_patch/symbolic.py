@@ -1,5 +1,7 @@
 """Stand-ins for tensors and what is computed from them, which record one way through the code."""
 
+import dis
+import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -8,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
-from normcupy.torch._regions.nodes import cast_of, name_of, parse
+from normcupy.torch._regions.nodes import call_module, cast_of, name_of, parse, reads
 
 CONSTANTS = (
     bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format,
@@ -19,6 +21,7 @@ _ATTRIBUTES = (
     "max",
 )  # fmt: skip
 _HIGHEST_RANK = 6
+_MOST_BRANCHES = 32
 
 
 class Unsupported(Exception):
@@ -66,6 +69,8 @@ class Recorder:
         return Value(self, node)
 
     def decide(self, condition: "Value") -> bool:
+        if self._branches == _MOST_BRANCHES:
+            raise Unsupported("has too many branches")
         if self._branches == len(self.outcomes):
             self.outcomes.append(True)
         taken = self.outcomes[self._branches]
@@ -84,7 +89,7 @@ class Recorder:
 
 
 def _is_shape(node: Node) -> bool:
-    return node.target is broadcast_shape or (parse(node, "getattr") or [0, 0])[1] == "shape"
+    return node.target is broadcast_shape or reads(node, "shape")
 
 
 class Value:
@@ -113,25 +118,39 @@ class Value:
     def __bool__(self) -> bool:
         return self._recorder.decide(self)
 
-    def __iter__(self) -> Iterator["Value"]:
-        return iter(
-            [self._recorder.record(operator.getitem, self, i) for i in range(self._length())]
-        )
+    def __getitem__(self, key: Any) -> "Value":
+        if self._node.target is call_module and isinstance(key, int | str):
+            raise Unsupported("takes an item of a child's result, which may be None")
+        return self._recorder.record(operator.getitem, self, key)
 
-    def _length(self) -> int:
+    def __iter__(self) -> Iterator["Value"]:
         node = self._node
-        if chunks := parse(node, "chunk"):
-            if type(chunks[1]) is int:
-                return chunks[1]
+        lengths: Any = None
+        if chunks := parse(node, "chunk"):  # which may give fewer than it is asked for
+            lengths = [chunks[1]] if type(chunks[1]) is int else None
         elif _is_shape(node) or (name_of(node) == "getitem" and _is_shape(node.args[0])):
-            length = self._recorder.record(len, self)
-            for rank in range(_HIGHEST_RANK + 1):
-                if length == rank:
-                    return rank
-            raise ValueError(f"a tensor has more than {_HIGHEST_RANK} axes")
+            lengths = range(_HIGHEST_RANK + 1)
         elif node.target in ("split", torch.split) and isinstance(node.args[-1], tuple | list):
-            return len(node.args[-1])
-        raise Unsupported("unpacks a value whose length is not known")
+            lengths = [len(node.args[-1])]
+        if lengths is None:
+            raise Unsupported("unpacks a value whose length is not known")
+
+        targets = _unpacking_targets(inspect.currentframe().f_back)  # type: ignore[union-attr]
+        if chunks and targets == chunks[1]:  # too few then raise, either way
+            return iter([self[i] for i in range(targets)])
+        length = self._recorder.record(len, self)
+        for count in [targets] if targets else lengths:
+            if length == count:
+                return iter([self[i] for i in range(count)])
+        if targets:
+            raise ValueError(f"expected {targets} values to unpack")
+        raise Unsupported("unpacks more or fewer values than we foresee")
+
+
+def _unpacking_targets(frame: Any) -> int:
+    """How many names the frame is unpacking into; 0 if it is not, or if one is starred."""
+    opcode, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    return argument if dis.opname[opcode] == "UNPACK_SEQUENCE" else 0
 
 
 def _recorded(function: Callable[..., Any], reflected: bool = False) -> Any:
@@ -154,7 +173,7 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
     setattr(Value, f"__i{_name}__", _recorded(getattr(operator, f"i{_name}")))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "invert", "and", "or", "matmul"):
     setattr(Value, f"__{_name}__", _recorded(getattr(operator, f"__{_name}__")))
-for _name in ("getitem", "setitem"):
+for _name in ("iand", "ior", "setitem"):
     setattr(Value, f"__{_name}__", _recorded(getattr(operator, _name)))
 for _name in ("index", "float", "hash", "repr", "format", "contains"):
     setattr(Value, f"__{_name}__", _refused("needs a tensor's value or size as a Python value"))

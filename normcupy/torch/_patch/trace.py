@@ -10,10 +10,10 @@ from normcupy.torch._patch import children
 from normcupy.torch._patch.candidates import Kind, is_norm
 from normcupy.torch._patch.guards import Guards, Source
 from normcupy.torch._patch.program import Path, Program, write_program
-from normcupy.torch._patch.sandbox import ORIGINAL, Sandbox
+from normcupy.torch._patch.sandbox import Sandbox
 from normcupy.torch._patch.symbolic import Recorder, Unsupported
 from normcupy.torch._regions import find_regions
-from normcupy.torch._regions.nodes import call_module, has_effects
+from normcupy.torch._regions.nodes import call_module, has_effects, mutates
 
 _MOST_PATHS = 64
 _SYMBOLIC_ARGUMENTS = (torch.Tensor, int, float, str, torch.dtype)
@@ -56,6 +56,8 @@ class _Tracer:
             named = dict(zip(keywords, values[positional:], strict=True))
             module = self.guards.module
             result = self._sandbox.run_method(module, original, method, values[:positional], named)
+            if any(map(mutates, recorder.graph.nodes)):
+                self._sandbox.require_no_hooks("works in place")
             recorder.graph.output(recorder.unwrapped(result))
         except _NotInlinable:
             raise
@@ -87,7 +89,7 @@ class _Tracer:
                     device = sandbox.wrap(guards.attribute(hook, "execution_device"))
                     return self._inline(source, [each.to(device=device) for each in args], {})
             self.hooked = True
-        sandbox.called.add(source.route)
+        sandbox.called.append(source)
         return recorder.record(call_module, recorder.input(source.name), *args, **kwargs)
 
     def _inline(self, source: Source, args: Any, kwargs: Any) -> Any:
@@ -96,7 +98,7 @@ class _Tracer:
             self._inlined[source.route] = is_norm(source.value)
         recorder.owner, outer = source.route, recorder.owner
         try:
-            original = vars(kind).get(ORIGINAL, kind)
+            original = children.unpatched(kind, "forward")
             return self._sandbox.run_method(source, original, "forward", args, kwargs)
         except Exception as error:
             raise _NotInlinable(source.route) from error
@@ -104,14 +106,13 @@ class _Tracer:
             recorder.owner = outer
 
     def needless(self, paths: Sequence[Path]) -> set[Route]:
-        """The inlined children that are in no region, but for a norm's own, which it has alone."""
+        """The inlined children that add nothing to a region. A norm has its own region anyway."""
         matches = (match for path in paths for match in path.matches)
         regions = [{node.meta["owner"] for node in match.replaced} for match in matches]
-        return {
-            route
-            for route, norm in self._inlined.items()
-            if not any(route in owners and len(owners) > norm for owners in regions)
-        }
+        useful = {route for owners in regions if len(owners) > 1 for route in owners}
+        useful |= {route for owners in regions for route in owners if not self._inlined.get(route)}
+        # A child is traced too if one within it is.
+        return {r for r in self._inlined if not any(each[: len(r)] == r for each in useful)}
 
 
 def _reason(error: Exception) -> str:

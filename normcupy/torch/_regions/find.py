@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch.fx import Graph, Node
 
 from normcupy.torch._regions import gated, group_norm, row_norm
-from normcupy.torch._regions.nodes import call_module, cast_of, mutates, name_of, parse
+from normcupy.torch._regions.nodes import call_module, cast_of, mutates, name_of, parse, reads
 from normcupy.torch._regions.region import Pattern, Region, Step
 
 # These have the dtype of their first argument, whatever the others' are.
@@ -48,8 +48,7 @@ def _unneeded(root: Node, inside: Collection[Node]) -> list[Node]:
     """Those that only the root needs, and the reads of their dtypes."""
     gone = [root]
     for node in reversed(list(itertools.takewhile(lambda n: n is not root, root.graph.nodes))):
-        reads_dtype = (parse(node, "getattr") or [None, None])[1] == "dtype"
-        if (node in inside or reads_dtype) and node.users and set(node.users) <= set(gone):
+        if (node in inside or reads(node, "dtype")) and node.users and set(node.users) <= set(gone):
             gone.append(node)
     return gone[::-1]
 
@@ -62,7 +61,8 @@ def _aliases(node: Node) -> set[Node]:
 
 
 def _can_wait(replaced: Sequence[Node], tensors: Sequence[Node]) -> bool:
-    """Whether the tensors are unchanged by the time of the root, where the fused op reads them."""
+    """Whether the tensors are unchanged by the time of the root, where the fused op reads them, and
+    after it, since that op's backward pass reads them too."""
     memory = set().union(*map(_aliases, tensors))
     node = next(each for each in replaced if name_of(each) != "getattr")
     while node is not replaced[-1].next:
@@ -75,7 +75,9 @@ def _can_wait(replaced: Sequence[Node], tensors: Sequence[Node]) -> bool:
         if any(memory & _aliases(each) for each in handed_over):
             return False
         node = node.next
-    return True
+    later = itertools.dropwhile(lambda each: each is not node, node.graph.nodes)
+    written = (each.all_input_nodes for each in later if mutates(each))
+    return not any(memory & _aliases(each) for each in itertools.chain(*written))
 
 
 def _is_fresh(node: Node, replaced: Sequence[Node]) -> bool:

@@ -55,19 +55,22 @@ class _Gated:
         return run
 
 
-def _polynomial(node: Any, x: Node) -> Any:
-    """The node as a polynomial in x, or None."""
+def _polynomial(node: Any, x: Node, depth: int = 6) -> Any:
+    """The node as a polynomial in x, or None. No activation of ours needs more depth."""
     if is_number(node):
         return Polynomial([node])
     if uncast(node) is x:
         return Polynomial([0, 1])
+    if not depth:
+        return None
     if (power := parse(node, "pow")) and power[1] in (2, 3):
-        return (base := _polynomial(power[0], x)) and base ** int(power[1])
+        base = _polynomial(power[0], x, depth - 1)
+        return base ** int(power[1]) if base and base.degree() <= 1 else None
     if (quotient := parse(node, "div")) and is_number(quotient[1]) and quotient[1]:
-        return (dividend := _polynomial(quotient[0], x)) and dividend / quotient[1]
+        return (dividend := _polynomial(quotient[0], x, depth - 1)) and dividend / quotient[1]
     for name, combine in (("add", Polynomial.__add__), ("mul", Polynomial.__mul__)):
         if operands := parse(node, name):
-            a, b = (_polynomial(each, x) for each in operands)
+            a, b = (_polynomial(each, x, depth - 1) for each in operands)
             return a and b and combine(a, b)
     return None
 

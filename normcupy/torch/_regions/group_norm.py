@@ -59,8 +59,11 @@ class _GroupNorm:
 
         # Ours keeps x's layout. torch's is row-major, but for channels-last images on the CPU.
         memory_format = torch.contiguous_format
-        if not x.is_cuda and x.ndim in _CHANNELS_LAST and _has_channels_last(x):
-            memory_format = _CHANNELS_LAST[x.ndim]
+        if not x.is_cuda and x.ndim in _CHANNELS_LAST:
+            if layout.has_channels_last(x):
+                memory_format = _CHANNELS_LAST[x.ndim]
+            elif x.is_contiguous() and x.stride(-1) != 1:  # only its axes of length 1 tell
+                return "its input's memory format is ambiguous"
         keeps_layout = self.any_layout and x.is_cuda
         # The compiler runs convolutions channels-last, and would transpose around each norm.
         converts = keeps_layout and x.ndim == 4 and torch.compiler.is_compiling()
@@ -99,19 +102,13 @@ def _is_by_channel(parameter: Any, x: Any) -> bool:
     if parameter.ndim not in (x.ndim - 1, x.ndim):
         return False
     samples, channels, *rest = (1,) * (x.ndim - parameter.ndim) + tuple(parameter.shape)
-    fits = channels == x.shape[1] and (samples == 1 or samples == x.shape[0])
+    fits = channels == x.shape[1] and (not layout.likely(samples != 1) or samples == x.shape[0])
     return fits and all(size == 1 for size in rest)
 
 
 def _by_channel(parameter: Any, x: Any) -> Any:
     """As (N, C), wide enough to be combined with other parameters without rounding."""
     return parameter.reshape(-1, x.shape[1]).to(torch.promote_types(parameter.dtype, torch.float32))
-
-
-def _has_channels_last(x: Any) -> bool:
-    strides = [x.stride(axis) for axis in (0, *range(2, x.ndim), 1) if x.shape[axis] != 1]
-    ordered = all(strides[i] > strides[i + 1] > 0 for i in range(len(strides) - 1))
-    return ordered and layout.axis_order(x) != list(range(x.ndim))
 
 
 def _hides_layout(node: Node) -> bool:

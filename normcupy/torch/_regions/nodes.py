@@ -76,7 +76,18 @@ _CASTS = {
     "float": torch.float32,
     "double": torch.float64,
 }
-_IN_PLACE = {"iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "setitem"}
+_IN_PLACE = {
+    "iadd",
+    "isub",
+    "imul",
+    "itruediv",
+    "ifloordiv",
+    "imod",
+    "ipow",
+    "iand",
+    "ior",
+    "setitem",
+}
 
 
 def name_of(node: Any) -> str | None:
@@ -144,4 +155,14 @@ def mutates(node: Node) -> bool:
 
 
 def has_effects(node: Node) -> bool:
-    return node.target is call_module or mutates(node)
+    """Whether running it twice might differ from running it once. An unknown function might."""
+    if node.op == "call_method":
+        return mutates(node) or node.target in ("backward", "bernoulli", "multinomial")
+    home = getattr(node.target, "__module__", None) or ""
+    unknown = home.startswith("torch") and name_of(node) in (None, "dropout")
+    return node.target is call_module or mutates(node) or (unknown and bool(node.all_input_nodes))
+
+
+def reads(node: Any, attribute: str) -> bool:
+    arguments = parse(node, "getattr")
+    return arguments is not None and arguments[1] == attribute

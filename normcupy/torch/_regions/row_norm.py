@@ -56,6 +56,9 @@ class _RowNorm:
         fits = [each is None or _spans(each, x, axis) for each in (weight, bias)]
         if not axis or not all(fits) or (gate is not None and gate.shape != x.shape):
             return "its operands' shapes are not those of a norm"
+        cuts = [each.dim - x.ndim for each in getattr(x, "placements", ()) if each.is_shard()]
+        if any(cut in axis for cut in cuts):
+            return "its input is sharded along a normalised axis"
         group = 0
         if split is not None:
             if not _groups_last_axis(x, split, merged):
