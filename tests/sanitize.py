@@ -10,7 +10,7 @@ import sys
 import numpy as np
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
-OPTIONS = {"synccheck": ["--num-cuda-barriers=8192"]}  # 1024 overflows on the mailboxes
+OPTIONS = {"synccheck": ["--num-cuda-barriers=8192"]}  # 1024 overflows on the mbarriers
 
 
 def every_tier():
@@ -40,7 +40,7 @@ def every_tier():
     for packing in ("gate_up", "interleaved"):
         both_passes(lambda x, packing=packing: nc.swiglu(x, packing=packing), random(5, 222))
     nc.swiglu(random(2, 80_000), quantize=nc.FP8())
-    # One block, a cluster with loose ends, the cooperative grid and two launches, in each layout.
+    # One block, a ragged cluster, the cooperative grid and two launches, in each layout.
     for samples, channels, positions in (
         (2, 16, 24),
         (2, 64, 1021),

@@ -4,6 +4,7 @@ import functools
 import io
 import random
 import re
+from pathlib import Path
 from unittest import mock
 
 import plans
@@ -25,8 +26,8 @@ COVERING = {
         (64, 40_000),
         {"like_x": ["residual", "gate"], "dtype": "float32"},
     ),
-    "split rows": (plans.row_norm, (4, 1_000_000), {"dtype": "float64", "centered": True}),
-    "rows first": (plans.row_norm, (8, 96, 49), {"axis": (1,), "weight": (96, 1)}),
+    "multi-launch rows": (plans.row_norm, (4, 1_000_000), {"dtype": "float64", "centered": True}),
+    "column-major rows": (plans.row_norm, (8, 96, 49), {"axis": (1,), "weight": (96, 1)}),
     "folded rows": (plans.row_norm, (8, 6, 5, 12), {"axis": (1, 3), "weight": (6, 5, 12)}),
     "odd fp8 blocks": (plans.row_norm, (64, 960), {"fp8": "e4m3", "fp8_block": 96}),
     "fp8 blocks": (plans.row_norm, (64, 1024), {"fp8": "e4m3", "fp8_block": 128}),
@@ -86,6 +87,17 @@ def test_compiles_and_matches_its_plan(case, capability):
         assert ("griddepcontrol.wait" in ptx) == (capability >= 90)
         assert not re.search(r"\b(atom|red)\.", ptx)
         assert_compiled_fits(device, launch)
+
+
+def test_a_compilers_error_names_the_real_file_and_line():
+    kernel = plans.row_norm(plans.H100, (64, 4096))[0].kernels[0]
+    constants = re.sub(r"constexpr auto (COLUMN_MAJOR|STEPWISE) = .*", "", kernel.constants)
+    with pytest.raises(compiler.CompileException) as caught:
+        compiled(kernel._replace(constants=constants), 90)
+    errors = re.findall(r'(\S+)\((\d+)\): error: identifier "(\w+)"', str(caught.value))
+    assert {Path(path).name for path, _, _ in errors} >= {"thread_coord.cuh", "row_norm_forward.cu"}
+    for path, line, name in errors:
+        assert name in (Path(__file__).parents[2] / path).read_text().splitlines()[int(line) - 1]
 
 
 def assert_compiled_fits(device, launch):

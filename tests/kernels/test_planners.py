@@ -32,10 +32,10 @@ def assert_fits(device, planned):
         assert launch.cluster <= device.largest_cluster
         plans.assert_shared_memory_fits(device, launch, launch.static_bytes)
         assert len(launch.arguments) < 3900
-        resident = int((re.findall(r"MIN_BLOCKS = (\d+)", launch.kernel.constants) or [1])[0])
-        assert resident * launch.threads <= 1024
+        blocks_per_sm = int((re.findall(r"MIN_BLOCKS = (\d+)", launch.kernel.constants) or [1])[0])
+        assert blocks_per_sm * launch.threads <= 1024
         if launch.cooperative:
-            assert launch.blocks <= resident * device.multiprocessors
+            assert launch.blocks <= blocks_per_sm * device.multiprocessors
 
 
 @settings(max_examples=300)

@@ -175,7 +175,7 @@ def test_images_in_any_layout_need_no_copy(frugal, view):
 @pytest.mark.parametrize(
     ("shape", "x_layout", "dy_layout"),
     [
-        ((1, 16, 181, 183), np.array, channels_last),  # loose ends
+        ((1, 16, 181, 183), np.array, channels_last),  # unaligned ends
         ((1, 16, 181, 183), channels_last, np.array),
         ((1, 8, 384, 400), VIEWS["cropped"], VIEWS["column-major"]),
         ((2, 6, 7, 9, 11), VIEWS["cropped"], VIEWS["width before height"]),

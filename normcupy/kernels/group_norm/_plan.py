@@ -14,11 +14,11 @@ _IMAGES = ("x", "dy", "y", "dx")
 _PARAMETERS = ("weight", "bias", "pre_bias")
 _GRADIENTS = ("dweight", "dbias", "dpre_bias")
 _OPERANDS = (*_IMAGES, *_PARAMETERS, *_GRADIENTS, "mean", "rstd")
-_FIRST_WAVE_BLOCKS = 8  # on each multiprocessor, at most
+_FIRST_WAVE_BLOCKS = 8  # per SM, at most
 
 
-def _has_whole_packs(image: BufferView, channels_last: bool) -> bool:
-    """If not, the kernel takes its elements one at a time."""
+def _is_dense(image: BufferView, channels_last: bool) -> bool:
+    """Whether its vectors are contiguous. If not, the kernel takes elements one at a time."""
     axis = -2 if channels_last else -1
     return not image.folds and (image.shape[axis] == 1 or image.strides[axis] == 1)
 
@@ -37,7 +37,7 @@ def _in_one_layout(builder: Builder, views: dict[str, BufferView], channel_axis:
     for name, view in views.items():
         view = view.transpose(order)
         flat = view.flattened_from(channel_axis + 1)
-        if may_copy and name in _IMAGES and not _has_whole_packs(flat, channels_last):
+        if may_copy and name in _IMAGES and not _is_dense(flat, channels_last):
             staged = builder.staged(view, is_result=name in ("y", "dx"), order=memory_order)
             flat = staged.flattened_from(channel_axis + 1)
         views[name] = flat
@@ -45,7 +45,7 @@ def _in_one_layout(builder: Builder, views: dict[str, BufferView], channel_axis:
 
 
 def _vector_length(x: BufferView, dense: list[BufferView], channels_last: bool) -> tuple[int, bool]:
-    """The widest vector that the dense images allow, and whether channels have loose ends."""
+    """The widest vector that the dense images allow, and whether channels have unaligned ends."""
     vec = math.gcd(VECTOR_BYTES // x.itemsize, x.shape[-2] if channels_last else 0)
     for image in dense:
         if channels_last:
@@ -58,16 +58,16 @@ def _vector_length(x: BufferView, dense: list[BufferView], channels_last: bool) 
     if channels_last:
         return vec, False
     even = math.gcd(vec, x.shape[-1], *(n for image in dense[:1] for n in image.strides[:-1]))
-    # The kernel finds the loose ends by x's addresses.
+    # The kernel finds the unaligned ends from x's addresses.
     return (vec, even < vec) if x in dense else (even, False)
 
 
 def _operands(
-    views: dict[str, BufferView], dense: list[BufferView], vector: int
+    views: dict[str, BufferView], dense: list[BufferView], vec: int
 ) -> tuple[Shape, dict[str, OperandLayout | None]]:
     """The leading axes are the samples' and then the channels'; a row runs along the positions.
 
-    Parameters are the exception: their row runs along the channels, `vector` at a time.
+    Parameters are the exception: their row runs along the channels, `vec` at a time.
     """
     present = [name for name in _OPERANDS if name in views]
     extents, strides = merge_axes(views["x"].shape[:-2], [views[n].strides[:-2] for n in present])
@@ -78,7 +78,7 @@ def _operands(
         view = views[name]
         by_channel, by_position = view.strides[-2:]
         if name in _PARAMETERS:
-            alignment = view.alignment((*by_sample, vector)) if by_channel == 1 else 0
+            alignment = view.alignment((*by_sample, vec)) if by_channel == 1 else 0
             operands[name.upper()] = OperandLayout(view, (*by_sample, 0), by_channel, alignment)
         else:
             alignment = view.itemsize if view in dense else 0
@@ -95,13 +95,15 @@ def _most_position_parts(builder: Builder, views: dict[str, BufferView]) -> int:
 
 
 def _summary(image: Image, tiling: GroupTiling) -> str:
-    team = "one block" if tiling.parts == 1 else f"a cluster of {tiling.parts}"
+    blocks = "one block" if tiling.parts == 1 else f"a cluster of {tiling.parts} blocks"
     if tiling.grid_wide:
-        team = f"{tiling.parts} blocks of a cooperative grid"
+        blocks = f"{tiling.parts} blocks of a cooperative grid"
     return (
-        f"channels {'last' if image.channels_last else 'first'}, {tiling.slab_groups} group(s) to "
-        f"{team}, {tiling.columns} x {tiling.lanes} threads, {tiling.steps} x {tiling.vec} "
-        f"elements each, {min(tiling.depth / tiling.steps, 1):.0%} of them held on chip"
+        f"channels {'last' if image.channels_last else 'first'}, "
+        f"{tiling.groups_per_batch} group(s) in {blocks}, "
+        f"{tiling.columns} x {tiling.lanes} threads, "
+        f"{tiling.steps} x {tiling.vec} elements per thread, "
+        f"{min(tiling.stages / tiling.steps, 1):.0%} kept in shared memory"
     )
 
 
@@ -110,7 +112,7 @@ def plan(builder: Builder, views: dict[str, BufferView], options: GroupNormOptio
     channels_last = _in_one_layout(builder, views, sample_axes)
     *samples, channels, positions = views["x"].shape
     images = [views[name] for name in _IMAGES if name in views]
-    dense = [image for image in images if _has_whole_packs(image, channels_last)]
+    dense = [image for image in images if _is_dense(image, channels_last)]
     vec, ragged = _vector_length(views["x"], dense, channels_last)
     image = Image(
         math.prod(samples),
@@ -127,7 +129,7 @@ def plan(builder: Builder, views: dict[str, BufferView], options: GroupNormOptio
         _most_position_parts(builder, views),
     )
     tiling = tile_image(image, builder.device)
-    tiles = tiling.slabs(image) * tiling.parts
+    tiles = tiling.group_batches(image) * tiling.parts
 
     sums = []
     for name in _GRADIENTS:
@@ -142,11 +144,11 @@ def plan(builder: Builder, views: dict[str, BufferView], options: GroupNormOptio
     slots = builder.device.multiprocessors * tiling.blocks_per_sm
     phases = [(True, applies)]
     if tiling.grid_wide and applies:
-        shape = (tiling.slabs(image), tiling.slab_groups, tiling.parts + 1, 3)
+        shape = (tiling.group_batches(image), tiling.groups_per_batch, tiling.parts + 1, 3)
         records = builder.scratch("the exchange", shape, builder.real)
         builder.copy(None, records)
         operands["EXCHANGE"] = OperandLayout(records, ())
-        if tiling.parts > slots:  # a slab's blocks cannot all run at once, so they must not wait
+        if tiling.parts > slots:  # too many to run at once, so none may wait for another
             phases = [(True, False), (False, True)]
 
     cluster = tiling.parts if applies and not tiling.grid_wide else 1
@@ -154,15 +156,15 @@ def plan(builder: Builder, views: dict[str, BufferView], options: GroupNormOptio
         "CHANNELS_LAST": channels_last,
         "CHANNELS": channels,
         "GROUP_CHANNELS": image.group_channels,
-        "SLAB_GROUPS": tiling.slab_groups,
+        "GROUPS_PER_BATCH": tiling.groups_per_batch,
         "VEC": tiling.vec,
         "RAGGED": ragged,
         "COLUMNS": tiling.columns,
         "LANES": tiling.lanes,
         "CLUSTER": cluster,
         "GRID_WIDE": tiling.grid_wide or not applies,
-        "DEPTH": tiling.depth,
-        "INTERLEAVED": tiling.interleaved,
+        "STAGES": tiling.stages,
+        "GRID_STRIDE": tiling.grid_stride,
         "IN_FLIGHT": tiling.in_flight,
         "ACTIVATION": f"Activation::{options.activation or 'none'}",
         "MIN_BLOCKS": tiling.blocks_per_sm,
@@ -172,8 +174,9 @@ def plan(builder: Builder, views: dict[str, BufferView], options: GroupNormOptio
     for sums_now, applies_now in phases:
         cooperative = tiling.grid_wide and applies_now
         blocks = min(tiles, slots // tiling.parts * tiling.parts or slots) if cooperative else tiles
-        # With a shorter ring more blocks would fit, and crowd onto some of the multiprocessors.
-        held = tiling.depth if cooperative else min(tiling.steps, tiling.depth)
+        # A cooperative launch asks for every stage. With less, more blocks would fit on an SM, and
+        # some SMs would get more than their share.
+        held = tiling.stages if cooperative else min(tiling.steps, tiling.stages)
         builder.launch(
             "group_norm_backward" if backward else "group_norm_forward",
             {**constants, "SUMS": sums_now, "APPLIES": applies_now},

@@ -1,4 +1,4 @@
-"""How GroupNorm cuts an image up. group_tile.cuh says what slabs, tiles, columns and lanes are."""
+"""How GroupNorm cuts an image up. tile.cuh defines group batches, tiles, columns and lanes."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,17 +7,17 @@ from typing import NamedTuple
 from normcupy._cuda.device import PORTABLE_CLUSTER, RESIDENT_THREADS, STATIC_SHARED_BYTES, Device
 from normcupy.kernels._view import ceil_div, ceil_power_of_two, floor_power_of_two
 
-_MOST_SLAB_GROUPS = 32  # one warp collects their totals
+_MOST_GROUPS_PER_BATCH = 32  # one warp collects their totals
 _MOST_TILE_CHANNELS = 512
 _FEWEST_STEPS = 4  # below this a thread spends more on its reductions than on its vectors
-_DEEPEST_RING = 32
+_MOST_STAGES = 32
 _LINE_BYTES = 128
-_LONGEST_INTERLEAVED = 2**31  # a tile's span is counted in 32 bits
-# Tiles in a cluster are best at about 32 KB, so that blocks in different phases share a
-# multiprocessor. Channels-last threads have more to reduce, and want twice that.
+_LONGEST_GRID_STRIDE = 2**31  # a tile's span is counted in 32 bits
+# Tiles in a cluster are best at about 32 KB, so that an SM holds some blocks that load and some
+# that store. Channels-last threads have more to reduce, and want twice that.
 _CLUSTER_TILE_BYTES, _LARGEST_CLUSTER_TILE = 32 << 10, 64 << 10
 _CLUSTER_THREADS = 256
-_MOST_COLUMN_THREADS = 384  # a block may grow to this, sooner than share a group's channels out
+_MOST_COLUMN_THREADS = 384  # a block grows to this before a group's channels are split
 _LARGEST_BLOCK = 512  # in float32 arithmetic
 _RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 _SHARED_UNIT = 256  # a block is given a multiple of this many bytes
@@ -31,7 +31,7 @@ class Image(NamedTuple):
     positions: int
     groups: int
     channels_last: bool
-    crossed: bool  # whether some image is dense along the positions instead
+    mixed_layouts: bool  # channels last, but some other operand is dense along the positions
     vec: int  # the longest vector that alignment allows
     itemsize: int  # of x
     loaded_bytes: int  # for each element: x's, and dy's in the backward pass
@@ -45,44 +45,45 @@ class Image(NamedTuple):
         return self.channels // self.groups
 
 
-class _Style(NamedTuple):
+class _GridConfig(NamedTuple):
     """How a grid-wide launch runs best, as measured for each layout and pass."""
 
     threads: int
-    blocks_per_sm: int  # blocks on each multiprocessor
-    overflow: float  # how far a tile may outgrow its ring before slabs take turns
-    in_flight: int  # vectors; fewer than the ring holds lets arithmetic start before all have come
+    blocks_per_sm: int
+    overflow: float  # a tile's most steps per stage, before group batches take turns
+    in_flight: int  # copies; with fewer than the stages, arithmetic starts sooner
     row_bytes: int = 2 * _LINE_BYTES
-    interleaved: bool = False
+    grid_stride: bool = False
 
 
 # By (channels last, backward).
-_STYLES = {
-    (False, False): _Style(128, 3, 1.0, _DEEPEST_RING),
-    (False, True): _Style(128, 3, 1.4, _DEEPEST_RING),
-    (True, False): _Style(384, 2, 2.0, 5),
-    (True, True): _Style(320, 2, 2.0, 3, row_bytes=4 * _LINE_BYTES, interleaved=True),
+_GRID_CONFIGS = {
+    (False, False): _GridConfig(128, 3, 1.0, _MOST_STAGES),
+    (False, True): _GridConfig(128, 3, 1.4, _MOST_STAGES),
+    (True, False): _GridConfig(384, 2, 2.0, 5),
+    (True, True): _GridConfig(320, 2, 2.0, 3, row_bytes=4 * _LINE_BYTES, grid_stride=True),
 }
-# For a channels-last slab that outgrows all the rings: its forward pass only streams.
-_STREAMING = _Style(512, 1, 2.0, 8, interleaved=True)
-# For channels-last images beside one that is not: narrow slabs give its channels longer runs.
-_CROSSED = _Style(320, 2, 2.0, 3, row_bytes=_LINE_BYTES // 2)
+# For a channels-last group batch too large for the whole grid's shared memory.
+_STREAMING = _GridConfig(512, 1, 2.0, 8, grid_stride=True)
+# For a channels-last x with a channels-first operand: narrow group batches let a tile read more
+# adjacent positions of each channel.
+_MIXED_LAYOUTS = _GridConfig(320, 2, 2.0, 3, row_bytes=_LINE_BYTES // 2)
 
 
 @dataclass(frozen=True)
 class GroupTiling:
     vec: int
-    slab_groups: int
+    groups_per_batch: int
     columns: int
     lanes: int
     channel_parts: int
-    all_steps: int  # vectors that each thread would take if one block had the whole slab
+    all_steps: int  # vectors that each thread would take if one block had all positions
     position_parts: int = 1
-    depth: int = 1
+    stages: int = 1
     in_flight: int = 1
     blocks_per_sm: int = 2
     grid_wide: bool = False
-    interleaved: bool = False
+    grid_stride: bool = False
 
     @property
     def threads(self) -> int:
@@ -99,27 +100,27 @@ class GroupTiling:
     def step_bytes(self, image: Image) -> int:
         return self.threads * self.vec * image.loaded_bytes
 
-    def slabs(self, image: Image) -> int:
-        return image.samples * ceil_div(image.groups, self.slab_groups)
+    def group_batches(self, image: Image) -> int:
+        return image.samples * ceil_div(image.groups, self.groups_per_batch)
 
     def static_bytes(self, image: Image) -> int:
-        """A bound on the shared memory that group_reduce.cuh and the kernel declare."""
+        """A bound on the shared memory that reduce.cuh and the kernel declare."""
         each = self.vec if image.channels_last else 1
         if image.channel_sums:
             numbers = each * ((self.threads + 1) * image.channel_sums + 3 * self.columns)
         else:
             numbers = 3 * (self.threads + 1) * each // math.gcd(each, image.group_channels)
-        records = 3 * self.slab_groups * (2 if self.grid_wide else self.parts + 1)
+        records = 3 * self.groups_per_batch * (2 if self.grid_wide else self.parts + 1)
         return (numbers + records + 64) * image.real_bytes
 
 
 def _channels_last(image: Image, threads: int, row_bytes: int) -> GroupTiling:
-    """A slab is the fewest groups that make whole vectors and `row_bytes` of each position."""
+    """Batches the fewest groups that make whole vectors and `row_bytes` of each position."""
     group_channels = image.group_channels
     # The backward pass keeps seven numbers for each of a thread's channels.
     vec = min(image.vec, 4 if image.channel_sums else 8)
     threads = min(threads, image.most_threads)
-    # Only a slab of one group may be wider than a tile.
+    # Only a batch of one group may be wider than a tile.
     while vec > 1 and math.lcm(vec, group_channels) > max(
         min(_MOST_TILE_CHANNELS, threads * vec), group_channels
     ):
@@ -129,7 +130,7 @@ def _channels_last(image: Image, threads: int, row_bytes: int) -> GroupTiling:
     lanes = ceil_power_of_two(image.positions)
     # With few positions, only more channels can keep a block's threads busy.
     wanted = max(row_bytes // image.itemsize, threads * vec * _FEWEST_STEPS // lanes)
-    most = min(_MOST_SLAB_GROUPS, widest // group_channels, image.groups) // unit
+    most = min(_MOST_GROUPS_PER_BATCH, widest // group_channels, image.groups) // unit
     units = min(
         ceil_power_of_two(ceil_div(wanted, unit * group_channels)), floor_power_of_two(most)
     )
@@ -147,7 +148,7 @@ def _channels_last(image: Image, threads: int, row_bytes: int) -> GroupTiling:
 
 
 def _channels_first(image: Image, threads: int) -> GroupTiling:
-    """A channel's lanes read a whole line where it is that long; small groups share a slab."""
+    """A channel's lanes read a whole line where it is that long; small groups are batched."""
     group_channels, vectors = image.group_channels, max(image.positions // image.vec, 1)
     fewest_lanes = min(8, ceil_power_of_two(vectors))
     most_threads = threads * 3 // 2
@@ -157,14 +158,16 @@ def _channels_first(image: Image, threads: int) -> GroupTiling:
     )
     useful_lanes = ceil_power_of_two(ceil_div(vectors, _FEWEST_STEPS))
     lanes = max(min(floor_power_of_two(most_threads // columns), useful_lanes), fewest_lanes)
-    slab_groups = 1
+    groups_per_batch = 1
     if columns == group_channels:
-        slab_groups = max(min(threads // (columns * lanes), image.groups, _MOST_SLAB_GROUPS), 1)
+        groups_per_batch = max(
+            min(threads // (columns * lanes), image.groups, _MOST_GROUPS_PER_BATCH), 1
+        )
     channel_parts = ceil_div(group_channels, columns)
     return GroupTiling(
         image.vec,
-        slab_groups,
-        columns * slab_groups,
+        groups_per_batch,
+        columns * groups_per_batch,
         lanes,
         channel_parts,
         ceil_div(vectors, lanes),
@@ -175,11 +178,11 @@ def _in_cluster(
     image: Image, device: Device, tiling: GroupTiling, most_blocks: int
 ) -> GroupTiling | None:
     most_parts = min(most_blocks, device.largest_cluster) // tiling.channel_parts
-    slab_bytes = tiling.all_steps * tiling.step_bytes(image)
+    batch_bytes = tiling.all_steps * tiling.step_bytes(image)
     tile_bytes = _LARGEST_CLUSTER_TILE if image.channels_last else _CLUSTER_TILE_BYTES
-    if image.channel_sums and not image.channels_last and slab_bytes > 4 * tile_bytes:
+    if image.channel_sums and not image.channels_last and batch_bytes > 4 * tile_bytes:
         tile_bytes = tile_bytes * 3 // 2  # half of it is dy, which leaves a thread too few vectors
-    wanted = ceil_power_of_two(ceil_div(slab_bytes, tile_bytes))
+    wanted = ceil_power_of_two(ceil_div(batch_bytes, tile_bytes))
     parts = min(
         wanted, floor_power_of_two(min(most_parts, tiling.all_steps, image.most_position_parts))
     )
@@ -188,16 +191,16 @@ def _in_cluster(
     if (
         not most_parts
         or held > min(_LARGEST_CLUSTER_TILE, device.shared_bytes // 3)
-        or tiling.steps > _DEEPEST_RING
+        or tiling.steps > _MOST_STAGES
     ):
         return None
-    depth = ceil_power_of_two(tiling.steps)
+    stages = ceil_power_of_two(tiling.steps)
     blocks_per_sm = (
         RESIDENT_THREADS // max(tiling.threads, _CLUSTER_THREADS)
         if image.real_bytes == 4 and not image.channel_sums
         else 2
     )
-    return replace(tiling, depth=depth, in_flight=depth, blocks_per_sm=blocks_per_sm)
+    return replace(tiling, stages=stages, in_flight=stages, blocks_per_sm=blocks_per_sm)
 
 
 def _clustered(image: Image, device: Device) -> GroupTiling | None:
@@ -205,70 +208,67 @@ def _clustered(image: Image, device: Device) -> GroupTiling | None:
         return _in_cluster(
             image, device, _channels_first(image, _CLUSTER_THREADS), PORTABLE_CLUSTER
         )
-    # Reading half lines costs less than an exchange, but only where it spares most of one.
+    # Reading half cache lines costs less than exchanging totals among more than two blocks.
     narrow_threads = 2 * _CLUSTER_THREADS if image.channel_sums else _CLUSTER_THREADS
     narrow = _channels_last(image, narrow_threads, _LINE_BYTES // 2)
     if in_a_pair := _in_cluster(image, device, narrow, 2):
         return in_a_pair
     wide = _channels_last(image, _CLUSTER_THREADS, _LINE_BYTES)
-    whole_lines = wide.slab_groups == image.groups or (
-        wide.slab_groups * image.group_channels * image.itemsize % _LINE_BYTES == 0
+    whole_lines = wide.groups_per_batch == image.groups or (
+        wide.groups_per_batch * image.group_channels * image.itemsize % _LINE_BYTES == 0
     )
     return _in_cluster(image, device, wide, device.largest_cluster) if whole_lines else None
 
 
-def _grid_wide(image: Image, device: Device, style: _Style) -> GroupTiling:
+def _grid_wide(image: Image, device: Device, config: _GridConfig) -> GroupTiling:
     if image.channels_last:
-        tiling = _channels_last(image, style.threads, style.row_bytes)
+        tiling = _channels_last(image, config.threads, config.row_bytes)
     else:
-        tiling = _channels_first(image, style.threads)
+        tiling = _channels_first(image, config.threads)
     tiling = replace(tiling, grid_wide=True)
     most_threads = RESIDENT_THREADS * 4 // image.real_bytes
-    for blocks_per_sm in range(
-        max(min(style.blocks_per_sm, most_threads // tiling.threads), 1), 0, -1
-    ):
+    most_blocks = max(min(config.blocks_per_sm, most_threads // tiling.threads), 1)
+    for blocks_per_sm in range(most_blocks, 0, -1):
         units = (device.shared_bytes + _RESERVED_SHARED_BYTES) // blocks_per_sm // _SHARED_UNIT
         share = units * _SHARED_UNIT - _RESERVED_SHARED_BYTES
-        depth = min((share - tiling.static_bytes(image)) // tiling.step_bytes(image), _DEEPEST_RING)
-        if depth >= 2:
+        stages = min((share - tiling.static_bytes(image)) // tiling.step_bytes(image), _MOST_STAGES)
+        if stages >= 2:
             break
-    depth = max(depth, 1)
+    stages = max(stages, 1)
 
-    slabs, blocks = (
-        tiling.slabs(image),
-        max(device.multiprocessors * blocks_per_sm // tiling.channel_parts, 1),
-    )
-    together = max(blocks // ceil_div(tiling.all_steps, int(depth * style.overflow)), 1)
-    together = ceil_div(slabs, ceil_div(slabs, together))
+    group_batches = tiling.group_batches(image)
+    blocks = max(device.multiprocessors * blocks_per_sm // tiling.channel_parts, 1)
+    together = max(blocks // ceil_div(tiling.all_steps, int(stages * config.overflow)), 1)
+    together = ceil_div(group_batches, ceil_div(group_batches, together))
     steps = ceil_div(tiling.all_steps, min(blocks // together, image.most_position_parts))
     return replace(
         tiling,
         position_parts=ceil_div(tiling.all_steps, steps),
-        depth=depth,
-        in_flight=min(depth, style.in_flight),
+        stages=stages,
+        in_flight=min(stages, config.in_flight),
         blocks_per_sm=blocks_per_sm,
-        interleaved=style.interleaved and image.positions < _LONGEST_INTERLEAVED,
+        grid_stride=config.grid_stride and image.positions < _LONGEST_GRID_STRIDE,
     )
 
 
 def _tile(image: Image, device: Device) -> GroupTiling:
-    """In clusters where one holds a slab, else over the whole grid."""
+    """In clusters where one holds a group batch, else over the whole grid."""
     if clustered := _clustered(image, device):
         return clustered
     backward = image.channel_sums > 0
-    style = _STYLES[image.channels_last, backward]
-    if image.crossed:
-        style = _CROSSED
+    config = _GRID_CONFIGS[image.channels_last, backward]
+    if image.mixed_layouts:
+        config = _MIXED_LAYOUTS
     elif image.channels_last and not backward:
-        alone = _grid_wide(image._replace(samples=1), device, style)
-        if alone.steps > style.overflow * alone.depth:
-            style = _STREAMING
-    return _grid_wide(image, device, style)
+        alone = _grid_wide(image._replace(samples=1), device, config)
+        if alone.steps > config.overflow * alone.stages:
+            config = _STREAMING
+    return _grid_wide(image, device, config)
 
 
 def tile_image(image: Image, device: Device) -> GroupTiling:
     """The constants that a kernel is compiled for do not depend on the number of samples."""
-    # A block's table of sums grows with its threads, and must leave room for the ring.
+    # A block's table of sums grows with its threads, and must leave room for the pipeline.
     room = min(STATIC_SHARED_BYTES, device.shared_bytes // 2)
     for threads in range(_LARGEST_BLOCK * 4 // image.real_bytes, 0, -64):
         tiling = _tile(image._replace(most_threads=threads), device)

@@ -1,16 +1,17 @@
-// One of a GroupNorm thread's packs in an image. Every walk goes one WAY, 1 or -1, by adding:
-// working each address out afresh would take a third of a sweep's instructions.
+// A cursor points at one of a thread's vectors in an image, and steps in one DIRECTION, 1 or -1. It
+// advances by addition, since computing each address afresh would take a third of a sweep's
+// instructions.
 #include "include/operand.cuh"
 
-// In a DENSE image, packs lie whole in memory.
+// In a DENSE image, a vector is contiguous and moves in one access.
 template <class Array, bool WHOLE = Array::DENSE>
 struct Cursor {
   char* address;
-  i64 gap;  // to the next, in bytes
+  i64 gap;  // to the next vector, in bytes
 
-  template <int WAY>
+  template <int DIRECTION>
   INLINE Cursor from(int step) const {
-    return {address + step * gap, WAY * gap};
+    return {address + step * gap, DIRECTION * gap};
   }
   INLINE void advance() { address += gap; }
 
@@ -30,17 +31,17 @@ struct Cursor {
   }
 };
 
-// In any other, their elements are read and written one at a time.
+// In any other image, elements are gathered and scattered one at a time.
 template <class Array>
 struct Cursor<Array, false> {
   static constexpr int BYTES = Array::Element::BYTES;
-  Array channel;  // the thread's first
+  Array channel;  // the thread's first channel
   i64 channel_bytes, position;
   i64 gap;  // in positions
 
-  template <int WAY>
+  template <int DIRECTION>
   INLINE Cursor from(int step) const {
-    return {channel, channel_bytes, position + step * gap, WAY * gap};
+    return {channel, channel_bytes, position + step * gap, DIRECTION * gap};
   }
   INLINE void advance() { position += gap; }
   INLINE void prefetch() const {}

@@ -1,5 +1,11 @@
-// GroupNorm's gradients. Each tile writes its channels' share of the parameters' gradients, which
-// sum.cu adds up in a fixed order.
+// The gradients of group_norm_forward.cu, with means taken over each group of each sample:
+//   daffine   = dy * activation'(x_hat * weight + bias)
+//   wdy       = daffine * weight
+//   dx        = rstd * (wdy - x_hat * mean(wdy * x_hat) - mean(wdy))
+//   dweight   = each channel's sum of daffine * x_hat
+//   dbias     = each channel's sum of daffine
+//   dpre_bias = each channel's sum of dx
+// Each tile writes partial sums of the last three, which sum.cu adds up in a fixed order.
 #include "include/activation.cuh"
 #include "group_norm/reduce.cuh"
 
@@ -14,7 +20,7 @@ INLINE void store_partial(const Tile& tile, int channel, real value) {
 }
 
 INLINE void run(const Arguments& args, const Tile& tile) {
-  const SlabReduction<Sums<2>> reduction(args, tile);
+  const GroupReduction<Sums<2>> reduction(args, tile);
   real weight[THREAD_CHANNELS], bias[THREAD_CHANNELS], center[THREAD_CHANNELS], rstd[RUNS];
   tile.load_parameter<WEIGHT>(weight, 1);
   tile.load_parameter<BIAS>(bias, 0);
@@ -33,7 +39,8 @@ INLINE void run(const Arguments& args, const Tile& tile) {
     return dy * activate<ACTIVATION>(math::fma(x_hat, weight[c], bias[c])).slope;
   };
 
-  // ---- Sum: each channel's dweight and dbias. Weighted, they are the sums that dx needs.
+  // ---- Sum: each channel's dweight and dbias. Times the weight, they give the means that dx
+  // needs.
   if constexpr (SUMS) {
     Sums<2> channels[THREAD_CHANNELS] = {};
     tile.sweep<false, Absent>([&](auto x, auto dy, auto) {
@@ -58,9 +65,9 @@ INLINE void run(const Arguments& args, const Tile& tile) {
       store_partial<DBIAS>(tile, channel, sums.of[1]);
     });
     if constexpr (!EXCHANGE::PRESENT && !APPLIES) return;
-    reduction.wait_for_mailboxes();
+    reduction.wait_for_cluster();
     sync_block();
-    reduce_lists<SLAB_GROUPS, TILE_GROUP_CHANNELS>(
+    reduce_lists<GROUPS_PER_BATCH, TILE_GROUP_CHANNELS>(
         [&](int group, int channel) { return shared.sums[group * TILE_GROUP_CHANNELS + channel]; },
         [&](int group, const Sums<2>& part) { reduction.contribute(group, part); });
   }

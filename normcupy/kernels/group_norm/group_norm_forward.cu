@@ -1,10 +1,13 @@
-// y = activation(normalised(x + pre_bias) * weight + bias), over each sample's groups.
+// GroupNorm, with the mean and variance taken over each group of each sample:
+//   s     = x + pre_bias
+//   x_hat = (s - mean(s)) * rstd,  rstd = 1 / sqrt(var(s) + eps)
+//   y     = activation(x_hat * weight + bias)
 // A thread stores only elements that it has loaded for the last time, so y may be x.
 #include "include/activation.cuh"
 #include "group_norm/reduce.cuh"
 
 INLINE void run(const Arguments& args, const Tile& tile) {
-  const SlabReduction<Welford> reduction(args, tile);
+  const GroupReduction<Welford> reduction(args, tile);
   real weight[THREAD_CHANNELS], bias[THREAD_CHANNELS], pre_bias[THREAD_CHANNELS];
   tile.load_parameter<WEIGHT>(weight, 1);
   tile.load_parameter<BIAS>(bias, 0);
@@ -20,14 +23,14 @@ INLINE void run(const Arguments& args, const Tile& tile) {
       real values[N];
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] = source(x[i], channel_of(i));
-      const real count = runs[0].count;  // the same for all, which saves their reciprocals
+      const real count = runs[0].count;  // equal for all runs, so one reciprocal serves
 #pragma unroll
       for (int run = 0; run < RUNS; ++run) {
         runs[run].count = count;
         runs[run].merge(Welford::of<N / RUNS>(values + run * RUN));
       }
     });
-    reduction.wait_for_mailboxes();
+    reduction.wait_for_cluster();
     reduce_tile<TILE_GROUP_CHANNELS / RUN>(
         runs, [&](int group, const Welford& part) { reduction.contribute(group, part); });
   }
@@ -39,7 +42,7 @@ INLINE void run(const Arguments& args, const Tile& tile) {
   const auto rstd_of = [&](int group) {
     return rstd_from_variance(totals[group].m2 * args.inverse_count.value, args.eps.value);
   };
-  if (tile.part == 0 && threadIdx.x < SLAB_GROUPS && tile.has(threadIdx.x * GROUP_CHANNELS)) {
+  if (tile.part == 0 && threadIdx.x < GROUPS_PER_BATCH && tile.has(threadIdx.x * GROUP_CHANNELS)) {
     tile.at_group<MEAN>(threadIdx.x).set(0, totals[threadIdx.x].mean);
     tile.at_group<RSTD>(threadIdx.x).set(0, rstd_of(threadIdx.x));
   }

@@ -1,57 +1,58 @@
-// The ring in shared memory through which GroupNorm's packs of x and dy pass, DEPTH to a thread.
+// The cp_async pipeline that brings x and dy into shared memory. Each of its STAGES holds one
+// vector of each for every thread. A thread reads only what it copied, so no barrier is needed.
 #include "group_norm/cursor.cuh"
 
-// A thread's place in the ring. Only a GRID_WIDE tile can be longer than the ring and wrap round.
-template <int WAY>
-class RingPlace {
+// The current stage. Only a GRID_WIDE tile can have more steps than stages, and so wrap round.
+template <int DIRECTION>
+class PipelineState {
   static constexpr int X_BYTES = VEC * X::Element::BYTES;
   static constexpr int DY_BYTES = DY::PRESENT ? VEC * DY::Element::BYTES : 0;
-  static constexpr int STEP = (X_BYTES + DY_BYTES) * BLOCK, LAST = (DEPTH - 1) * STEP;
-  char* ring;
+  static constexpr int STEP = (X_BYTES + DY_BYTES) * BLOCK, LAST = (STAGES - 1) * STEP;
+  char* buffer;
   int offset;
 
-  // x's packs come first, and with SKIPPED = X_BYTES, dy's.
+  // A stage holds the block's vectors of x, and then those of dy, for which SKIPPED is X_BYTES.
   template <int SKIPPED, class Array>
   INLINE char* slot() const {
-    return ring + (offset + SKIPPED * BLOCK + threadIdx.x * VEC * Array::Element::BYTES);
+    return buffer + (offset + SKIPPED * BLOCK + threadIdx.x * VEC * Array::Element::BYTES);
   }
 
   template <int SKIPPED, class Array>
   INLINE void fill(const Cursor<Array>& from) const {
     constexpr int BYTES = Array::PRESENT ? VEC * Array::Element::BYTES : 0;
     constexpr int PIECE = math::min(VEC * Array::Element::BYTES, 16);
-    char* place = slot<SKIPPED, Array>();
+    char* address = slot<SKIPPED, Array>();
     if constexpr (Array::DENSE) {
 #pragma unroll
       for (int byte = 0; byte < BYTES; byte += PIECE)
-        cp_async<PIECE>(place + byte, from.address + byte);
+        cp_async<PIECE>(address + byte, from.address + byte);
     } else if constexpr (BYTES < 4) {
-      *reinterpret_cast<u16*>(place) = u16(from.load().words[0]);
+      *reinterpret_cast<u16*>(address) = u16(from.load().words[0]);
     } else {
-      *reinterpret_cast<decltype(from.load())*>(place) = from.load();
+      *reinterpret_cast<decltype(from.load())*>(address) = from.load();
     }
   }
 
   template <int SKIPPED, class Array>
   INLINE auto take() const {
     AlignedVector<typename Array::Element, VEC> vec{};
-    const char* place = slot<SKIPPED, Array>();
+    const char* address = slot<SKIPPED, Array>();
     if constexpr (Array::PRESENT && vec.BYTES < 4)
-      vec.words[0] = *reinterpret_cast<const u16*>(place);
-    else if constexpr (Array::PRESENT) vec = *reinterpret_cast<const decltype(vec)*>(place);
+      vec.words[0] = *reinterpret_cast<const u16*>(address);
+    else if constexpr (Array::PRESENT) vec = *reinterpret_cast<const decltype(vec)*>(address);
     return vec;
   }
 
  public:
-  INLINE RingPlace(char* ring, u32 step)
-      : ring(ring), offset((GRID_WIDE ? step % DEPTH : step) * STEP) {}
+  INLINE PipelineState(char* buffer, u32 step)
+      : buffer(buffer), offset((GRID_WIDE ? step % STAGES : step) * STEP) {}
 
   INLINE void advance() {
-    const bool wraps = GRID_WIDE && offset == (WAY > 0 ? LAST : 0);
-    offset = wraps ? (WAY > 0 ? 0 : LAST) : offset + WAY * STEP;
+    const bool wraps = GRID_WIDE && offset == (DIRECTION > 0 ? LAST : 0);
+    offset = wraps ? (DIRECTION > 0 ? 0 : LAST) : offset + DIRECTION * STEP;
   }
 
-  // Every request is one group of copies, even an empty one, so that waiting can count them.
+  // Every request commits one group, even an empty one, because cp_async_wait counts groups.
   INLINE void request(Cursor<X>& x, Cursor<DY>& dy, bool exists) const {
     if (exists) fill<0>(x), fill<X_BYTES>(dy);
     cp_async_commit();

@@ -1,25 +1,27 @@
-// GroupNorm's reductions: over a tile's threads, and over a slab's tiles.
-// GRID_WIDE kernels are the slowest to compile, so they keep their loops here rolled.
+// GroupNorm's reductions: over a tile's threads, and over a group batch's tiles. GRID_WIDE kernels
+// are the slowest to compile, so their loops here stay rolled.
 #include "group_norm/tile.cuh"
 
-// Reduces COUNT lists of LENGTH entries at once, a few lanes to each, and calls put(list, total).
+// Reduces COUNT lists of LENGTH entries at once, with a few lanes of a warp on each. Entries come
+// from get(list, entry), and totals go to put(list, total).
 template <int COUNT, int LENGTH, class Get, class Put>
 INLINE void reduce_lists(Get get, Put put) {
-  constexpr int TEAM =
+  constexpr int LIST_LANES =
       math::min(floor_power_of_two(math::min(LENGTH, 32)), floor_power_of_two(BLOCK / COUNT));
-  const int member = threadIdx.x % TEAM, place = threadIdx.x % 32 / TEAM;
+  const int list_lane = threadIdx.x % LIST_LANES, place = threadIdx.x % 32 / LIST_LANES;
 #pragma unroll 1
-  for (int first = threadIdx.x / 32 * (32 / TEAM); first < COUNT; first += BLOCK / TEAM) {
+  for (int first = threadIdx.x / 32 * (32 / LIST_LANES); first < COUNT;
+       first += BLOCK / LIST_LANES) {
     const int list = first + place;
     decltype(get(0, 0)) total{};
     if (list < COUNT) {
-      if constexpr (!GRID_WIDE) total = get(list, member);
+      if constexpr (!GRID_WIDE) total = get(list, list_lane);
 #pragma unroll(GRID_WIDE ? 1 : 8)
-      for (int entry = GRID_WIDE ? 0 : TEAM; entry < LENGTH; entry += TEAM)
-        total.merge(entry + member < LENGTH ? get(list, entry + member) : decltype(total){});
+      for (int entry = GRID_WIDE ? 0 : LIST_LANES; entry < LENGTH; entry += LIST_LANES)
+        total.merge(entry + list_lane < LENGTH ? get(list, entry + list_lane) : decltype(total){});
     }
-    total = reduce_lanes<TEAM, GRID_WIDE>(total);
-    if (list < COUNT && member == 0) put(list, total);
+    total = reduce_lanes<LIST_LANES, GRID_WIDE>(total);
+    if (list < COUNT && list_lane == 0) put(list, total);
   }
 }
 
@@ -28,8 +30,8 @@ struct ThreadTable {
   T of[N][BLOCK + 1];
 };
 
-// Each thread has N values, for N adjacent places along the tile's channels. Reduces them over the
-// lanes and over each SPAN adjacent places, and calls put(span, total).
+// Each thread has N values, so the tile has COLUMNS * N along its channels. This reduces them over
+// the LANES and over each SPAN adjacent values, and calls put(span, total).
 template <int SPAN, class T, int N, class Put>
 INLINE void reduce_tile(const T (&values)[N], Put put) {
   auto& table = block_shared<ThreadTable<T, N>>().of;
@@ -43,8 +45,9 @@ INLINE void reduce_tile(const T (&values)[N], Put put) {
   reduce_lists<COLUMNS * N / SPAN, SPAN * LANES>(get, put);
 }
 
-// A record in global memory that other blocks poll. It starts as zeros and holds each number's bits
-// inverted, so every number shows by itself whether it has come, and no fence is needed.
+// A record in global memory that other blocks poll. It starts as zeros, and each number is stored
+// with its bits inverted. So a nonzero word is one that has arrived, and no flag or fence is
+// needed.
 template <class T>
 struct Posted {
   static constexpr int COUNT = sizeof(T) / sizeof(real);
@@ -77,20 +80,20 @@ struct Posted {
   }
 };
 
-// Gives every block of a slab the total of each of its groups.
+// Gives every block of a group batch the total of each of its groups.
 //
-// In a cluster, each block sends its parts to all. When GRID_WIDE, the launch is cooperative, so
-// all blocks run at once and may wait for each other: each posts its parts, one warp of the slab
-// merges a group's parts in order and posts the total, and all read that.
+// In a cluster, each block sends its parts to all the others. A GRID_WIDE launch is cooperative, so
+// all blocks run at once and may wait for each other. Each posts its parts in global memory, one
+// warp merges a group's parts in order and posts the total, and every block polls for that.
 template <class T>
-class SlabReduction {
+class GroupReduction {
   struct Shared {
     u64 mbarrier;
-    T parts[CLUSTER][SLAB_GROUPS], totals[SLAB_GROUPS];
+    T parts[CLUSTER][GROUPS_PER_BATCH], totals[GROUPS_PER_BATCH];
   };
   const Arguments& args;
   const Tile& tile;
-  char* records;  // the slab's
+  char* records;  // of this group batch
 
   // The record after a group's last part holds its total.
   INLINE char* record(u32 group, u32 part) const {
@@ -98,29 +101,30 @@ class SlabReduction {
   }
 
   INLINE T merge_posted(int group) const {
-    constexpr int BATCH = 2;
+    constexpr int POLLS = 2;
     const u32 parts = u32(args.parts);
     T total{};
 #pragma unroll 1
-    for (u32 first = threadIdx.x % 32; first < parts; first += 32 * BATCH) {
-      Posted<T> posted[BATCH];
+    for (u32 first = threadIdx.x % 32; first < parts; first += 32 * POLLS) {
+      Posted<T> posted[POLLS];
 #pragma unroll 1
       for (bool complete = false; !complete;) {
         complete = true;
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i)
+        for (int i = 0; i < POLLS; ++i)
           complete &= posted[i].poll(record(group, math::min(first + 32 * i, parts - 1)));
       }
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i)
+      for (int i = 0; i < POLLS; ++i)
         if (first + 32 * i < parts) total.merge(posted[i].value());
     }
     return reduce_lanes<32, true>(total);
   }
 
  public:
-  INLINE SlabReduction(const Arguments& args, const Tile& tile) : args(args), tile(tile) {
-    records = EXCHANGE(args).start + u64(tile.slab) * (args.parts + 1) * SLAB_GROUPS * sizeof(T);
+  INLINE GroupReduction(const Arguments& args, const Tile& tile) : args(args), tile(tile) {
+    records = EXCHANGE(args).start +
+              u64(tile.group_batch) * (args.parts + 1) * GROUPS_PER_BATCH * sizeof(T);
     if constexpr (CLUSTER > 1) {
       if (threadIdx.x == 0) mbarrier_init(block_shared<Shared>().mbarrier);
       cluster_arrive();
@@ -128,7 +132,7 @@ class SlabReduction {
   }
 
   // Every thread calls this before any calls contribute().
-  INLINE void wait_for_mailboxes() const {
+  INLINE void wait_for_cluster() const {
     if constexpr (CLUSTER > 1) cluster_wait();
   }
 
@@ -151,12 +155,12 @@ class SlabReduction {
     if constexpr (GRID_WIDE) {
       const u32 parts = u32(args.parts);
 #pragma unroll 1
-      for (u32 group = tile.part + threadIdx.x / 32 * parts; group < SLAB_GROUPS;
+      for (u32 group = tile.part + threadIdx.x / 32 * parts; group < GROUPS_PER_BATCH;
            group += BLOCK / 32 * parts) {
         const T total = merge_posted(group);
         if (threadIdx.x % 32 == 0) Posted<T>::post(record(group, parts), total);
       }
-      if (threadIdx.x < SLAB_GROUPS) {
+      if (threadIdx.x < GROUPS_PER_BATCH) {
         Posted<T> total;
 #pragma unroll 1
         while (!total.poll(record(threadIdx.x, parts))) {
@@ -166,7 +170,7 @@ class SlabReduction {
     } else if constexpr (CLUSTER > 1) {
       if (threadIdx.x == 0) mbarrier_expect_tx(shared.mbarrier, sizeof(shared.parts));
       mbarrier_wait(shared.mbarrier, 0);
-      reduce_lists<SLAB_GROUPS, CLUSTER>(
+      reduce_lists<GROUPS_PER_BATCH, CLUSTER>(
           [&](int group, int part) { return shared.parts[part][group]; },
           [&](int group, const T& total) { shared.totals[group] = total; });
     }

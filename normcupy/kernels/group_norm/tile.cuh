@@ -1,31 +1,33 @@
-// How GroupNorm's blocks share an image, in either layout.
+// How GroupNorm's blocks share an image, in either layout. README.md has a picture.
 //
-// A slab is SLAB_GROUPS whole groups of one sample, and is cut into `parts` tiles, one a block.
-// A block's threads form COLUMNS along the channels by LANES along the positions. A thread keeps
-// its channels: VEC of them if CHANNELS_LAST, else one, with VEC positions to a vec.
+// A group batch is GROUPS_PER_BATCH whole groups of one sample. It is cut into `parts` tiles, one
+// for each block. A block's threads form COLUMNS along the channels by LANES along the positions. A
+// thread stays on the same channels: VEC of them if CHANNELS_LAST, or else one, in which case a
+// vector holds VEC positions.
 //
-// A kernel sums over its tile, learns the slab's total, and applies it to the tile. The packs pass
-// through a ring in shared memory, DEPTH to a thread. Applying walks backwards, so a tile that fits
-// in the ring is read once, and a longer one is read again from the end that L2 still holds.
+// A kernel sweeps its tile to sum it (SUMS), learns the group batch's totals, and sweeps again to
+// apply them (APPLIES). Vectors stay in the pipeline's shared memory in between, so a tile that
+// fits there is read once. A longer one is applied backwards, starting with what the pipeline and
+// L2 still hold.
 #include "group_norm/pipeline.cuh"
 #include "include/reduce.cuh"
 
 struct Arguments : Layout {
   i64 positions, tiles, parts, blocks;
-  i64 steps;  // packs that each thread takes from a tile
+  i64 steps;  // vectors that each thread takes from a tile
   Number inverse_count, eps;
 };
 
 constexpr int THREAD_CHANNELS = CHANNELS_LAST ? VEC : 1;
 constexpr int TILE_CHANNELS = COLUMNS * THREAD_CHANNELS;
-constexpr int SLAB_CHANNELS = SLAB_GROUPS * GROUP_CHANNELS;
-constexpr int CHANNEL_PARTS = (SLAB_CHANNELS + TILE_CHANNELS - 1) / TILE_CHANNELS;
-constexpr int SLABS_PER_SAMPLE = (CHANNELS + SLAB_CHANNELS - 1) / SLAB_CHANNELS;
-// A run is the most adjacent channels of a thread that always belong to one group.
+constexpr int CHANNELS_PER_BATCH = GROUPS_PER_BATCH * GROUP_CHANNELS;
+constexpr int CHANNEL_PARTS = (CHANNELS_PER_BATCH + TILE_CHANNELS - 1) / TILE_CHANNELS;
+constexpr int BATCHES_PER_SAMPLE = (CHANNELS + CHANNELS_PER_BATCH - 1) / CHANNELS_PER_BATCH;
+// A thread's channels form RUNS runs of RUN. A run never crosses a group's boundary.
 constexpr int RUN = math::min(THREAD_CHANNELS, GROUP_CHANNELS & -GROUP_CHANNELS);
 constexpr int RUNS = THREAD_CHANNELS / RUN;
 
-// Which of the thread's channels element i of a vec belongs to.
+// Which of the thread's channels element i of a vector belongs to.
 INLINE constexpr int channel_of(int i) { return CHANNELS_LAST ? i : 0; }
 
 INLINE constexpr int thread_at(int column, int lane) {
@@ -33,31 +35,31 @@ INLINE constexpr int thread_at(int column, int lane) {
 }
 
 class Tile {
-  static constexpr int PACK_POSITIONS = CHANNELS_LAST ? 1 : VEC;
+  static constexpr int VECTOR_POSITIONS = CHANNELS_LAST ? 1 : VEC;
   static constexpr bool GATHERS = !(X::DENSE && DY::DENSE);
-  // More would delay the loads that are waited for.
+  // Steps prefetched into L2. More would delay the loads that the block is waiting for.
   static constexpr int PREFETCHED = !(GRID_WIDE && CHANNELS_LAST) ? 4 : DY::PRESENT ? 2 : 3;
 
   const Arguments& args;
-  char* const ring = dynamic_shared();
+  char* const buffer = dynamic_shared();
   Index<RANK - 1> sample;
-  i64 head = 0;  // positions before the channel's first aligned vec
-  i64 packs;     // in a channel
+  i64 head = 0;  // positions before the channel's first aligned vector
+  i64 vectors;   // in a channel
   i64 first_position;
   int steps;
   Cursor<X> first_x;
   Cursor<DY> first_dy;
 
-  // Packs from one of a thread's steps to the next. INTERLEAVED tiles take turns along the
-  // positions, so that the whole grid moves through memory as one front.
+  // The distance between a thread's steps, in vectors. GRID_STRIDE tiles alternate along the
+  // positions, as in a grid-stride loop, so that the whole grid reads neighbouring memory.
   INLINE u32 stride() const {
-    return INTERLEAVED ? u32(args.parts) / CHANNEL_PARTS * LANES : LANES;
+    return GRID_STRIDE ? u32(args.parts) / CHANNEL_PARTS * LANES : LANES;
   }
 
   template <class Array>
   INLINE Cursor<Array> cursor_at(i64 position) const {
     const Array array = mine<Array>();
-    const i64 gap = i64(stride()) * PACK_POSITIONS;
+    const i64 gap = i64(stride()) * VECTOR_POSITIONS;
     if constexpr (Array::DENSE) {
       const i64 position_bytes = CHANNELS_LAST ? array.step : Array::Element::BYTES;
       return {array.start + position * position_bytes, gap * position_bytes};
@@ -67,39 +69,41 @@ class Tile {
   }
 
  public:
-  u32 slab, part, position_part;
+  u32 group_batch, part, position_part;
   u32 column, lane;
-  u32 first_in_slab, first_channel;  // of the tile
+  u32 first_in_batch, first_channel;  // of the tile
   bool active;
 
   INLINE Tile(const Arguments& args, u32 number) : args(args) {
     const u32 parts = GRID_WIDE ? u32(args.parts) : CLUSTER;
-    slab = number / parts, part = number % parts, position_part = part / CHANNEL_PARTS;
-    sample = {slab / SLABS_PER_SAMPLE, args.extents};
+    group_batch = number / parts, part = number % parts, position_part = part / CHANNEL_PARTS;
+    sample = {group_batch / BATCHES_PER_SAMPLE, args.extents};
     column = CHANNELS_LAST ? threadIdx.x % COLUMNS : threadIdx.x / LANES;
     lane = CHANNELS_LAST ? threadIdx.x / COLUMNS : threadIdx.x % LANES;
-    first_in_slab = part % CHANNEL_PARTS * TILE_CHANNELS;
-    first_channel = slab % SLABS_PER_SAMPLE * SLAB_CHANNELS + first_in_slab;
+    first_in_batch = part % CHANNEL_PARTS * TILE_CHANNELS;
+    first_channel = group_batch % BATCHES_PER_SAMPLE * CHANNELS_PER_BATCH + first_in_batch;
     active = threadIdx.x < COLUMNS * LANES && has(column * THREAD_CHANNELS);
 
     if constexpr (RAGGED)
       head = math::min(args.positions, i64(-(u64(mine<X>().start) / X::Element::BYTES) % VEC));
-    packs = u64(args.positions - head) / PACK_POSITIONS;
-    const u32 tile_packs = u32(args.steps) * stride();
-    const i64 first_pack = u64(position_part) * (INTERLEAVED ? LANES : tile_packs);
-    const u32 held = u32(math::max(i64(0), math::min(i64(tile_packs), packs - first_pack)));
-    steps = active ? (held + stride() - 1 - lane) / stride() : 0;
-    first_position = head + (first_pack + lane) * PACK_POSITIONS;
+    vectors = u64(args.positions - head) / VECTOR_POSITIONS;
+    const u32 tile_vectors = u32(args.steps) * stride();
+    const i64 first_vector = u64(position_part) * (GRID_STRIDE ? LANES : tile_vectors);
+    const u32 own_vectors =
+        u32(math::max(i64(0), math::min(i64(tile_vectors), vectors - first_vector)));
+    steps = active ? (own_vectors + stride() - 1 - lane) / stride() : 0;
+    first_position = head + (first_vector + lane) * VECTOR_POSITIONS;
     first_x = cursor_at<X>(first_position), first_dy = cursor_at<DY>(first_position);
   }
 
-  // Channels are counted from the tile's first, and groups from the slab's.
+  // Channels are counted from the tile's first, and groups from the group batch's first.
   INLINE bool has(u32 channel) const {
-    return first_in_slab + channel < SLAB_CHANNELS && first_channel + channel < CHANNELS;
+    return first_in_batch + channel < CHANNELS_PER_BATCH && first_channel + channel < CHANNELS;
   }
   INLINE int group_of_run(int run) const {
-    return SLAB_GROUPS == 1 || !active ? 0
-                                       : (column * THREAD_CHANNELS + run * RUN) / GROUP_CHANNELS;
+    return GROUPS_PER_BATCH == 1 || !active
+               ? 0
+               : (column * THREAD_CHANNELS + run * RUN) / GROUP_CHANNELS;
   }
 
   // An array at this sample, and at an index along its channel or group axis.
@@ -116,7 +120,7 @@ class Tile {
   }
   template <class Array>
   INLINE Array at_group(int group) const {
-    return in_sample<Array>(slab % SLABS_PER_SAMPLE * SLAB_GROUPS + group);
+    return in_sample<Array>(group_batch % BATCHES_PER_SAMPLE * GROUPS_PER_BATCH + group);
   }
   template <class Array>
   INLINE Array mine() const {
@@ -142,42 +146,42 @@ class Tile {
       x.prefetch(), dy.prefetch();
   }
 
-  // Fills the ring for the kernel's first sweep.
+  // The pipeline's prologue: starts the first copies of the kernel's first sweep.
   INLINE void start() const {
-    constexpr int WAY = SUMS ? 1 : -1;
+    constexpr int DIRECTION = SUMS ? 1 : -1;
     const int first = SUMS ? 0 : steps - 1;
-    auto x = first_x.from<WAY>(first);
-    auto dy = first_dy.from<WAY>(first);
-    RingPlace<WAY> place(ring, first);
+    auto x = first_x.from<DIRECTION>(first);
+    auto dy = first_dy.from<DIRECTION>(first);
+    PipelineState<DIRECTION> state(buffer, first);
 #pragma unroll(GATHERS ? 1 : 8)
-    for (int i = 0; i < (SUMS ? IN_FLIGHT : DEPTH); ++i, place.advance())
-      place.request(x, dy, i < steps);
+    for (int i = 0; i < (SUMS ? IN_FLIGHT : STAGES); ++i, state.advance())
+      state.request(x, dy, i < steps);
   }
 
-  // Calls visit(x, dy, cursor in Result) with packs of all the thread's elements.
+  // Calls visit(x, dy, cursor in Result) for each of the thread's vectors.
   template <bool APPLYING, class Result, class Visit>
   INLINE void sweep(Visit visit) const {
     constexpr bool WAITS = GRID_WIDE || !APPLYING;
-    constexpr int AHEAD = APPLYING ? DEPTH : IN_FLIGHT, WAY = APPLYING && GRID_WIDE ? -1 : 1;
-    const int first = WAY > 0 ? 0 : steps - 1;
-    auto next_x = first_x.from<WAY>(first + WAY * AHEAD);
-    auto next_dy = first_dy.from<WAY>(first + WAY * AHEAD);
-    auto result = cursor_at<Result>(first_position).template from<WAY>(first);
-    RingPlace<WAY> place(ring, first), next_place(ring, first + AHEAD % DEPTH);
+    constexpr int AHEAD = APPLYING ? STAGES : IN_FLIGHT, DIRECTION = APPLYING && GRID_WIDE ? -1 : 1;
+    const int first = DIRECTION > 0 ? 0 : steps - 1;
+    auto next_x = first_x.from<DIRECTION>(first + DIRECTION * AHEAD);
+    auto next_dy = first_dy.from<DIRECTION>(first + DIRECTION * AHEAD);
+    auto result = cursor_at<Result>(first_position).template from<DIRECTION>(first);
+    PipelineState<DIRECTION> state(buffer, first), next_state(buffer, first + AHEAD % STAGES);
 #pragma unroll 1
     for (int left = steps; left > 0; --left) {
       if constexpr (WAITS) cp_async_wait<AHEAD - 1>();
-      visit(place.x(), place.dy(), result);
+      visit(state.x(), state.dy(), result);
       if constexpr (WAITS)
-        next_place.request(next_x, next_dy, (GRID_WIDE || AHEAD < DEPTH) && left > AHEAD);
-      place.advance(), next_place.advance(), result.advance();
+        next_state.request(next_x, next_dy, (GRID_WIDE || AHEAD < STAGES) && left > AHEAD);
+      state.advance(), next_state.advance(), result.advance();
     }
     if constexpr (RAGGED) {
-      // The elements before the first aligned vec and after the last go one at a time.
-      const int loose = active && position_part == 0 ? int(args.positions - packs * VEC) : 0;
+      // The unaligned head and tail of a RAGGED channel go one element at a time.
+      const int unaligned = active && position_part == 0 ? int(args.positions - vectors * VEC) : 0;
 #pragma unroll 1
-      for (int i = lane; i < loose; i += LANES) {
-        const i64 position = i < head ? i : i + packs * VEC;
+      for (int i = lane; i < unaligned; i += LANES) {
+        const i64 position = i < head ? i : i + vectors * VEC;
         visit(mine<X>().load<1>(position), mine<DY>().load<1>(position),
               cursor_at<Result>(position));
       }
@@ -185,11 +189,12 @@ class Tile {
   }
 };
 
-// Calls run(tile) for each of the block's tiles, once their first packs are on their way.
+// Calls run(tile) for each of the block's tiles, after starting that tile's first copies.
 template <class Run>
 INLINE void each_tile(const Arguments& args, Run run) {
   u32 number = blockIdx.x;
-  // Never taken. With two ways in, LLVM leaves the loop alone and compiles a tenth sooner.
+  // Never taken. A second entry makes the loop irreducible, so LLVM skips its loop passes and
+  // compiles a tenth sooner.
   if (GRID_WIDE && args.tiles == 0) goto between_tiles;
   for (;;) {
     {
@@ -207,9 +212,9 @@ INLINE void each_tile(const Arguments& args, Run run) {
   }
 }
 
-// While a block waits for its slab's total, L2 can fetch the start of its next tile.
-// Channels-last kernels have no registers to spare for that.
+// While a block waits for its totals, L2 can fetch the start of its next tile. Channels-last
+// kernels have no registers to spare for that.
 INLINE void prefetch_next(const Arguments& args, const Tile& tile) {
-  const i64 next = tile.slab * args.parts + tile.part + args.blocks;
+  const i64 next = tile.group_batch * args.parts + tile.part + args.blocks;
   if (GRID_WIDE && !CHANNELS_LAST && next < args.tiles) Tile(args, u32(next)).prefetch();
 }
