@@ -4,9 +4,9 @@ import importlib as _importlib
 
 from normcupy import nn
 from normcupy._explain import explain
-from normcupy._fp8 import FP8
 from normcupy.activations import geglu, reglu, swiglu
 from normcupy.autodiff import custom_vjp, grad, stop_gradient, value_and_grad, vjp
+from normcupy.formats import FP8
 from normcupy.norms import add_layer_norm, add_rms_norm, group_norm, layer_norm, rms_norm
 
 __version__ = "0.1.0"

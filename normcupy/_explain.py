@@ -9,11 +9,11 @@ from typing import Any
 from normcupy._cuda import driver
 from normcupy._cuda.device import H100
 from normcupy._dtypes import NUMPY_DTYPES
-from normcupy._fp8 import FP8
 from normcupy._frameworks import registry
 from normcupy._frameworks.base import Adapter, Outs
 from normcupy._layout import Spec
 from normcupy._ops.base import Names, Op, by_name
+from normcupy.formats import FP8
 
 
 @dataclasses.dataclass(frozen=True)

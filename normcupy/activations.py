@@ -2,23 +2,13 @@
 
 from typing import Any, Literal
 
-from normcupy import _fp8
-from normcupy._fp8 import FP8
 from normcupy._frameworks.dispatch import call
 from normcupy._ops import GATED
+from normcupy._options import Activation, Packing
+from normcupy._quantizing import call_quantized
+from normcupy.formats import FP8
 
 __all__ = ["geglu", "reglu", "swiglu"]
-
-_Packing = Literal["gate_up", "up_gate", "interleaved"]
-
-
-def _gated(x: Any, up: Any, arguments: tuple[Any, ...], quantize: Any, out: Any) -> Any:
-    outs = None if out is None else (out,)
-    if quantize is None:
-        return call(GATED, (x, up, None), arguments, outs)[0]
-    scale, fp8 = _fp8.split(quantize)
-    values, found_scale = call(GATED, (x, up, scale), arguments + fp8, outs)
-    return values, found_scale if scale is None else scale
 
 
 def geglu(
@@ -26,7 +16,7 @@ def geglu(
     up: Any = None,
     *,
     approximate: Literal["tanh", "none"] = "tanh",
-    packing: _Packing = "gate_up",
+    packing: Packing = "gate_up",
     quantize: FP8 | None = None,
     out: Any = None,
 ) -> Any:
@@ -44,15 +34,17 @@ def geglu(
     """
     if not isinstance(approximate, str) or approximate not in ("tanh", "none"):
         raise ValueError(f"approximate is {approximate!r}; use 'tanh' or 'none'")
-    activation = "gelu_tanh" if approximate == "tanh" else "gelu"
-    return _gated(x, up, (activation, packing, None, 1.0, 0.0), quantize, out)
+    activation: Activation = "gelu_tanh" if approximate == "tanh" else "gelu"
+    outs = None if out is None else (out,)
+    run = call if quantize is None else call_quantized
+    return run(GATED, (x, up, quantize), outs, (), activation, packing)[0]
 
 
 def swiglu(
     x: Any,
     up: Any = None,
     *,
-    packing: _Packing = "gate_up",
+    packing: Packing = "gate_up",
     limit: float | None = None,
     alpha: float = 1.0,
     up_offset: float = 0.0,
@@ -64,16 +56,20 @@ def swiglu(
     By default that is silu(gate) * up. gpt-oss uses `limit=7, alpha=1.702, up_offset=1`. The other
     arguments are `geglu`'s.
     """
-    return _gated(x, up, ("silu", packing, limit, alpha, up_offset), quantize, out)
+    outs = None if out is None else (out,)
+    run = call if quantize is None else call_quantized
+    return run(GATED, (x, up, quantize), outs, (), "silu", packing, limit, alpha, up_offset)[0]
 
 
 def reglu(
     x: Any,
     up: Any = None,
     *,
-    packing: _Packing = "gate_up",
+    packing: Packing = "gate_up",
     quantize: FP8 | None = None,
     out: Any = None,
 ) -> Any:
     """relu(gate) * up. The arguments are `geglu`'s."""
-    return _gated(x, up, ("relu", packing, None, 1.0, 0.0), quantize, out)
+    outs = None if out is None else (out,)
+    run = call if quantize is None else call_quantized
+    return run(GATED, (x, up, quantize), outs, (), "relu", packing)[0]

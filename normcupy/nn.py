@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from normcupy import activations, norms
-from normcupy._options import integer
+from normcupy._arguments import integer
 from normcupy.autodiff import vjp
 from normcupy.autodiff._arrays import array_module, is_plain_array
 from normcupy.autodiff._traced import Traced, untraced

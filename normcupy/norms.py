@@ -1,35 +1,20 @@
 """RMSNorm, LayerNorm and GroupNorm, for any framework's arrays."""
 
-from typing import Any, Literal
+from typing import Any
 
-from normcupy import _fp8
-from normcupy._fp8 import FP8
+from normcupy._arguments import axes, required_residual
 from normcupy._frameworks.dispatch import call
 from normcupy._ops import GROUP_NORM, ROW_NORM
+from normcupy._options import Activation, GatePosition, Rounding
+from normcupy._quantizing import call_quantized
+from normcupy.formats import FP8
 
 __all__ = ["add_layer_norm", "add_rms_norm", "group_norm", "layer_norm", "rms_norm"]
 
 _Axis = int | tuple[int, ...]
-_Rounding = Literal["once", "stepwise"]
-_GatePosition = Literal["after", "before"]
 
-
-def _row_norm(
-    arrays: tuple[Any, ...], arguments: tuple[Any, ...], quantize: Any, out: Any, residual_out: Any
-) -> tuple[Any, Any]:
-    outs = None if out is None and residual_out is None else (out, residual_out)
-    if quantize is None:
-        results = call(ROW_NORM, (*arrays, None), arguments, outs)
-        return results[0], results[1]
-    scale, fp8 = _fp8.split(quantize)
-    values, total, found_scale, *_ = call(ROW_NORM, (*arrays, scale), arguments + fp8, outs)
-    return (values, found_scale if scale is None else scale), total
-
-
-def _required(residual: Any) -> Any:
-    if residual is None:
-        raise TypeError("residual is None; pass an array, or call the norm without the add")
-    return residual
+# The functions here give `call` their options by position, because its cache takes twice as long
+# to look up keywords. mypy checks them against the op's `make_options`.
 
 
 def rms_norm(
@@ -40,9 +25,9 @@ def rms_norm(
     axis: _Axis = -1,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
-    rounding: _Rounding = "once",
+    rounding: Rounding = "once",
     gate: Any = None,
-    gate_position: _GatePosition = "after",
+    gate_position: GatePosition = "after",
     quantize: FP8 | None = None,
     dtype: Any = None,
     out: Any = None,
@@ -64,10 +49,13 @@ def rms_norm(
         dtype: The result's dtype, if not x's.
         out: Receives the result. It may be x or gate. Not allowed under differentiation.
     """
-    arguments = (False, axis, eps, weight_offset, rounding, gate_position, dtype)
-    if quantize is None and out is None:
-        return call(ROW_NORM, (x, None, weight, bias, gate, None), arguments)[0]
-    return _row_norm((x, None, weight, bias, gate), arguments, quantize, out, None)[0]
+    arrays = (x, None, weight, bias, gate, quantize)
+    outs = None if out is None else (out, None)
+    axis = axis if type(axis) is int else axes(axis)
+    run = call if quantize is None else call_quantized
+    return run(
+        ROW_NORM, arrays, outs, (), axis, eps, weight_offset, rounding, gate_position, dtype
+    )[0]
 
 
 def layer_norm(
@@ -78,18 +66,21 @@ def layer_norm(
     axis: _Axis = -1,
     eps: float = 1e-5,
     weight_offset: float = 0.0,
-    rounding: _Rounding = "once",
+    rounding: Rounding = "once",
     gate: Any = None,
-    gate_position: _GatePosition = "after",
+    gate_position: GatePosition = "after",
     quantize: FP8 | None = None,
     dtype: Any = None,
     out: Any = None,
 ) -> Any:
     """`rms_norm` of x - mean(x), with the same arguments. The variance is the biased one."""
-    arguments = (True, axis, eps, weight_offset, rounding, gate_position, dtype)
-    if quantize is None and out is None:
-        return call(ROW_NORM, (x, None, weight, bias, gate, None), arguments)[0]
-    return _row_norm((x, None, weight, bias, gate), arguments, quantize, out, None)[0]
+    arrays = (x, None, weight, bias, gate, quantize)
+    outs = None if out is None else (out, None)
+    axis = axis if type(axis) is int else axes(axis)
+    run = call if quantize is None else call_quantized
+    return run(
+        ROW_NORM, arrays, outs, (), axis, eps, weight_offset, rounding, gate_position, dtype, True
+    )[0]
 
 
 def add_rms_norm(
@@ -101,9 +92,9 @@ def add_rms_norm(
     axis: _Axis = -1,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
-    rounding: _Rounding = "once",
+    rounding: Rounding = "once",
     gate: Any = None,
-    gate_position: _GatePosition = "after",
+    gate_position: GatePosition = "after",
     quantize: FP8 | None = None,
     dtype: Any = None,
     out: Any = None,
@@ -114,9 +105,14 @@ def add_rms_norm(
     `residual_out` receives the total, so `out=x, residual_out=residual` works in place. The other
     arguments are `rms_norm`'s.
     """
-    arrays = (x, _required(residual), weight, bias, gate)
-    arguments = (False, axis, eps, weight_offset, rounding, gate_position, dtype)
-    return _row_norm(arrays, arguments, quantize, out, residual_out)
+    arrays = (x, required_residual(residual), weight, bias, gate, quantize)
+    outs = None if out is None and residual_out is None else (out, residual_out)
+    axis = axis if type(axis) is int else axes(axis)
+    run = call if quantize is None else call_quantized
+    results = run(
+        ROW_NORM, arrays, outs, (), axis, eps, weight_offset, rounding, gate_position, dtype
+    )
+    return results[0], results[1]
 
 
 def add_layer_norm(
@@ -128,18 +124,23 @@ def add_layer_norm(
     axis: _Axis = -1,
     eps: float = 1e-5,
     weight_offset: float = 0.0,
-    rounding: _Rounding = "once",
+    rounding: Rounding = "once",
     gate: Any = None,
-    gate_position: _GatePosition = "after",
+    gate_position: GatePosition = "after",
     quantize: FP8 | None = None,
     dtype: Any = None,
     out: Any = None,
     residual_out: Any = None,
 ) -> tuple[Any, Any]:
     """`(layer_norm(total), total)`; see `add_rms_norm`."""
-    arrays = (x, _required(residual), weight, bias, gate)
-    arguments = (True, axis, eps, weight_offset, rounding, gate_position, dtype)
-    return _row_norm(arrays, arguments, quantize, out, residual_out)
+    arrays = (x, required_residual(residual), weight, bias, gate, quantize)
+    outs = None if out is None and residual_out is None else (out, residual_out)
+    axis = axis if type(axis) is int else axes(axis)
+    run = call if quantize is None else call_quantized
+    results = run(
+        ROW_NORM, arrays, outs, (), axis, eps, weight_offset, rounding, gate_position, dtype, True
+    )
+    return results[0], results[1]
 
 
 def group_norm(
@@ -149,7 +150,7 @@ def group_norm(
     bias: Any = None,
     *,
     eps: float = 1e-5,
-    activation: Literal["silu", "relu", "gelu", "gelu_tanh"] | None = None,
+    activation: Activation | None = None,
     channel_axis: int = 1,
     pre_bias: Any = None,
     dtype: Any = None,
@@ -169,6 +170,5 @@ def group_norm(
         dtype: The result's dtype, if not x's.
         out: Receives the result. It may be x. Not allowed under differentiation.
     """
-    arguments = (num_groups, eps, activation, channel_axis, dtype)
-    outs = None if out is None else (out,)
-    return call(GROUP_NORM, (x, weight, bias, pre_bias), arguments, outs)[0]
+    arrays, outs = (x, weight, bias, pre_bias), None if out is None else (out,)
+    return call(GROUP_NORM, arrays, outs, (), num_groups, eps, activation, channel_axis, dtype)[0]

@@ -47,12 +47,7 @@ class Op(ABC):
     def __init__(self) -> None:
         self.slots = self.inputs + self.outputs
         # Typed, so that 2.0 and True are not taken for a cached 2 and 1.
-        self.cached_options = functools.lru_cache(1024, typed=True)(self._options_and_axes)
-
-    def _options_and_axes(self, *arguments: Any) -> tuple[Any, int | None]:
-        """Also which argument is a tuple of axes: the cache cannot see the types inside one."""
-        tuples = (at for at, argument in enumerate(arguments) if isinstance(argument, tuple))
-        return self.make_options(*arguments), next(tuples, None)
+        self.cached_options = functools.lru_cache(1024, typed=True)(self.make_options)
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"

@@ -1,8 +1,10 @@
 """GeGLU, SwiGLU and ReGLU: activation(gate) * up, from one packed array or from two."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from normcupy._arguments import choice, fp8_block_size, fp8_fixed_scale, fp8_format, number
 from normcupy._host import gated as host
 from normcupy._layout import Result, Shape
 from normcupy._ops.base import (
@@ -17,8 +19,35 @@ from normcupy._ops.base import (
     require_shape,
 )
 from normcupy._ops.quantize import quantized
-from normcupy._options import GatedOptions, gated_options
+from normcupy._options import PACKINGS, Activation, GatedOptions, Packing
 from normcupy.kernels.elementwise import _gated as kernels
+
+
+def gated_options(
+    activation: Activation,
+    packing: Packing = "gate_up",
+    limit: float | None = None,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
+    *,
+    fp8: str | None = None,
+    fp8_block: int | None = None,
+    fp8_scale: float | None = None,
+    dependent_launch: bool = True,
+) -> GatedOptions:
+    """Checks a caller's options."""
+    unlimited = limit is None or (isinstance(limit, float) and limit == math.inf)
+    return GatedOptions(
+        activation=activation,
+        packing=choice("packing", packing, PACKINGS),
+        limit=None if unlimited else number("limit", limit, minimum=0),
+        alpha=number("alpha", alpha),
+        up_offset=number("up_offset", up_offset),
+        fp8=fp8_format(fp8),
+        fp8_block=fp8_block_size(fp8_block),
+        fp8_scale=fp8_fixed_scale(fp8_scale),
+        dependent_launch=dependent_launch,
+    )
 
 
 def _result_shape(inputs: Specs, options: GatedOptions) -> Shape:

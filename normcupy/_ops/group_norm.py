@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+from normcupy._arguments import choice, float_dtype, integer, number
 from normcupy._dtypes import arithmetic_dtype
 from normcupy._host import group_norm as host
 from normcupy._layout import Result, Shape, memory_order
@@ -17,10 +18,29 @@ from normcupy._ops.base import (
     own_shape,
     require_shape,
 )
-from normcupy._options import GroupNormOptions, group_norm_options
+from normcupy._options import ACTIVATIONS, Activation, GroupNormOptions
 from normcupy.kernels.group_norm import _plan as kernels
 
 _PARAMETERS = ("weight", "bias", "pre_bias")
+
+
+def group_norm_options(
+    num_groups: int,
+    eps: float = 1e-5,
+    activation: Activation | None = None,
+    channel_axis: int = 1,
+    dtype: Any = None,
+) -> GroupNormOptions:
+    """Checks a caller's options."""
+    if integer("channel_axis", channel_axis) not in (1, -1):
+        raise ValueError(f"channel_axis is {channel_axis}; use 1 or -1")
+    return GroupNormOptions(
+        groups=integer("num_groups", num_groups, minimum=1),
+        eps=number("eps", eps, minimum=0),
+        activation=choice("activation", activation, (None, *ACTIVATIONS)),
+        channel_axis=int(channel_axis),
+        dtype=float_dtype(dtype),
+    )
 
 
 def _channel_axis(ndim: int, options: GroupNormOptions) -> int:

@@ -1,8 +1,16 @@
 """RMSNorm and LayerNorm, with the residual add, the gate and FP8 as options."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, get_args
 
+from normcupy._arguments import (
+    choice,
+    float_dtype,
+    fp8_block_size,
+    fp8_fixed_scale,
+    fp8_format,
+    number,
+)
 from normcupy._dtypes import arithmetic_dtype, dtype_name
 from normcupy._host import row_norm as host
 from normcupy._layout import Result, Shape, Spec, memory_order
@@ -19,9 +27,43 @@ from normcupy._ops.base import (
     require_shape,
 )
 from normcupy._ops.quantize import quantized
-from normcupy._options import RowNormOptions, row_norm_options
+from normcupy._options import GatePosition, Rounding, RowNormOptions
 from normcupy.kernels.rows._backward import plan_backward
 from normcupy.kernels.rows._forward import plan_forward
+
+
+def row_norm_options(
+    axis: int | tuple[int, ...] = -1,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    rounding: Rounding = "once",
+    gate_position: GatePosition = "after",
+    dtype: Any = None,
+    centered: bool = False,
+    *,
+    fp8: str | None = None,
+    fp8_block: int | None = None,
+    fp8_scale: float | None = None,
+    dependent_launch: bool = True,
+    unrounded_sum: bool = False,
+) -> RowNormOptions:
+    """Checks a caller's options, but for `axis`: one from a user must come through `axes`."""
+    if axis == ():
+        raise ValueError("axis is empty; name at least one axis to normalise over")
+    return RowNormOptions(
+        centered=centered,
+        axis=axis if isinstance(axis, tuple) else (axis,),
+        eps=number("eps", eps, minimum=0),
+        weight_offset=number("weight_offset", weight_offset),
+        stepwise=choice("rounding", rounding, get_args(Rounding)) == "stepwise",
+        gate_first=choice("gate_position", gate_position, get_args(GatePosition)) == "before",
+        dtype=float_dtype(dtype),
+        fp8=fp8_format(fp8),
+        fp8_block=fp8_block_size(fp8_block),
+        fp8_scale=fp8_fixed_scale(fp8_scale),
+        dependent_launch=dependent_launch,
+        unrounded_sum=unrounded_sum,
+    )
 
 
 def _normalised_axes(ndim: int, options: RowNormOptions) -> Shape:

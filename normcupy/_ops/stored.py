@@ -8,15 +8,9 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
+from normcupy._arguments import choice, fp8_block_size, fp8_fixed_scale, fp8_format, integer, number
 from normcupy._dtypes import FLOATS
-from normcupy._options import (
-    GROUP_ACTIVATIONS,
-    PACKINGS,
-    choice,
-    fp8_options,
-    integer,
-    number,
-)
+from normcupy._options import ACTIVATIONS, PACKINGS
 
 
 def damaged(text: str, reason: object) -> ValueError:
@@ -46,16 +40,16 @@ def _channel_axis(name: str, value: Any) -> int:
 
 # Every field that is not a flag.
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "activation": partial(choice, allowed=[name for name in GROUP_ACTIVATIONS if name]),
+    "activation": partial(choice, allowed=ACTIVATIONS),
     "alpha": number,
     "axis": _axes,
     "batch": partial(integer, minimum=0),
     "channel_axis": _channel_axis,
     "dtype": partial(choice, allowed=FLOATS),
     "eps": partial(number, minimum=0),
-    "fp8": lambda _, value: fp8_options(value, None, None)[0],
-    "fp8_block": lambda _, value: fp8_options(None, value, None)[1],
-    "fp8_scale": lambda _, value: fp8_options(None, None, value)[2],
+    "fp8": lambda _, value: fp8_format(value),
+    "fp8_block": lambda _, value: fp8_block_size(value),
+    "fp8_scale": lambda _, value: fp8_fixed_scale(value),
     "groups": partial(integer, minimum=1),
     "limit": partial(number, minimum=0),
     "packing": partial(choice, allowed=PACKINGS),

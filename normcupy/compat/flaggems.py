@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from normcupy import activations, norms
+from normcupy._arguments import required_residual, trailing_axes
 from normcupy._frameworks.dispatch import call
 from normcupy._ops import (
     GATED_BACKWARD,
@@ -16,7 +17,7 @@ from normcupy._ops import (
     ROW_NORM,
     ROW_NORM_BACKWARD,
 )
-from normcupy._options import trailing_axes
+from normcupy._options import Activation
 
 __all__ = [
     "dgeglu",
@@ -32,10 +33,6 @@ __all__ = [
 ]
 
 _Shape = int | Sequence[int]
-
-
-def _rms_arguments(x: Any, normalized_shape: _Shape, eps: float) -> tuple[Any, ...]:
-    return False, trailing_axes(x.shape, normalized_shape), eps, 0.0, "once", "after", None
 
 
 def _reshaped(name: str, array: Any, shape: tuple[int, ...]) -> Any:
@@ -66,9 +63,10 @@ def rms_norm_forward(
     x: Any, normalized_shape: _Shape, weight: Any, eps: float = 1e-5
 ) -> tuple[Any, Any]:
     """Returns `(y, inv_rms)`; `inv_rms` is flat, with one entry a row."""
-    arguments = _rms_arguments(x, normalized_shape, eps)
-    weight = _fitted(weight, x.shape[-len(arguments[1]) :])
-    y, *_, inv_rms = call(ROW_NORM, (x, None, weight, None, None, None), arguments, None, ("rstd",))
+    axis = trailing_axes(x.shape, normalized_shape)
+    weight = _fitted(weight, x.shape[axis[0] :])
+    arrays = (x, None, weight, None, None, None)
+    y, *_, inv_rms = call(ROW_NORM, arrays, None, ("rstd",), axis=axis, eps=eps)
     return y, inv_rms.reshape(math.prod(inv_rms.shape))
 
 
@@ -76,8 +74,8 @@ def rms_norm_backward(
     dy: Any, x: Any, inv_rms: Any, normalized_shape: _Shape, weight: Any, eps: float = 1e-5
 ) -> tuple[Any, Any]:
     """Returns `(dx, dw)`."""
-    arguments = _rms_arguments(x, normalized_shape, eps)
-    count = len(arguments[1])
+    axis = trailing_axes(x.shape, normalized_shape)
+    count = len(axis)
     inv_rms = _reshaped("inv_rms", inv_rms, (*x.shape[:-count], *[1] * count))
     arrays = (
         x,
@@ -89,7 +87,9 @@ def rms_norm_backward(
         _fitted(dy, x.shape),
         None,
     )
-    dx, _, dweight, *_ = call(ROW_NORM_BACKWARD, arrays, arguments, None, ("dx", "dweight"))
+    dx, _, dweight, *_ = call(
+        ROW_NORM_BACKWARD, arrays, None, ("dx", "dweight"), axis=axis, eps=eps
+    )
     return dx, _shaped_as(dweight, weight)
 
 
@@ -100,12 +100,10 @@ def fused_add_rms_norm(
 
     Returns `(x, residual)`.
     """
-    arguments = _rms_arguments(x, normalized_shape, eps)
-    weight = _fitted(weight, x.shape[-len(arguments[1]) :])
-    no_fp8, dependent_launch, unrounded_sum = (None, None, None), True, True
-    arguments = (*arguments, *no_fp8, dependent_launch, unrounded_sum)
-    arrays = (x, norms._required(residual), weight, None, None, None)
-    y, total, *_ = call(ROW_NORM, arrays, arguments, (x, residual))
+    axis = trailing_axes(x.shape, normalized_shape)
+    weight = _fitted(weight, x.shape[axis[0] :])
+    arrays = (x, required_residual(residual), weight, None, None, None)
+    y, total, *_ = call(ROW_NORM, arrays, (x, residual), (), axis=axis, eps=eps, unrounded_sum=True)
     return y, total
 
 
@@ -126,7 +124,7 @@ def group_norm(
 ) -> tuple[Any, Any, Any]:
     """Returns `(y, mean, rstd)`, the last two of shape (N, group)."""
     arrays = (_image(input, N, C, HxW), _fitted(weight, (C,)), _fitted(bias, (C,)), None)
-    y, mean, rstd = call(GROUP_NORM, arrays, (group, eps, None, 1, None), None, ("mean", "rstd"))
+    y, mean, rstd = call(GROUP_NORM, arrays, None, ("mean", "rstd"), num_groups=group, eps=eps)
     return _shaped_as(y, input), mean, rstd
 
 
@@ -159,7 +157,7 @@ def group_norm_backward(
     parameters = _fitted(weight, (C,)), _fitted(bias, (C,))
     arrays = (x, *parameters, None, *statistics, _fitted(grad_out, x.shape))
     dx, dweight, dbias, _ = call(
-        GROUP_NORM_BACKWARD, arrays, (group, 0.0, None, 1, None), None, wanted
+        GROUP_NORM_BACKWARD, arrays, None, wanted, num_groups=group, eps=0.0
     )
     return _shaped_as(dx, input), _shaped_as(dweight, weight), _shaped_as(dbias, bias)
 
@@ -171,7 +169,9 @@ def _refuse(quantizer: Any) -> None:
         )
 
 
-def _gated_backward(activation: str, grad_output: Any, input_tensor: Any, quantizer: Any) -> Any:
+def _gated_backward(
+    activation: Activation, grad_output: Any, input_tensor: Any, quantizer: Any
+) -> Any:
     _refuse(quantizer)
     shape = tuple(input_tensor.shape)
     arrays = (
@@ -179,7 +179,7 @@ def _gated_backward(activation: str, grad_output: Any, input_tensor: Any, quanti
         None,
         _fitted(grad_output, (*shape[:-1], *(n // 2 for n in shape[-1:]))),
     )
-    return call(GATED_BACKWARD, arrays, (activation, "gate_up"), None, ("dx",))[0]
+    return call(GATED_BACKWARD, arrays, None, ("dx",), activation=activation)[0]
 
 
 def geglu(input_tensor: Any, quantizer: None = None) -> Any:

@@ -231,6 +231,11 @@ def test_a_pickled_layer(real_backend, name):
 
 
 @pytest.mark.no_gpu
+def test_new_pickles_of_fp8_name_its_public_module():
+    assert b"cnormcupy.formats\nFP8\n" in pickle.dumps(nc.FP8(), protocol=2)
+
+
+@pytest.mark.no_gpu
 def test_pickled_gradients_and_fp8():
     stored = load_layers()
     weight, bias = (contents.parameter(name, (4,)) for name in ("weight", "bias"))

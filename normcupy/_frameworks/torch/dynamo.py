@@ -24,9 +24,10 @@ def _concrete(argument: Any) -> Any:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def call_in_graph(
-    name: str, tensors: Sequence[Any], arguments: tuple[Any, ...], outs: Outs, wanted: Names
+    name: str, tensors: Sequence[Any], outs: Outs, wanted: Names, *args: Any, **kwargs: Any
 ) -> Any:
     """Dynamo records this as one node, without tracing it. AOTAutograd then traces into it."""
     op = OPS[name]
-    options = op.make_options(*_concrete(arguments))
+    keywords = {key: _concrete(value) for key, value in kwargs.items()}
+    options = op.make_options(*_concrete(args), **keywords)
     return tuple(ADAPTER.call(op, tuple(tensors), options, tuple(wanted), outs and tuple(outs)))

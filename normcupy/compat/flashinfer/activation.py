@@ -4,14 +4,15 @@ from typing import Any
 
 from normcupy._frameworks.dispatch import call
 from normcupy._ops import GATED
+from normcupy._options import Activation
 
 __all__ = ["gelu_and_mul", "gelu_tanh_and_mul", "silu_and_mul"]
 
 
-def _and_mul(activation: str, input: Any, out: Any, enable_pdl: bool | None) -> Any:
-    dependent = enable_pdl is None or bool(enable_pdl)
-    arguments = (activation, "gate_up", None, 1.0, 0.0, None, None, None, dependent)
-    return call(GATED, (input, None, None), arguments, None if out is None else (out,))[0]
+def _and_mul(activation: Activation, input: Any, out: Any, enable_pdl: bool | None) -> Any:
+    outs = None if out is None else (out,)
+    pdl = enable_pdl is None or bool(enable_pdl)
+    return call(GATED, (input, None, None), outs, (), activation, dependent_launch=pdl)[0]
 
 
 def silu_and_mul(input: Any, out: Any = None, enable_pdl: bool | None = None) -> Any:

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from normcupy import _fp8
+from normcupy._arguments import choice, required_residual
 from normcupy._dtypes import dtype_name
 from normcupy._frameworks.dispatch import call
 from normcupy._ops import ROW_NORM
-from normcupy._options import choice
-from normcupy.norms import _required, layer_norm
+from normcupy._quantizing import call_quantized
+from normcupy.formats import FP8
+from normcupy.norms import layer_norm
 
 __all__ = [
     "fused_add_rmsnorm",
@@ -24,21 +25,26 @@ _BACKENDS = ("auto", "specialized", "cuda", "cute-dsl")
 
 def _rms(
     input: Any,
-    residual: Any,
     weight: Any,
     eps: float,
-    offset: float,
     out: Any,
     enable_pdl: bool | None,
-    scale: Any = None,
-    fp8: tuple[Any, ...] = (None, None, None),
+    residual: Any = None,
+    weight_offset: float = 0.0,
+    quantize: FP8 | None = None,
 ) -> Any:
     """The residual, if there is one, becomes the sum, which is normalised before it is rounded."""
-    dependent = enable_pdl is None or bool(enable_pdl)
-    unrounded_sum = residual is not None
-    arguments = (False, -1, eps, offset, "once", "after", None, *fp8, dependent, unrounded_sum)
-    outs = None if out is None else (out, residual)
-    return call(ROW_NORM, (input, residual, weight, None, None, scale), arguments, outs)[0]
+    run = call if quantize is None else call_quantized
+    return run(
+        ROW_NORM,
+        (input, residual, weight, None, None, quantize),
+        None if out is None else (out, residual),
+        (),
+        eps=eps,
+        weight_offset=weight_offset,
+        dependent_launch=enable_pdl is None or bool(enable_pdl),
+        unrounded_sum=residual is not None,
+    )[0]
 
 
 def _as_float32(scale: Any, input: Any) -> Any:
@@ -50,12 +56,12 @@ def _as_float32(scale: Any, input: Any) -> Any:
     return scale
 
 
-def _quantizing(out: Any, input: Any, scale: Any) -> tuple[Any, tuple[Any, ...]]:
+def _fp8_of(out: Any, input: Any, scale: Any) -> FP8:
     for name, argument in (("out", out), ("scale", scale)):
         if argument is None:
             raise TypeError(f"{name} is None; it is required")
     is_e5m2 = hasattr(out, "dtype") and dtype_name(out.dtype) == "float8_e5m2"
-    return _fp8.split(_fp8.FP8("e5m2" if is_e5m2 else "e4m3", _as_float32(scale, input)))
+    return FP8("e5m2" if is_e5m2 else "e4m3", _as_float32(scale, input))
 
 
 def rmsnorm(
@@ -69,28 +75,36 @@ def rmsnorm(
 ) -> Any:
     """Returns RMSNorm(input) * weight. Every `backend` runs the same kernel."""
     choice("backend", backend, _BACKENDS)
-    return _rms(input, None, weight, eps, 0.0, out, enable_pdl)
+    return _rms(input, weight, eps, out, enable_pdl)
 
 
 def gemma_rmsnorm(
     input: Any, weight: Any, eps: float = 1e-6, out: Any = None, enable_pdl: bool | None = None
 ) -> Any:
     """Returns RMSNorm(input) * (1 + weight)."""
-    return _rms(input, None, weight, eps, 1.0, out, enable_pdl)
+    return _rms(input, weight, eps, out, enable_pdl, weight_offset=1.0)
 
 
 def fused_add_rmsnorm(
     input: Any, residual: Any, weight: Any, eps: float = 1e-6, enable_pdl: bool | None = None
 ) -> None:
     """In place: `residual` becomes input + residual, and `input` the norm of that."""
-    _rms(input, _required(residual), weight, eps, 0.0, input, enable_pdl)
+    _rms(input, weight, eps, input, enable_pdl, residual=required_residual(residual))
 
 
 def gemma_fused_add_rmsnorm(
     input: Any, residual: Any, weight: Any, eps: float = 1e-6, enable_pdl: bool | None = None
 ) -> None:
     """`fused_add_rmsnorm` with 1 + weight."""
-    _rms(input, _required(residual), weight, eps, 1.0, input, enable_pdl)
+    _rms(
+        input,
+        weight,
+        eps,
+        input,
+        enable_pdl,
+        residual=required_residual(residual),
+        weight_offset=1.0,
+    )
 
 
 def layernorm(input: Any, gemma: Any, beta: Any, eps: float = 1e-6) -> Any:
@@ -102,7 +116,7 @@ def rmsnorm_quant(
     out: Any, input: Any, weight: Any, scale: Any, eps: float = 1e-6, enable_pdl: bool | None = None
 ) -> None:
     """Writes `rmsnorm(input) / scale` to `out`, in its FP8 dtype (e4m3 if that is uint8)."""
-    _rms(input, None, weight, eps, 0.0, out, enable_pdl, *_quantizing(out, input, scale))
+    _rms(input, weight, eps, out, enable_pdl, quantize=_fp8_of(out, input, scale))
 
 
 def fused_add_rmsnorm_quant(
@@ -115,5 +129,5 @@ def fused_add_rmsnorm_quant(
     enable_pdl: bool | None = None,
 ) -> None:
     """`residual` becomes input + residual, and `out` gets `rmsnorm_quant` of that."""
-    quantizing = _quantizing(out, input, scale)
-    _rms(input, _required(residual), weight, eps, 0.0, out, enable_pdl, *quantizing)
+    fp8 = _fp8_of(out, input, scale)
+    _rms(input, weight, eps, out, enable_pdl, residual=required_residual(residual), quantize=fp8)
