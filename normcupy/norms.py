@@ -13,8 +13,8 @@ __all__ = ["add_layer_norm", "add_rms_norm", "group_norm", "layer_norm", "rms_no
 
 _Axis = int | tuple[int, ...]
 
-# The functions here give `call` their options by position, because its cache takes twice as long
-# to look up keywords. mypy checks them against the op's `make_options`.
+# The functions here give `call` their options by position, because its cache is slower with
+# keywords. mypy checks them against the op's `make_options`.
 
 
 def rms_norm(

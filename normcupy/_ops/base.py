@@ -1,25 +1,20 @@
-"""What every op provides, and all that an adapter may know of one."""
+"""The interface of an op. It is all that an adapter may use of one."""
 
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from normcupy._cuda.device import Device
-from normcupy._cuda.plan import Fill, Plan
-from normcupy._dtypes import FLOATS, NUMPY_DTYPES, arithmetic_dtype
+from normcupy._cuda.plan import Plan
+from normcupy._dtypes import FLOATS
 from normcupy._layout import Result, Shape, Spec
 from normcupy._ops import stored
-from normcupy.kernels._builder import Builder
-from normcupy.kernels._pieces import plan_within_scratch, usual_scratch_limit
-from normcupy.kernels._view import BufferView
 
 Names = tuple[str, ...]
 Specs = Mapping[str, Spec]
 Arrays = Mapping[str, Any]
-# How a binding runs an op on its own arrays: (op, inputs, options, wanted) -> results.
+# How an adapter runs an op on its own arrays: (op, inputs, options, wanted) -> results.
 Run = Callable[["Op", Arrays, Any, Names], Arrays]
 
 # The argument through which a caller may supply each result.
@@ -27,7 +22,9 @@ OUT_ARGUMENTS = {"y": "out", "total": "residual_out"}
 
 
 class Op(ABC):
-    """One pass of one family. Arrays go by name; an absent one is None or left out.
+    """The forward or the backward pass of one family of kernels.
+
+    Arrays are passed by name; an absent one is None or left out.
 
     `wanted` names the optional results of a call: statistics forward, gradients backward.
     """
@@ -35,14 +32,12 @@ class Op(ABC):
     name: str
     inputs: Names
     outputs: Names
-    options_type: Any
-    make_options: Callable[..., Any]
-    host: Callable[[Arrays, Any], None]
-    planner: Callable[[Builder, dict[str, BufferView], Any], None]
+    options_type: Any  # a record of _options.py
+    make_options: Callable[..., Any]  # checks a caller's options and returns that record
 
     statistics: Names = ()  # results that only the backward pass reads; they carry no gradient
-    sums: Names = ()  # results that add up over the axes of x that they lack
-    overwritable: Names = ()  # inputs that an output may be
+    sums: Names = ()  # results, such as dweight, that are summed over the axes of x that they lack
+    overwritable: Names = ()  # inputs that may be passed as an output too, to work in place
 
     def __init__(self) -> None:
         self.slots = self.inputs + self.outputs
@@ -57,12 +52,8 @@ class Op(ABC):
         """Check the shapes and describe the results."""
 
     @abstractmethod
-    def axis_order(self, ndim: int, options: Any) -> Shape:
-        """x's axes in the order in which the back ends take them, independent ones first."""
-
-    @abstractmethod
     def independent_axes(self, ndim: int, options: Any) -> Shape:
-        """The axes along which x can be cut and each piece run alone."""
+        """The axes along which x can be split into pieces that do not depend on each other."""
 
     def placement(self, name: str, ndim: int, x_ndim: int, options: Any) -> Shape:
         """The axis of x that each axis of an operand lines up with."""
@@ -71,7 +62,7 @@ class Op(ABC):
     def save_for_backward(
         self, inputs: Arrays, results: Arrays, options: Any
     ) -> tuple[dict[str, Any], Any]:
-        """The arrays and options that `vjp` needs of a call made with its statistics."""
+        """The arrays and options that `vjp` needs. `results` must include the statistics."""
         return {}, options
 
     def vjp(
@@ -79,7 +70,8 @@ class Op(ABC):
     ) -> dict[str, Any]:
         """Gradients by input name, from cotangents by result name. A missing one is zero.
 
-        One array may serve as two gradients, and a cotangent may be handed on in its own dtype.
+        Two gradients may be the same array, and a gradient may be a cotangent itself, not
+        converted to the input's dtype.
         """
         raise NotImplementedError("normcupy's ops have no second derivative")
 
@@ -97,7 +89,7 @@ class Op(ABC):
         return {name: found[name] for name in self.outputs if name in found}
 
     def fresh_results(self, given: Specs, options: Any, wanted: Names) -> dict[str, Result]:
-        """As `results`, but `given` may hold outputs too: those are checked and left out."""
+        """The results that must be allocated. Outputs in `given` are checked and left out."""
         inputs = {name: spec for name, spec in given.items() if name in self.inputs}
         results = self.results(inputs, options, wanted)
         for name, argument in OUT_ARGUMENTS.items():
@@ -121,13 +113,13 @@ class Op(ABC):
             raise TypeError("a norm's statistics have no gradient; stop it where they are used")
 
     def shard_axes(self, shapes: Mapping[str, Shape], options: Any) -> Shape:
-        """The axes along which x can be cut and each piece given a call of its own."""
+        """The axes along which x can be sharded, with a separate call on each shard."""
         return self.independent_axes(len(shapes["x"]), options)
 
     def shard_labels(
         self, shapes: Mapping[str, Shape], options: Any
     ) -> dict[str, tuple[int | None, ...]]:
-        """For each axis of each operand, the shard axis of x that it is cut with, if any."""
+        """For each axis of each operand, the axis of x that it is sharded with, or None."""
         x = shapes["x"]
         cuttable = self.shard_axes(shapes, options)
         return {
@@ -140,56 +132,18 @@ class Op(ABC):
             for name, shape in shapes.items()
         }
 
+    @abstractmethod
     def run_on_host(self, arrays: Arrays, options: Any) -> None:
         """Fill the NumPy results among `arrays` from the inputs among them. x is not empty."""
-        with np.errstate(all="ignore"):
-            self.host(self._arranged(arrays, options), options)
 
+    @abstractmethod
     def plan(
         self, specs: Specs, options: Any, device: Device, scratch_limit: float | None = None
     ) -> Plan:
-        """The launches that fill the results among `specs`. Buffers are in their order.
+        """The launches that fill the results among `specs`, with buffers in the order of `specs`.
 
         Scratch stays below the limit wherever it can.
         """
-        x = specs["x"]
-        if x.size == 0:
-            return self._plan_empty(specs, options)
-        views = {name: BufferView.of(name, i, spec) for i, (name, spec) in enumerate(specs.items())}
-        real = arithmetic_dtype(*(spec.dtype for spec in specs.values()))
-        limit = scratch_limit or usual_scratch_limit(x.size * x.itemsize)
-        return plan_within_scratch(
-            lambda: Builder(device, len(specs), real, limit),
-            lambda builder, piece: self.planner(builder, piece, options),
-            self._arranged(views, options),
-            len(self.independent_axes(x.ndim, options)),
-            self.sums,
-        )
-
-    def _plan_empty(self, specs: Specs, options: Any) -> Plan:
-        inputs = {name: spec for name, spec in specs.items() if name in self.inputs}
-        fills = [
-            Fill(
-                list(specs).index(name),
-                specs[name].size,
-                np.array(result.fill, NUMPY_DTYPES[result.dtype]).tobytes(),
-            )
-            for name, result in self.results(inputs, options, tuple(specs)).items()
-            if specs[name].size
-        ]
-        return Plan(fills=tuple(fills))
-
-    def _arranged(self, arrays: Arrays, options: Any) -> dict[str, Any]:
-        """Views with x's rank and the axes in `axis_order`, of length 1 where they broadcast."""
-        ndim = arrays["x"].ndim
-        order = self.axis_order(ndim, options)
-        arranged = {}
-        for name, array in arrays.items():
-            present = self.placement(name, array.ndim, ndim, options)
-            axes = [*present, *(axis for axis in range(ndim) if axis not in present)]
-            padded = array[(..., *[None] * (ndim - array.ndim))]
-            arranged[name] = padded.transpose([axes.index(axis) for axis in order])
-        return arranged
 
     def encode(self, options: Any, wanted: Names) -> str:
         """A call's options as the text that traced programs carry."""
@@ -206,31 +160,13 @@ def by_name(names: Names, arrays: Sequence[Any]) -> dict[str, Any]:
 
 
 def gradient_names(needed: Collection[str], inputs: Names) -> Names:
+    """A backward op calls the gradient of `weight` `dweight`, and so on."""
     return tuple(f"d{name}" for name in inputs if name in needed)
 
 
 def by_input(gradients: Arrays) -> dict[str, Any]:
+    """A backward op's results, keyed by the names of the forward op's inputs."""
     return {name.removeprefix("d"): gradient for name, gradient in gradients.items()}
-
-
-def own_shape(spec: Spec, options: Any) -> Shape:
-    """The shape that the caller sees, inside any vmap."""
-    return tuple(spec.shape[options.batch :])
-
-
-def require_shape(inputs: Specs, name: str, shape: Shape, options: Any, meaning: str) -> None:
-    if name in inputs and tuple(inputs[name].shape) != tuple(shape):
-        raise ValueError(
-            f"{name} has shape {own_shape(inputs[name], options)}; "
-            f"it must be {tuple(shape[options.batch :])}, {meaning}"
-        )
-
-
-def broadcasts(shape: Shape, target: Shape) -> bool:
-    return len(shape) <= len(target) and all(
-        size == 1 or size == wanted
-        for size, wanted in zip(reversed(shape), reversed(target), strict=False)
-    )
 
 
 def _check_out(argument: str, out: Spec, result: Result) -> None:
@@ -238,6 +174,6 @@ def _check_out(argument: str, out: Spec, result: Result) -> None:
         raise ValueError(
             f"{argument} has shape {tuple(out.shape)}; the result's is {tuple(result.shape)}"
         )
-    holds_bits = out.dtype == "uint8" and result.dtype.startswith("float8")
-    if out.dtype != result.dtype and not holds_bits:
+    is_raw_fp8 = out.dtype == "uint8" and result.dtype.startswith("float8")
+    if out.dtype != result.dtype and not is_raw_fp8:
         raise TypeError(f"{argument} has dtype {out.dtype}; the result's is {result.dtype}")

@@ -7,18 +7,10 @@ from typing import Any
 from normcupy._arguments import choice, fp8_block_size, fp8_fixed_scale, fp8_format, number
 from normcupy._host import gated as host
 from normcupy._layout import Result, Shape
-from normcupy._ops.base import (
-    Arrays,
-    Names,
-    Op,
-    Run,
-    Specs,
-    by_input,
-    gradient_names,
-    own_shape,
-    require_shape,
-)
+from normcupy._ops.backends import BackendOp
+from normcupy._ops.base import Arrays, Names, Run, Specs, by_input, gradient_names
 from normcupy._ops.quantize import quantized
+from normcupy._ops.shapes import own_shape, require_shape
 from normcupy._options import PACKINGS, Activation, GatedOptions, Packing
 from normcupy.kernels.elementwise import _gated as kernels
 
@@ -63,7 +55,7 @@ def _result_shape(inputs: Specs, options: GatedOptions) -> Shape:
     return (*x.shape[:-1], x.shape[-1] // 2)
 
 
-class _GatedOp(Op):
+class _GatedOp(BackendOp):
     options_type = GatedOptions
     make_options = staticmethod(gated_options)
 
@@ -74,11 +66,11 @@ class _GatedOp(Op):
         return tuple(range(ndim))
 
     def shard_axes(self, shapes: Mapping[str, Shape], options: GatedOptions) -> Shape:
-        """Columns too, unless one is tied to another: packed with it, or under one found scale."""
+        """The last axis too, unless gate and up are packed in it or FP8 scales span it."""
         x = shapes["x"]
         given_scale = "scale" in shapes or options.fp8_scale is not None
         elementwise = not options.fp8 or (given_scale and not options.fp8_block)
-        # A lone column is not cut, or a scale of shape (..., 1) would be cut with it.
+        # Not if it has length 1: a scale of shape (..., 1) would seem to be sharded with it.
         if "up" in shapes and elementwise and x[-1:] != (1,):
             return tuple(range(len(x)))
         return super().shard_axes(shapes, options)

@@ -7,17 +7,9 @@ from normcupy._arguments import choice, float_dtype, integer, number
 from normcupy._dtypes import arithmetic_dtype
 from normcupy._host import group_norm as host
 from normcupy._layout import Result, Shape, memory_order
-from normcupy._ops.base import (
-    Arrays,
-    Names,
-    Op,
-    Run,
-    Specs,
-    by_input,
-    gradient_names,
-    own_shape,
-    require_shape,
-)
+from normcupy._ops.backends import BackendOp
+from normcupy._ops.base import Arrays, Names, Run, Specs, by_input, gradient_names
+from normcupy._ops.shapes import own_shape, require_shape
 from normcupy._options import ACTIVATIONS, Activation, GroupNormOptions
 from normcupy.kernels.group_norm import _plan as kernels
 
@@ -61,7 +53,7 @@ def _check(inputs: Specs, options: GroupNormOptions) -> None:
         if name not in inputs:
             continue
         given = own_shape(inputs[name], options)
-        # By rank first, so that a symbolic batch is never compared with the channels.
+        # The rank is tested first: comparing a symbolic batch size with C would add a guard.
         by_sample = len(given) == 2 and (given[0] == samples or given[0] == 1)
         if not (len(given) == 1 or by_sample) or given[-1] != channels:
             raise ValueError(
@@ -78,7 +70,7 @@ def _statistic_shape(inputs: Specs, options: GroupNormOptions) -> Shape:
     return (*inputs["x"].shape[: options.batch + 1], options.groups)
 
 
-class _GroupOp(Op):
+class _GroupOp(BackendOp):
     options_type = GroupNormOptions
     make_options = staticmethod(group_norm_options)
 

@@ -1,4 +1,4 @@
-"""Whether an output shares memory with something that it must not."""
+"""Refuses an output that overlaps itself or another argument, unless it is that argument."""
 
 import functools
 from collections.abc import Collection, Sequence
@@ -10,11 +10,11 @@ import numpy as np
 from normcupy._layout import Spec
 from normcupy._ops.base import OUT_ARGUMENTS, Op, Specs
 
-# Far enough from zero for any negative stride. Nothing is ever read there.
+# A made-up address, far enough from zero for any negative stride. Nothing is ever read there.
 _ORIGIN = 1 << 50
 
 
-def _phantom(spec: Spec, offset: int = 0) -> np.ndarray[Any, Any]:
+def _fake_array(spec: Spec, offset: int = 0) -> np.ndarray[Any, Any]:
     """An array with this layout and no memory, for NumPy's exact overlap solver."""
     interface = {
         "version": 3,
@@ -33,8 +33,9 @@ def _byte_range(spec: Spec) -> tuple[int, int]:
 
 
 def _overlaps_itself(spec: Spec) -> bool:
-    # Two elements that collide can be shifted until one has index 0 up to where they first differ.
-    rest = _phantom(spec)
+    # If two elements collide, so do two whose indices are shifted by the same amounts. So it is
+    # enough to compare index 0 with the rest of each axis, with all earlier indices at 0.
+    rest = _fake_array(spec)
     while rest.ndim:
         if np.shares_memory(rest[:1], rest[1:]):
             return True
@@ -44,7 +45,7 @@ def _overlaps_itself(spec: Spec) -> bool:
 
 @functools.lru_cache(1024)
 def _collide(out: Spec, other: Spec, distance: int) -> bool:
-    return bool(np.shares_memory(_phantom(out), _phantom(other, distance)))
+    return bool(np.shares_memory(_fake_array(out), _fake_array(other, distance)))
 
 
 def _same_layout(a: Spec, b: Spec) -> bool:
@@ -60,7 +61,7 @@ class OverlapCheck:
     def __init__(self, op: Op, specs: Specs, replaced: Collection[str] = ()) -> None:
         """`specs` holds the inputs, then the caller's outputs, in the order of the addresses.
 
-        The inputs in `replaced` are known to be the very arrays that are passed as outputs.
+        The inputs in `replaced` are the same objects as outputs, so only those outputs are checked.
         """
         self._op, self._specs, self._names = op, specs, list(specs)
         self._pairs: list[tuple[int, int, int, int, bool]] = []
@@ -80,14 +81,14 @@ class OverlapCheck:
     def _pair(self, name: str, other_name: str) -> tuple[int, int, int, int, bool]:
         out, other = self._specs[name], self._specs[other_name]
         (out_low, out_high), (other_low, other_high) = _byte_range(out), _byte_range(other)
-        may_be_it = other_name in self._op.overwritable and _same_layout(out, other)
+        in_place_ok = other_name in self._op.overwritable and _same_layout(out, other)
         slot = self._names.index
-        return slot(name), slot(other_name), out_low - other_high, out_high - other_low, may_be_it
+        return slot(name), slot(other_name), out_low - other_high, out_high - other_low, in_place_ok
 
     def check(self, addresses: Sequence[int]) -> None:
-        for out, other, low, high, may_be_it in self._pairs:
+        for out, other, low, high, in_place_ok in self._pairs:
             distance = addresses[other] - addresses[out]
-            if low < distance < high and (distance or not may_be_it):
+            if low < distance < high and (distance or not in_place_ok):
                 self._refuse_if_shared(self._names[out], self._names[other], distance)
 
     def _refuse_if_shared(self, name: str, other: str, distance: int) -> None:

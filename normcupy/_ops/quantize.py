@@ -1,14 +1,15 @@
-"""The results that FP8 quantisation makes of a row norm's or gated op's y."""
+"""The shapes and dtypes of a row norm's or gated op's results when y is quantised to FP8."""
 
 from typing import Any
 
 from normcupy._dtypes import FP8_DTYPES
 from normcupy._layout import Result, Shape
-from normcupy._ops.base import Specs, broadcasts, own_shape
+from normcupy._ops.base import Specs
+from normcupy._ops.shapes import broadcasts, own_shape
 
 
 def quantized(y: Result, row_axes: Shape, inputs: Specs, options: Any) -> dict[str, Result]:
-    """y, and with FP8 its `found_scale` unless the caller gave an array as `scale`."""
+    """y, and with FP8 also `found_scale`, unless the caller passed an array as `scale`."""
     if not options.fp8:
         return {"y": y}
     if not row_axes:

@@ -14,19 +14,10 @@ from normcupy._arguments import (
 from normcupy._dtypes import arithmetic_dtype, dtype_name
 from normcupy._host import row_norm as host
 from normcupy._layout import Result, Shape, Spec, memory_order
-from normcupy._ops.base import (
-    Arrays,
-    Names,
-    Op,
-    Run,
-    Specs,
-    broadcasts,
-    by_input,
-    gradient_names,
-    own_shape,
-    require_shape,
-)
+from normcupy._ops.backends import BackendOp
+from normcupy._ops.base import Arrays, Names, Run, Specs, by_input, gradient_names
 from normcupy._ops.quantize import quantized
+from normcupy._ops.shapes import broadcasts, own_shape, require_shape
 from normcupy._options import GatePosition, Rounding, RowNormOptions
 from normcupy.kernels.rows._backward import plan_backward
 from normcupy.kernels.rows._forward import plan_forward
@@ -47,7 +38,7 @@ def row_norm_options(
     dependent_launch: bool = True,
     unrounded_sum: bool = False,
 ) -> RowNormOptions:
-    """Checks a caller's options, but for `axis`: one from a user must come through `axes`."""
+    """Checks a caller's options, except the types in `axis`: `_arguments.axes` checks those."""
     if axis == ():
         raise ValueError("axis is empty; name at least one axis to normalise over")
     return RowNormOptions(
@@ -101,7 +92,7 @@ def _statistic_shape(x: Spec, axes: Shape) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
 
 
-class _RowOp(Op):
+class _RowOp(BackendOp):
     options_type = RowNormOptions
     make_options = staticmethod(row_norm_options)
 
@@ -164,6 +155,7 @@ class _Forward(_RowOp):
         addends = [name for name in ("x", "residual") if name in needed]
         if dy is None:
             return {} if dtotal is None else dict.fromkeys(addends, dtotal)
+        # x and the residual have equal gradients, so one array serves both if their dtypes match.
         shared = len(addends) == 2 and options.dtype is None
         wanted = gradient_names(set(needed) - {"residual"} if shared else needed, self.inputs)
         inputs = {**saved, "dy": dy}
@@ -176,7 +168,7 @@ class _Forward(_RowOp):
 
 
 class _Backward(_RowOp):
-    """Its x is what was normalised: the stored total, if there was a residual."""
+    """If the forward pass had a residual, x here is the stored total, x + residual."""
 
     name = "row_norm_backward"
     inputs = ("x", "weight", "bias", "gate", "mean", "rstd", "dy", "dtotal")

@@ -1,6 +1,7 @@
 """A call's options as the text that exported programs hold.
 
-The text comes back from files, and its values steer kernels, so each is checked as a caller's is.
+The text is read back from files and its values configure kernels, so each value is checked as
+strictly as a caller's argument.
 """
 
 import json
@@ -38,7 +39,7 @@ def _channel_axis(name: str, value: Any) -> int:
     return value
 
 
-# Every field that is not a flag.
+# A field that is not listed here is a bool.
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "activation": partial(choice, allowed=ACTIVATIONS),
     "alpha": number,

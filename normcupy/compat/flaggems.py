@@ -42,7 +42,7 @@ def _reshaped(name: str, array: Any, shape: tuple[int, ...]) -> Any:
 
 
 def _fitted(array: Any, shape: Sequence[int]) -> Any:
-    """The array in this shape if it has the size. Otherwise the op takes or refuses it as it is."""
+    """The array reshaped, if it has the right size. Otherwise it is left for the op to check."""
     given = getattr(array, "shape", None)
     if given is None or tuple(given) == tuple(shape) or math.prod(given) != math.prod(shape):
         return array

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from normcupy import norms
-from normcupy._ops.base import broadcasts
+from normcupy._ops.shapes import broadcasts
 from normcupy.torch._regions import layout
 from normcupy.torch._regions.gated import silu_of
 from normcupy.torch._regions.nodes import either_way, is_number, name_of, parse, plus_number, uncast

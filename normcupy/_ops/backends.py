@@ -1,0 +1,73 @@
+"""How an op reaches its two back ends: a NumPy function, and a planner of CUDA launches."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from normcupy._cuda.device import Device
+from normcupy._cuda.plan import Fill, Plan
+from normcupy._dtypes import NUMPY_DTYPES, arithmetic_dtype
+from normcupy._layout import Shape
+from normcupy._ops.base import Arrays, Op, Specs
+from normcupy.kernels._builder import Builder
+from normcupy.kernels._pieces import plan_within_scratch, usual_scratch_limit
+from normcupy.kernels._view import BufferView
+
+
+class BackendOp(Op):
+    """Gives both back ends every operand with x's rank and with its axes in `axis_order`."""
+
+    host: Callable[[Arrays, Any], None]
+    planner: Callable[[Builder, dict[str, BufferView], Any], None]
+
+    @abstractmethod
+    def axis_order(self, ndim: int, options: Any) -> Shape:
+        """x's axes in the order in which the back ends take them, independent ones first."""
+
+    def run_on_host(self, arrays: Arrays, options: Any) -> None:
+        with np.errstate(all="ignore"):
+            self.host(self._arranged(arrays, options), options)
+
+    def plan(
+        self, specs: Specs, options: Any, device: Device, scratch_limit: float | None = None
+    ) -> Plan:
+        x = specs["x"]
+        if x.size == 0:
+            return self._plan_empty(specs, options)
+        views = {name: BufferView.of(name, i, spec) for i, (name, spec) in enumerate(specs.items())}
+        real = arithmetic_dtype(*(spec.dtype for spec in specs.values()))
+        limit = scratch_limit or usual_scratch_limit(x.size * x.itemsize)
+        return plan_within_scratch(
+            lambda: Builder(device, len(specs), real, limit),
+            lambda builder, piece: self.planner(builder, piece, options),
+            self._arranged(views, options),
+            len(self.independent_axes(x.ndim, options)),
+            self.sums,
+        )
+
+    def _plan_empty(self, specs: Specs, options: Any) -> Plan:
+        inputs = {name: spec for name, spec in specs.items() if name in self.inputs}
+        fills = [
+            Fill(
+                list(specs).index(name),
+                specs[name].size,
+                np.array(result.fill, NUMPY_DTYPES[result.dtype]).tobytes(),
+            )
+            for name, result in self.results(inputs, options, tuple(specs)).items()
+            if specs[name].size
+        ]
+        return Plan(fills=tuple(fills))
+
+    def _arranged(self, arrays: Arrays, options: Any) -> dict[str, Any]:
+        """Views in `axis_order`. An axis of x that an operand lacks gets length 1."""
+        ndim = arrays["x"].ndim
+        order = self.axis_order(ndim, options)
+        arranged = {}
+        for name, array in arrays.items():
+            present = self.placement(name, array.ndim, ndim, options)
+            axes = [*present, *(axis for axis in range(ndim) if axis not in present)]
+            padded = array[(..., *[None] * (ndim - array.ndim))]
+            arranged[name] = padded.transpose([axes.index(axis) for axis in order])
+        return arranged
