@@ -6,6 +6,7 @@ import torch
 from test_torch import assert_same
 from torch import nn
 
+import normcupy as nc
 import normcupy.torch as nct
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
@@ -78,3 +79,15 @@ def test_gated_modules_refuse_what_does_not_line_up(device):
         nct.SwiGLU()(x, x.values())
     with pytest.raises(ValueError, match="ragged"):
         nct.SwiGLU()(x.transpose(1, 3))
+
+
+def test_a_nested_tensor_that_meets_a_cached_call(device):
+    x = torch.ones(4, 8, device=device)
+    nested = torch.nested.nested_tensor([x[:2], x[:2]])
+    patched = torch.nn.LayerNorm(8, device=device)
+    nct.patch(patched)
+    nc.rms_norm(x, x.clone(), out=x.clone()), patched(x)
+    for arguments in ((nested, x, x.clone()), (x, nested, x.clone()), (x, x.clone(), nested)):
+        with pytest.raises(TypeError, match="nested"):
+            nc.rms_norm(*arguments[:2], out=arguments[2])
+    assert not patched(nested).unbind()[0].any()

@@ -52,7 +52,8 @@ def tensor_guards(*tensors: torch.Tensor) -> Callable[..., bool]:
     """A guard that checks, in one C call, that its tensors are all distinct and like these.
 
     It compares types, layouts, devices, `requires_grad` and dispatch keys. The thread's keys count
-    too, such as those of autocast and inference mode.
+    too, such as those of autocast and inference mode. A nested tensor aborts the process, so the
+    caller must rule those out.
     """
     guards = _C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check

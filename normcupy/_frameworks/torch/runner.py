@@ -86,6 +86,8 @@ class QuickRunner(Runner):
         return private.stream_getter()  # which a build without CUDA lacks
 
     def write_layout_guards(self, code: CodeBuilder, arrays: Arrays) -> None:
+        for name in arrays:
+            code.require(f"not getattr({name}, 'is_nested', True)")
         matches = code.bind("matches", private.tensor_guards(*arrays.values()))
         code.require(f"{matches}{listed(arrays)}")
 

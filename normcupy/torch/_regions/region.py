@@ -15,6 +15,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # Beside the norms, CUDA's autocast runs these in float32.
 _WIDENED = WIDENED_BY_AUTOCAST | {(name, "cuda") for name in ("pow", "rsqrt", "reciprocal")}
 _SIZES_KEPT = 256
+_is_nested = operator.attrgetter("is_nested")
 # A test of tensors, what picks those out of the operands, the sizes, and what runs for them.
 _Prepared = tuple[Callable[..., bool], Callable[..., Any], Sequence[Any], Callable[..., Any] | str]
 
@@ -97,7 +98,10 @@ class Region:
             run = self._prepare(operands)
         else:
             for matches, tensors_of, sizes, run in self._prepared.get(operands[0].numel(), ()):  # noqa: B007
-                if matches(*tensors_of(operands)) and operands[self._sizes] == sizes:
+                tensors = tensors_of(operands)
+                if True in map(_is_nested, tensors):
+                    continue
+                if matches(*tensors) and operands[self._sizes] == sizes:
                     break
             else:
                 run = self._prepare(operands)
