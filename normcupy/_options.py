@@ -11,7 +11,6 @@ GatePosition = Literal["after", "before"]
 Activation = Literal["silu", "relu", "gelu", "gelu_tanh"]
 Packing = Literal["gate_up", "up_gate", "interleaved"]
 
-ACTIVATIONS: tuple[str, ...] = get_args(Activation)
 PACKINGS: tuple[str, ...] = get_args(Packing)
 
 

@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 
 class Kernel(NamedTuple):
-    name: str  # of the function and of its .cu file
+    name: str  # of the function
     constants: str  # the C++ declarations that specialise it
+    formula: str = ""  # its arithmetic, where that is generated
+    skeleton: str = ""  # the name of its .cu file, if that is not the function's
 
 
 class Launch(NamedTuple):

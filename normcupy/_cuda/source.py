@@ -20,7 +20,7 @@ def _read(path: str) -> str:
 
 @functools.cache
 def _main_file(name: str) -> str:
-    """A kernel's .cu file has the kernel's name, and lies in its family's folder."""
+    """A kernel's .cu file lies in its family's folder."""
     (family,) = (each for each in _KERNELS.iterdir() if (each / f"{name}.cu").is_file())
     return f"{family.name}/{name}.cu"
 
@@ -28,9 +28,10 @@ def _main_file(name: str) -> str:
 def join(kernel: Kernel, replaced: Mapping[str, str] | None = None) -> str:
     """Each file is included once, with `#line`, so that a compiler's errors name it.
 
-    Paths start from kernels/. "plan.cuh" is the kernel's constants.
+    Paths start from kernels/. "plan.cuh" is the kernel's constants, and "formula.cuh" its formula.
     """
-    given = {"plan.cuh": kernel.constants, **(replaced or {})}
+    constants = f"#define KERNEL_NAME {kernel.name}\n{kernel.constants}"
+    given = {"plan.cuh": constants, "formula.cuh": kernel.formula, **(replaced or {})}
     seen: set[str] = set()
 
     def expand(path: str) -> Iterator[str]:
@@ -47,4 +48,4 @@ def join(kernel: Kernel, replaced: Mapping[str, str] | None = None) -> str:
             else:
                 yield line
 
-    return "\n".join(expand(_main_file(kernel.name))) + "\n"
+    return "\n".join(expand(_main_file(kernel.skeleton or kernel.name))) + "\n"

@@ -1,5 +1,4 @@
-"""The three families in NumPy, with the kernels' rounding rules.
+"""The ops on NumPy arrays.
 
-Each function takes its operands by name, arranged by the op, and fills the results among them.
-It reads every input before it writes, since an output may be an input.
+Each takes its operands by name, arranged by the op, and fills the results among them.
 """

@@ -1,15 +1,16 @@
 """Writing y, as it is or as FP8 values and scales."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from normcupy._dtypes import FP8_DTYPES, FP8_LARGEST, NUMPY_DTYPES
-from normcupy._host.numeric import Array, Arrays
+from normcupy._host.library import Array
 
 
-def store_y(arrays: Arrays, y: Array, leading: int, options: Any) -> None:
-    if not options.fp8:
+def store_y(arrays: Mapping[str, Array], y: Array, leading: int, options: Any) -> None:
+    if not getattr(options, "fp8", None):
         arrays["y"][...] = y
         return
     largest, block = np.float32(FP8_LARGEST[options.fp8]), options.fp8_block

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from normcupy._arguments import choice, fp8_block_size, fp8_fixed_scale, fp8_format, number
-from normcupy._host import gated as host
+from normcupy._host import ops as host
 from normcupy._layout import Result, Shape
 from normcupy._ops.backends import BackendOp
 from normcupy._ops.base import Arrays, Names, Run, Specs, by_input, gradient_names
@@ -81,7 +81,7 @@ class _Forward(_GatedOp):
     inputs = ("x", "up", "scale")
     outputs = ("y", "found_scale")
     overwritable = ("x", "up")
-    host = staticmethod(host.forward)
+    host = staticmethod(host.gated)
     planner = staticmethod(kernels.plan_forward)
 
     def _results(self, inputs: Specs, options: GatedOptions, wanted: Names) -> dict[str, Result]:
@@ -112,7 +112,7 @@ class _Backward(_GatedOp):
     name = "gated_backward"
     inputs = ("x", "up", "dy")
     outputs = ("dx", "dup")
-    host = staticmethod(host.backward)
+    host = staticmethod(host.gated)
     planner = staticmethod(kernels.plan_backward)
 
     def _results(self, inputs: Specs, options: GatedOptions, wanted: Names) -> dict[str, Result]:

@@ -5,12 +5,13 @@ from typing import Any
 
 from normcupy._arguments import choice, float_dtype, integer, number
 from normcupy._dtypes import arithmetic_dtype
-from normcupy._host import group_norm as host
+from normcupy._formula.activations import ACTIVATIONS
+from normcupy._host import ops as host
 from normcupy._layout import Result, Shape, memory_order
 from normcupy._ops.backends import BackendOp
 from normcupy._ops.base import Arrays, Names, Run, Specs, by_input, gradient_names
 from normcupy._ops.shapes import own_shape, require_shape
-from normcupy._options import ACTIVATIONS, Activation, GroupNormOptions
+from normcupy._options import Activation, GroupNormOptions
 from normcupy.kernels.group_norm import _plan as kernels
 
 _PARAMETERS = ("weight", "bias", "pre_bias")
@@ -93,7 +94,7 @@ class _Forward(_GroupOp):
     outputs = ("y", "mean", "rstd")
     statistics = ("mean", "rstd")
     overwritable = ("x",)
-    host = staticmethod(host.forward)
+    host = staticmethod(host.group_norm)
     planner = staticmethod(kernels.plan)
 
     def _results(
@@ -132,7 +133,7 @@ class _Backward(_GroupOp):
     inputs = ("x", *_PARAMETERS, "mean", "rstd", "dy")
     outputs = ("dx", "dweight", "dbias", "dpre_bias")
     sums = ("dweight", "dbias", "dpre_bias")
-    host = staticmethod(host.backward)
+    host = staticmethod(host.group_norm)
     planner = staticmethod(kernels.plan)
 
     def _results(

@@ -12,7 +12,7 @@ from normcupy._arguments import (
     number,
 )
 from normcupy._dtypes import arithmetic_dtype, dtype_name
-from normcupy._host import row_norm as host
+from normcupy._host import ops as host
 from normcupy._layout import Result, Shape, Spec, memory_order
 from normcupy._ops.backends import BackendOp
 from normcupy._ops.base import Arrays, Names, Run, Specs, by_input, gradient_names
@@ -110,7 +110,7 @@ class _Forward(_RowOp):
     outputs = ("y", "total", "found_scale", "mean", "rstd")
     statistics = ("mean", "rstd")
     overwritable = ("x", "residual", "gate")
-    host = staticmethod(host.forward)
+    host = staticmethod(host.row_norm_forward)
     planner = staticmethod(plan_forward)
 
     def _results(self, inputs: Specs, options: RowNormOptions, wanted: Names) -> dict[str, Result]:
@@ -174,7 +174,7 @@ class _Backward(_RowOp):
     inputs = ("x", "weight", "bias", "gate", "mean", "rstd", "dy", "dtotal")
     outputs = ("dx", "dresidual", "dweight", "dbias", "dgate")
     sums = ("dweight", "dbias")
-    host = staticmethod(host.backward)
+    host = staticmethod(host.row_norm_backward)
     planner = staticmethod(plan_backward)
 
     def _results(self, inputs: Specs, options: RowNormOptions, wanted: Names) -> dict[str, Result]:

@@ -11,7 +11,8 @@ from typing import Any
 
 from normcupy._arguments import choice, fp8_block_size, fp8_fixed_scale, fp8_format, integer, number
 from normcupy._dtypes import FLOATS
-from normcupy._options import ACTIVATIONS, PACKINGS
+from normcupy._formula.activations import ACTIVATIONS
+from normcupy._options import PACKINGS
 
 
 def damaged(text: str, reason: object) -> ValueError:

@@ -123,6 +123,8 @@ class Builder:
         cooperative: bool = False,
         shared_bytes: int = 0,
         static_bytes: int = 0,
+        formula: str = "",
+        skeleton: str = "",
     ) -> None:
         """Packs the `Layout` of include/operand.cuh, and then `scalars`, the rest of `Arguments`.
 
@@ -162,7 +164,9 @@ class Builder:
         real_format = "d" if self.real == "float64" else "f4x"
         values = [*words, *extents, *itertools.chain(*folds or [[0, 0, 0]]), *scalars]
         layout = "".join(real_format if isinstance(value, float) else "q" for value in values)
-        kernel = Kernel(name, "".join(_declare(*item) for item in declared.items()))
+        kernel = Kernel(
+            name, "".join(_declare(*item) for item in declared.items()), formula, skeleton
+        )
         if not blocks:
             self._spare_kernels.append(kernel)
             return

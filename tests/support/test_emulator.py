@@ -13,7 +13,7 @@ ROWS, WIDE, IMAGE = (
     ("group_norm", (2, 16, 64, 64)),
 )
 FAULTS = {
-    "a missing factor": (ROWS, "return rstd * (wdy -", "return (wdy -", "dx: error"),
+    "a missing factor": (ROWS, "(in.rstd * (", "(real(1) * (", "dx: error"),
     "a variance merged without its cross term": (
         IMAGE,
         "delta * count, m2",

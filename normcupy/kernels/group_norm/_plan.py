@@ -6,6 +6,7 @@ from normcupy._dtypes import ITEMSIZE
 from normcupy._layout import VECTOR_BYTES, Shape
 from normcupy._options import GroupNormOptions
 from normcupy.kernels._builder import Builder, Constants, OperandLayout
+from normcupy.kernels._printing import activation_functions
 from normcupy.kernels._view import BufferView, merge_axes
 from normcupy.kernels.group_norm._tiling import GroupTiling, Image, tile_image
 from normcupy.kernels.utility._sum import plan_sums
@@ -166,7 +167,6 @@ def plan(builder: Builder, views: dict[str, BufferView], options: GroupNormOptio
         "STAGES": tiling.stages,
         "GRID_STRIDE": tiling.grid_stride,
         "IN_FLIGHT": tiling.in_flight,
-        "ACTIVATION": f"Activation::{options.activation or 'none'}",
         "MIN_BLOCKS": tiling.blocks_per_sm,
         "FIRST_WAVE": _FIRST_WAVE_BLOCKS * builder.device.multiprocessors,
     }
@@ -189,6 +189,7 @@ def plan(builder: Builder, views: dict[str, BufferView], options: GroupNormOptio
             cooperative=cooperative,
             shared_bytes=held * tiling.step_bytes(image),
             static_bytes=tiling.static_bytes(image),
+            formula=activation_functions(options.activation),
             summary=_summary(image, tiling),
         )
     plan_sums(builder, sums)

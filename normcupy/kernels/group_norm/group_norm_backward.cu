@@ -6,7 +6,7 @@
 //   dbias     = each channel's sum of daffine
 //   dpre_bias = each channel's sum of dx
 // Each tile writes partial sums of the last three, which sum.cu adds up in a fixed order.
-#include "include/activation.cuh"
+#include "formula.cuh"
 #include "group_norm/reduce.cuh"
 
 struct TileChannels {
@@ -36,7 +36,7 @@ INLINE void run(const Arguments& args, const Tile& tile) {
 
   const auto normalized = [&](real x, int c) { return (x - center[c]) * rstd[c / RUN]; };
   const auto daffine = [&](real dy, real x_hat, int c) {
-    return dy * activate<ACTIVATION>(math::fma(x_hat, weight[c], bias[c])).slope;
+    return activation_vjp(math::fma(x_hat, weight[c], bias[c]), dy);
   };
 
   // ---- Sum: each channel's dweight and dbias. Times the weight, they give the means that dx
@@ -91,7 +91,7 @@ INLINE void run(const Arguments& args, const Tile& tile) {
     for (int i = 0; i < N; ++i) {
       const int c = channel_of(i), run = c / RUN;
       const real x_hat = normalized(x[i], c), wdy = daffine(dy[i], x_hat, c) * weight[c];
-      values[i] = normalize_backward(wdy, x_hat, rstd[run], mean_wdy[run], mean_wdy_x_hat[run]);
+      values[i] = rstd[run] * (wdy - math::fma(x_hat, mean_wdy_x_hat[run], mean_wdy[run]));
       dpre_bias[c].of[0] += values[i];
     }
     dx.store(values);

@@ -3,7 +3,7 @@
 //   x_hat = (s - mean(s)) * rstd,  rstd = 1 / sqrt(var(s) + eps)
 //   y     = activation(x_hat * weight + bias)
 // A thread stores only elements that it has loaded for the last time, so y may be x.
-#include "include/activation.cuh"
+#include "formula.cuh"
 #include "group_norm/reduce.cuh"
 
 INLINE void run(const Arguments& args, const Tile& tile) {
@@ -60,9 +60,7 @@ INLINE void run(const Arguments& args, const Tile& tile) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const int c = channel_of(i);
-      values[i] =
-          activate<ACTIVATION>(math::fma(source(x[i], c) - mean[c / RUN], weight[c], bias[c]))
-              .value;
+      values[i] = activation(math::fma(source(x[i], c) - mean[c / RUN], weight[c], bias[c]));
     }
     y.store(values);
   });

@@ -40,10 +40,3 @@ __device__ constexpr int ceil_power_of_two(int n) { return floor_power_of_two(2 
 INLINE real rstd_from_variance(real variance, real eps) {
   return math::rsqrt(variance + eps) + variance * 0;
 }
-
-// dx = rstd * (wdy - x_hat * mean(wdy * x_hat) - mean(wdy)), where x_hat is the normalised value
-// and wdy is its gradient, weight * dy.
-INLINE real normalize_backward(real wdy, real x_hat, real rstd, real mean_wdy,
-                               real mean_wdy_x_hat) {
-  return rstd * (wdy - math::fma(x_hat, mean_wdy_x_hat, mean_wdy));
-}

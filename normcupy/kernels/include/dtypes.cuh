@@ -43,7 +43,6 @@ struct float8_e5m2 {
   static INLINE u32 pair(float low, float high) { return e5m2_pair(low, high); }
 };
 
-enum class Activation { none, relu, silu, gelu, gelu_tanh };
 // Where an FP8 result's scale comes from: the caller's array or number, or the amax of each row or
 // of each block of SCALE_COLUMNS elements.
 enum class Scaling { none, array, number, row, block };

@@ -3,11 +3,15 @@
 import math
 from typing import NamedTuple
 
+from normcupy import _definitions
 from normcupy._dtypes import ITEMSIZE
+from normcupy._formula.formula import Formula
+from normcupy._formula.graph import in_order, leaves
 from normcupy._layout import Shape, dense_strides
 from normcupy._options import RowNormOptions
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._view import BufferView, ceil_div, floor_power_of_two
+from normcupy.kernels.rows._backward_code import backward_code
 from normcupy.kernels.rows._launch import launch_rows
 from normcupy.kernels.rows._operands import flatten_rows, row_operands
 from normcupy.kernels.rows._tiling import (
@@ -19,12 +23,6 @@ from normcupy.kernels.rows._tiling import (
     vector_length,
 )
 from normcupy.kernels.utility._sum import plan_sums
-
-_FIRST_PASS = ("x", "dy", "gate")  # what a row's reduction waits for
-_SUMMED = (*_FIRST_PASS, "mean", "rstd")  # what the parameters' gradients depend on
-_SUMS = ("dweight", "dbias")
-_RESULTS = ("dx", "dresidual", "dgate", *_SUMS)
-_OPERANDS = (*_SUMMED, "weight", "bias", "dtotal", *_RESULTS, "whole_dweight", "whole_dbias")
 
 _THREADS = 256
 _ELEMENTS = 16  # for each thread, in float32 arithmetic
@@ -45,8 +43,16 @@ class _PipelineConfig(NamedTuple):
     prefetch_rows: int
 
 
+def _activates(formula: Formula) -> bool:
+    return any(node.op == "sigmoid" for node in in_order(formula.results.values()))
+
+
 def _registers(
-    builder: Builder, views: dict[str, BufferView], tiling: RowTiling, lookahead: bool
+    builder: Builder,
+    formula: Formula,
+    views: dict[str, BufferView],
+    tiling: RowTiling,
+    lookahead: bool,
 ) -> float:
     """An estimate of the fewest registers that a thread needs."""
 
@@ -54,8 +60,10 @@ def _registers(
         return sum(max(views[n].itemsize * tiling.vec / 4, 1) for n in names if n in views)
 
     words = ITEMSIZE[builder.real] // 4
-    kept = sum(name in views for name in _SUMS) + (2 if "gate" in views else 0)
-    loaded = packed(*_FIRST_PASS, "dtotal") * (1 + lookahead) + packed("weight")
+    kept = sum(name in views for name in formula.sums) + 2 * _activates(formula)
+    held = [node.detail for node in formula.only(["dx"]).arrays()]
+    loaded = packed(*formula.streamed()) * (1 + lookahead)
+    loaded += packed(*(name for name in formula.parameters if name in held))
     return tiling.vectors * (loaded + tiling.vec * words * kept) + _OTHER_REGISTERS * words
 
 
@@ -64,7 +72,9 @@ def _register_limit(threads: int) -> int:
     return min(512 // ceil_div(threads, 128), 255)
 
 
-def _tile(builder: Builder, views: dict[str, BufferView], trailing: bool) -> RowTiling:
+def _tile(
+    builder: Builder, formula: Formula, views: dict[str, BufferView], trailing: bool
+) -> RowTiling:
     """Depends on the width, x's dtype and the options alone, so that dx is batch-invariant."""
     x = views["x"]
     width, elements = x.shape[-1], _ELEMENTS * 4 // ITEMSIZE[builder.real]
@@ -80,27 +90,29 @@ def _tile(builder: Builder, views: dict[str, BufferView], trailing: bool) -> Row
             block=block,
         )
 
-    # A gate needs more registers than a thread of the largest block has.
-    tiling = holding(elements, _THREADS if "gate" in views else LARGEST_BLOCK)
-    if tiling.multi_launch and "gate" not in views:
+    # An activation needs more registers than a thread of the largest block has.
+    tiling = holding(elements, _THREADS if _activates(formula) else LARGEST_BLOCK)
+    if tiling.multi_launch and not _activates(formula):
         fuller = holding(2 * elements, LARGEST_BLOCK)
-        if not fuller.multi_launch and _registers(builder, views, fuller, False) <= _register_limit(
-            fuller.block
-        ):
+        needed = _registers(builder, formula, views, fuller, False)
+        if not fuller.multi_launch and needed <= _register_limit(fuller.block):
             tiling = fuller
     return fill_block(tiling, x, _THREADS)
 
 
 def _pipeline_config(
-    builder: Builder, views: dict[str, BufferView], tiling: RowTiling
+    builder: Builder, formula: Formula, views: dict[str, BufferView], tiling: RowTiling
 ) -> _PipelineConfig:
-    element_bytes = sum(views[name].itemsize for name in _FIRST_PASS if name in views)
+    awaited = [node.detail for node in leaves(formula.reductions(), "array")]
+    first_pass = [name for name in formula.streamed() if name in awaited and name in views]
+    element_bytes = sum(views[name].itemsize for name in first_pass)
     block_bytes = tiling.rows_per_block * tiling.width // tiling.blocks_per_row * element_bytes
 
     def fits(blocks: int, lookahead: bool) -> bool:
         # Lookahead also takes a register for each element, to keep what both passes use.
         needed = (
-            _registers(builder, views, tiling, lookahead) + lookahead * tiling.vectors * tiling.vec
+            _registers(builder, formula, views, tiling, lookahead)
+            + lookahead * tiling.vectors * tiling.vec
         )
         return needed <= _register_limit(blocks * tiling.block)
 
@@ -117,25 +129,32 @@ def _pipeline_config(
     return _PipelineConfig(blocks_per_sm, lookahead, 2 if too_few_bytes_in_flight else 1)
 
 
-def _segment_shape(views: dict[str, BufferView]) -> Shape:
+def _segment_shape(formula: Formula, views: dict[str, BufferView]) -> Shape:
     """x's leading axes, with length 1 where no parameter varies along them."""
-    shapes = [views[name].shape for name in ("weight", "bias", *_SUMS) if name in views]
+    shapes = [views[name].shape for name in (*formula.parameters, *formula.sums) if name in views]
     return tuple(max([1, *(s[axis] for s in shapes)]) for axis in range(views["x"].ndim - 1))
 
 
-def _splits_allowed(builder: Builder, views: dict[str, BufferView]) -> float:
-    each = math.prod(_segment_shape(views)) * views["x"].shape[-1]
-    return builder.room_for_terms(each * sum(name in views for name in _SUMS))
+def _splits_allowed(builder: Builder, formula: Formula, views: dict[str, BufferView]) -> float:
+    each = math.prod(_segment_shape(formula, views)) * views["x"].shape[-1]
+    return builder.room_for_terms(each * sum(name in views for name in formula.sums))
 
 
 def _splits(
-    builder: Builder, views: dict[str, BufferView], tiling: RowTiling, blocks_per_sm: int
+    builder: Builder,
+    formula: Formula,
+    views: dict[str, BufferView],
+    tiling: RowTiling,
+    blocks_per_sm: int,
 ) -> int:
-    multiprocessors, segments = builder.device.multiprocessors, math.prod(_segment_shape(views))
+    multiprocessors, segments = (
+        builder.device.multiprocessors,
+        math.prod(_segment_shape(formula, views)),
+    )
     if tiling.cluster > 2:  # a cluster cannot span GPCs, so some SMs stay idle
         multiprocessors = multiprocessors * 7 // 8
     filling = multiprocessors * blocks_per_sm // (tiling.blocks_per_row * segments)
-    splits = max(int(min(filling, _splits_allowed(builder, views))), 1)
+    splits = max(int(min(filling, _splits_allowed(builder, formula, views))), 1)
     iterations = ceil_div(views["x"].size // tiling.width // segments, tiling.rows_per_block)
     return min(splits * ceil_div(iterations, splits * _MOST_ROWS_PER_THREAD), iterations)
 
@@ -149,32 +168,35 @@ def _sum_job(terms: BufferView, gradient: BufferView) -> tuple[BufferView, Buffe
 
 
 def plan_backward(builder: Builder, views: dict[str, BufferView], options: RowNormOptions) -> None:
+    dtypes = {name: view.dtype for name, view in views.items()}
+    formula = _definitions.row_norm_backward(dtypes, options)
     rows = flatten_rows(views, len(options.axis))
-    tiling = _tile(builder, rows, options.is_trailing(views["x"].ndim))
-    if _splits_allowed(builder, rows) < 1:
+    tiling = _tile(builder, formula, rows, options.is_trailing(views["x"].ndim))
+    if _splits_allowed(builder, formula, rows) < 1:
         # A gradient summed across segments has no room for its partial sums, so it gets a launch of
         # its own, in which it alone sets the segments.
-        for name in _SUMS:
-            if name in rows and rows[name].shape[:-1] != _segment_shape(rows):
-                alone = {key: rows[key] for key in _SUMMED if key in rows}
+        for name in formula.sums:
+            if name in rows and rows[name].shape[:-1] != _segment_shape(formula, rows):
+                needed = ["x", *(node.detail for node in formula.only([name]).arrays())]
+                alone = {key: rows[key] for key in needed} | {name: rows.pop(name)}
                 with builder.piece():
-                    _plan_pass(builder, alone | {name: rows.pop(name)}, views, tiling, options)
-    if any(name in rows for name in _RESULTS):
-        _plan_pass(builder, rows, views, tiling, options)
+                    _plan_pass(builder, formula, alone, views, tiling)
+    if any(name in rows for name in formula.results):
+        _plan_pass(builder, formula, rows, views, tiling)
 
 
 def _plan_pass(
     builder: Builder,
+    formula: Formula,
     views: dict[str, BufferView],
     unflattened: dict[str, BufferView],
     tiling: RowTiling,
-    options: RowNormOptions,
 ) -> None:
     *leading, width = views["x"].shape
-    pipeline = _pipeline_config(builder, views, tiling)
+    pipeline = _pipeline_config(builder, formula, views, tiling)
     segment_shape, splits = (
-        _segment_shape(views),
-        _splits(builder, views, tiling, pipeline.blocks_per_sm),
+        _segment_shape(formula, views),
+        _splits(builder, formula, views, tiling, pipeline.blocks_per_sm),
     )
     segment_axes = [axis for axis, length in enumerate(segment_shape) if length > 1]
     segments, rows = math.prod(segment_shape), math.prod(leading)
@@ -189,7 +211,7 @@ def _plan_pass(
     )
     few_rows = has_column_blocks and rows <= _FEW_ROWS * column_lanes * tiling.block // WARP
     sums = []
-    for name in _SUMS:
+    for name in formula.sums:
         gradient = views.get(name)
         if not gradient or (spares_partials and gradient.shape[:-1] == segment_shape):
             continue  # one block has each whole sum, so it writes the gradient itself
@@ -202,11 +224,12 @@ def _plan_pass(
         sums.append(_sum_job(terms, unflattened[name]))
     column_blocks = ceil_div(width * column_lanes, WARP * column_vec) if few_rows and sums else 0
 
-    extents, operands = row_operands(views, _OPERANDS, tiling.vec, segment_axes)
-    needs_means = "dx" in views or "dresidual" in views or ("dgate" in views and options.gate_first)
+    formula = formula.only(views)
+    names = dict.fromkeys([*views, *(f"whole_{name}" for name in formula.sums)])
+    extents, operands = row_operands(views, list(names), tiling.vec, segment_axes)
     constants = {
-        "CENTERED": options.centered,
-        "GATE_FIRST": options.gate_first,
+        "SUMS": len(formula.sums),
+        "HAS_COLUMN_BLOCKS": has_column_blocks and bool(sums),
         "MIN_BLOCKS": pipeline.blocks_per_sm,
         "LOOKAHEAD": pipeline.lookahead,
         "VOLATILE_LOADS": pipeline.lookahead,
@@ -221,8 +244,9 @@ def _plan_pass(
         constants,
         operands,
         extents,
-        [segments, rows // segments, splits, column_blocks, options.weight_offset],
+        [segments, rows // segments, splits, column_blocks, *formula.used_numbers().values()],
         blocks=segments * splits * tiling.blocks_per_row + column_blocks,
-        reductions=int(needs_means),
+        reductions=int(bool(formula.reductions())),
+        formula=backward_code(formula),
     )
     plan_sums(builder, sums, compile_only=few_rows)

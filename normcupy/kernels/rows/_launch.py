@@ -31,6 +31,8 @@ def launch_rows(
     *,
     blocks: int,
     reductions: int,
+    formula: str,
+    skeleton: str = "",
     threads: int | None = None,
     shared_bytes: int = 0,
 ) -> None:
@@ -58,5 +60,7 @@ def launch_rows(
             threads=threads or tiling.block,
             cluster=tiling.cluster,
             shared_bytes=shared_bytes,
+            formula=formula,
+            skeleton=skeleton,
             summary=f"{tiling}{f'; launch {launch + 1} of {launches}' if launches > 1 else ''}",
         )

@@ -11,7 +11,7 @@ from numpy.polynomial import Polynomial
 from torch.fx import Node
 
 from normcupy import activations
-from normcupy._host.activation import GELU_CUBIC, GELU_LINEAR
+from normcupy._formula.activations import GELU_CUBIC, GELU_LINEAR
 from normcupy.torch._regions import layout
 from normcupy.torch._regions.nodes import either_way, is_number, parse, plus_number, uncast
 from normcupy.torch._regions.region import ROUNDS_ON_THE_WAY, Dtypes, Pattern, rounds_only_to

@@ -1,0 +1,42 @@
+"""Reverse mode over a graph. The result is another graph."""
+
+from collections.abc import Iterable
+
+from normcupy._formula.graph import Node, Results, Varies, array, in_order, rewritten
+from normcupy._formula.primitives import PRIMITIVES, lowered
+
+
+def vjp(cotangents: Iterable[tuple[Node, Node]], arrays: Results) -> dict[str, Node]:
+    """Each array's gradient, from pairs of a result and its cotangent.
+
+    A gradient has a term for every element. Whoever stores it adds those up over the axes along
+    which its array broadcasts.
+    """
+    seeds = list(cotangents)
+    order = in_order(result for result, _ in seeds)
+    depends = set(arrays.values())
+    for node in order:
+        if any(each in depends for each in node.inputs):
+            depends.add(node)
+
+    totals: dict[Node, Node] = {}
+
+    def add(node: Node, term: Node | None) -> None:
+        if term is not None and node in depends:
+            totals[node] = term + totals[node] if node in totals else term
+
+    for result, cotangent in seeds:
+        add(result, cotangent)
+    for node in reversed(order):
+        if node in totals and node.inputs:
+            rule = PRIMITIVES[node.op].vjp
+            assert rule, f"{node.op} has no derivative"
+            for each, term in zip(node.inputs, rule(node, totals[node]), strict=False):
+                add(each, term)
+    return {name: totals[node] for name, node in arrays.items() if node in totals}
+
+
+def with_saved(results: Results, saved: Results) -> dict[str, Node]:
+    """Reads these values of each row from arrays of their names, in place of computing them."""
+    arrays = {node: array(name, Varies.BY_ROW) for name, node in lowered(saved).items()}
+    return rewritten(lowered(results), lambda node: arrays.get(node, node))

@@ -1,0 +1,37 @@
+"""A pass of an op: its results as a graph, and what its back ends must know beside that."""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
+
+from normcupy._formula.graph import REDUCTIONS, Node, Results, Varies, in_order, leaves
+from normcupy._formula.primitives import lowered
+
+
+@dataclass(frozen=True)
+class Formula:
+    results: Results  # in the order in which they are best stored
+    numbers: Mapping[str, float] = field(default_factory=dict)
+    parameters: tuple[str, ...] = ()  # the arrays that many rows share
+    sums: tuple[str, ...] = ()  # the results that are added up over those rows
+
+    def only(self, names: Container[str]) -> "Formula":
+        results = {name: node for name, node in self.results.items() if name in names}
+        return replace(self, results=results, sums=tuple(n for n in self.sums if n in names))
+
+    def lowered(self) -> "Formula":
+        return replace(self, results=lowered(self.results))
+
+    def arrays(self) -> list[Node]:
+        return leaves(self.results.values(), "array")
+
+    def streamed(self) -> list[str]:
+        """The arrays that have an element of their own for each of the result's."""
+        elementwise = (each.detail for each in self.arrays() if each.varies == Varies.BY_ELEMENT)
+        return [name for name in elementwise if name not in self.parameters]
+
+    def reductions(self) -> list[Node]:
+        return [node for node in in_order(self.results.values()) if node.op in REDUCTIONS]
+
+    def used_numbers(self) -> dict[str, float]:
+        names = (each.detail for each in leaves(self.results.values(), "number"))
+        return {name: self.numbers[name] for name in names}

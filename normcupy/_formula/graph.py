@@ -1,0 +1,155 @@
+"""The graph of a formula, and the functions that build one."""
+
+import enum
+import threading
+import weakref
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Any
+
+
+class Varies(enum.IntEnum):
+    NEVER = 0
+    BY_ROW = 1
+    BY_ELEMENT = 2
+
+
+class Node:
+    """One value. Equal nodes are the same object, so `is` and `==` compare whole subgraphs."""
+
+    __slots__ = ("__weakref__", "detail", "inputs", "op", "varies")
+    op: str  # "array", "number", "constant", or a row of `primitives.PRIMITIVES`
+    inputs: tuple["Node", ...]
+    detail: Any  # a leaf's name or value, or what is fixed about a primitive, such as a dtype
+    varies: Varies
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.detail}>" if self.detail is not None else f"<{self.op}>"
+
+    def __add__(self, other: "Value") -> "Node":
+        return apply("add", self, other)
+
+    def __radd__(self, other: float) -> "Node":
+        return apply("add", other, self)
+
+    def __sub__(self, other: "Value") -> "Node":
+        return apply("subtract", self, other)
+
+    def __mul__(self, other: "Value") -> "Node":
+        return self if other is ONE or other == 1 else apply("multiply", self, other)
+
+    def __rmul__(self, other: float) -> "Node":
+        return self * other
+
+    def __neg__(self) -> "Node":
+        return apply("negative", self)
+
+    def __gt__(self, other: "Value") -> "Node":
+        return apply("less", other, self)
+
+    def __lt__(self, other: "Value") -> "Node":
+        return apply("less", self, other)
+
+    def __le__(self, other: "Value") -> "Node":
+        return apply("less_equal", self, other)
+
+
+Value = Node | float
+Results = Mapping[str, Node]
+
+_nodes: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+REDUCTIONS = ("statistics", "row_mean")
+
+
+def _node(op: str, inputs: tuple[Node, ...], detail: Any, varies: Varies) -> Node:
+    new = Node()
+    new.op, new.inputs, new.detail, new.varies = op, inputs, detail, varies
+    with _lock:
+        return _nodes.setdefault((op, tuple(map(id, inputs)), repr(detail), varies), new)
+
+
+def array(name: str, varies: Varies = Varies.BY_ELEMENT) -> Node:
+    return _node("array", (), name, varies)
+
+
+def number(name: str) -> Node:
+    """Its value is given with each call, so a new one compiles nothing."""
+    return _node("number", (), name, Varies.NEVER)
+
+
+def constant(value: Value) -> Node:
+    return value if isinstance(value, Node) else _node("constant", (), float(value), Varies.NEVER)
+
+
+ONE = constant(1)
+
+
+def apply(op: str, *inputs: Value, detail: Any = None) -> Node:
+    nodes = tuple(map(constant, inputs))
+    varies = Varies.BY_ROW if op in REDUCTIONS else max(node.varies for node in nodes)
+    return _node(op, nodes, detail, varies)
+
+
+def fma(a: Value, b: Value, c: Value) -> Node:
+    """a * b + c. A GPU rounds it once, and fuses no other product with a sum."""
+    return apply("fma", a, b, c)
+
+
+def where(condition: Node, a: Value, b: Value) -> Node:
+    return apply("where", condition, a, b)
+
+
+def at_most(x: Node, limit: Value) -> Node:
+    """It keeps NaN, and at the limit itself the gradient passes."""
+    return where(x > limit, limit, x)
+
+
+def clip(x: Node, limit: Node) -> Node:
+    return where(apply("abs", x) > limit, where(x < 0, -limit, limit), x)
+
+
+def rounded(x: Node, dtype: str) -> Node:
+    """The gradient passes through unchanged."""
+    return apply("round", x, detail=dtype)
+
+
+def row_mean(x: Node) -> Node:
+    return apply("row_mean", x)
+
+
+def normalize(x: Node, eps: Value, *, centered: bool) -> Node:
+    """(x - mean) * rstd, or with no centring, x * rstd."""
+    return apply("normalize", x, eps, detail=centered)
+
+
+def statistics(normalized: Node) -> dict[str, Node]:
+    """A norm's rstd, and its mean if it is centred."""
+    both = apply("statistics", *normalized.inputs, detail=normalized.detail)
+    return {name: apply(name, both) for name in ("mean", "rstd")[not normalized.detail :]}
+
+
+def in_order(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """The roots and all that they need, inputs first. It does not look behind `known` nodes."""
+    order: dict[Node, None] = {}
+    pending = list(roots)[::-1]
+    while pending:
+        node = pending[-1]
+        needed = [] if node in known else [each for each in node.inputs if each not in order]
+        if needed and node not in order:
+            pending += needed[::-1]
+        else:
+            order[pending.pop()] = None
+    return list(order)
+
+
+def leaves(roots: Iterable[Node], op: str) -> list[Node]:
+    return [node for node in in_order(roots) if node.op == op]
+
+
+def rewritten(results: Results, rule: Callable[[Node], Node]) -> dict[str, Node]:
+    """Applies a rule to each node, once its inputs have been rewritten."""
+    new: dict[Node, Node] = {}
+    for node in in_order(results.values()):
+        inputs = [new[each] for each in node.inputs]
+        new[node] = rule(apply(node.op, *inputs, detail=node.detail) if inputs else node)
+    return {name: new[node] for name, node in results.items()}

@@ -1,0 +1,48 @@
+"""NumPy as a formula's array library."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from normcupy._dtypes import NUMPY_DTYPES
+
+Array = np.ndarray[Any, Any]
+_erfc = np.frompyfunc(math.erfc, 1, 1)
+
+
+class NumpyLibrary:
+    exp = staticmethod(np.exp)
+
+    def __init__(self, leading: int, real: Any) -> None:
+        """A row is all but the `leading` axes."""
+        self._leading, self._real = leading, real
+
+    def where(self, condition: Array, a: Any, b: Any) -> Array:
+        return np.where(condition, a, b).astype(self._real, copy=False)
+
+    def sigmoid(self, x: Array) -> Array:
+        return 1 / (1 + np.exp(-x))
+
+    def normal_cdf(self, x: Array) -> Array:
+        return np.asarray(_erfc(x.astype(np.float64) * -math.sqrt(0.5)), x.dtype) * 0.5
+
+    def rounded(self, x: Array, dtype: str) -> Array:
+        return x.astype(NUMPY_DTYPES[dtype]).astype(x.dtype)
+
+    def row_mean(self, x: Array) -> Array:
+        """Summed pairwise, whatever the number of rows."""
+        outer = x.shape[: self._leading]
+        rows = np.ascontiguousarray(x).reshape(*outer, -1)
+        means = np.asarray(rows.sum(-1) / x.dtype.type(rows.shape[-1]))
+        return means.reshape(outer + (1,) * (x.ndim - self._leading))
+
+    def statistics(self, x: Array, eps: float, centered: bool) -> tuple[Any, Array]:
+        mean = None
+        if centered:
+            mean = self.row_mean(x)
+            # The second step takes out the first one's rounding, so a constant row centres to zero.
+            mean = mean + self.row_mean(x - mean)
+            x = x - mean
+        variance = self.row_mean(x * x)
+        return mean, np.where(np.isfinite(variance), 1 / np.sqrt(variance + eps), np.nan)

@@ -1,0 +1,58 @@
+"""A forward op's formula on a framework's own arrays, so that the framework can see through it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from normcupy import _definitions
+from normcupy._formula.evaluate import evaluate
+from normcupy._formula.formula import Formula
+from normcupy._formula.primitives import Library, lowered
+from normcupy._layout import Shape
+from normcupy._ops import GATED, GROUP_NORM
+from normcupy._ops.base import Arrays, Op
+from normcupy._options import unpack
+
+
+def _aligned(op: Op, name: str, array: Any, ndim: int, options: Any) -> Any:
+    """With x's rank, and length 1 on the axes that it lacks."""
+    present = op.placement(name, array.ndim, ndim, options)
+    if len(present) == ndim:
+        return array
+    return array[tuple(slice(None) if axis in present else None for axis in range(ndim))]
+
+
+def evaluate_plainly(
+    op: Op,
+    inputs: Arrays,
+    dtypes: _definitions.Dtypes,
+    options: Any,
+    library_over: Callable[[Shape], Library],
+) -> dict[str, Any]:
+    """y before any quantising, and the total if there is a residual.
+
+    `inputs` have been widened from `dtypes` to the arithmetic's dtype, which the results have too.
+    `library_over(axes)` normalises over those axes.
+    """
+    ndim = inputs["x"].ndim
+    arrays = {name: _aligned(op, name, array, ndim, options) for name, array in inputs.items()}
+    row = tuple(axis for axis in range(ndim) if axis not in op.independent_axes(ndim, options))
+
+    def values(formula: Formula, axes: Shape) -> dict[str, Any]:
+        results = formula.only(("y", "total") if "residual" in inputs else ("y",)).results
+        given = arrays | {**formula.numbers}
+        return evaluate(lowered(results, keep=["normalize"]), given, library_over(axes))
+
+    if op is GATED:
+        if "up" not in arrays:
+            arrays["x"], arrays["up"] = unpack(arrays["x"], options.packing)
+        return values(_definitions.gated(options), ())
+    if op is not GROUP_NORM:
+        return values(_definitions.row_norm(dtypes, options), row)
+
+    axis = options.batch + 1 if options.channel_axis == 1 else ndim - 1
+    for name, array in arrays.items():
+        before, channels, after = array.shape[:axis], array.shape[axis], array.shape[axis + 1 :]
+        arrays[name] = array.reshape(*before, options.groups, channels // options.groups, *after)
+    within_group = tuple(each + (each >= axis) for each in row)
+    y = values(_definitions.group_norm(inputs, options), within_group)["y"]
+    return {"y": y.reshape(inputs["x"].shape)}

@@ -1,0 +1,90 @@
+"""Prints a formula's nodes as CUDA. Only our own names and checked numbers ever reach the text."""
+
+import collections
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+
+from normcupy._formula.activations import activate
+from normcupy._formula.derivative import vjp
+from normcupy._formula.graph import Node, array, in_order
+from normcupy._formula.primitives import PRIMITIVES, lowered
+
+UNROLL = "#pragma unroll"
+# The parameters that generated methods take.
+ARGS, COORD, INDEX = "const Arguments& args", "const ThreadCoord& coord", "const Index<RANK>& index"
+
+
+def operand_at(name: str) -> str:
+    """The row `index` of the array of this name."""
+    return f"{name.upper()}(args, index)"
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [line if line.startswith("#") else f"  {line}" for line in lines]
+
+
+def braced(opening: str, lines: Iterable[str], closing: str = "}") -> list[str]:
+    return [f"{opening} {{", *indented(lines), closing]
+
+
+def unrolled(index: str, start: str, stop: str, lines: Iterable[str]) -> list[str]:
+    return [UNROLL, *braced(f"for (int {index} = {start}; {index} < {stop}; ++{index})", lines)]
+
+
+def _leaf(node: Node) -> str:
+    return f"real({node.detail!r})" if node.op == "constant" else f"args.{node.detail}.value"
+
+
+def expressions(targets: Sequence[Node], known: Mapping[Node, str]) -> tuple[list[str], list[str]]:
+    """Statements, and after them an expression for each target, for one element.
+
+    `known` has the expression of each array, and of each rounding and reduction.
+    """
+    order = in_order(targets, known)
+    uses = collections.Counter(each for node in order if node not in known for each in node.inputs)
+    uses.update(targets)
+    text: dict[Node, str] = {}
+    statements: list[str] = []
+    for node in order:
+        if node in known or not node.inputs:
+            text[node] = known.get(node) or _leaf(node)
+            continue
+        template = PRIMITIVES[node.op].cuda
+        assert template, f"the kernel must compute each {node.op} itself"
+        text[node] = template.format(*(text[each] for each in node.inputs))
+        if uses[node] > 1:
+            name = f"t{len(statements)}"
+            statements.append(f"const auto {name} = {text[node]};")
+            text[node] = name
+    return statements, [text[target] for target in targets]
+
+
+def accumulations(sums: Mapping[str, Node], known: Mapping[Node, str]) -> list[str]:
+    """Adds a term to each of these variables. A product always goes in by fma."""
+    factors = {name: t.inputs if t.op == "multiply" else (t,) for name, t in sums.items()}
+    statements, values = expressions([each for term in factors.values() for each in term], known)
+    remaining = iter(values)
+    for name, term in factors.items():
+        printed = ", ".join(next(remaining) for _ in term)
+        fused = f"{name} = math::fma({printed}, {name});"
+        statements.append(fused if len(term) == 2 else f"{name} += {printed};")
+    return statements
+
+
+def arguments_struct(base: str, numbers: Iterable[str]) -> list[str]:
+    return braced(f"struct Arguments : {base}", [f"Number {name};" for name in numbers], "};")
+
+
+@functools.cache
+def activation_functions(name: str | None) -> str:
+    """`activation(x)` and `activation_vjp(x, dy)`, for a kernel that is written by hand."""
+    x, dy = array("x"), array("dy")
+    y = activate(name, x)
+    lines = ['#include "include/special.cuh"']
+    for signature, node in (
+        ("activation(real x)", y),
+        ("activation_vjp(real x, real dy)", vjp([(y, dy)], {"dx": x})["dx"]),
+    ):
+        statements, (value,) = expressions([*lowered({"": node}).values()], {x: "x", dy: "dy"})
+        lines += braced(f"INLINE real {signature}", [*statements, f"return {value};"])
+    return "\n".join(lines)

@@ -1,0 +1,25 @@
+// The special functions that formulas are made of.
+#include "include/arithmetic.cuh"
+
+constexpr double LOG2_E = 1.4426950408889634;
+
+INLINE real sigmoid(real x) { return math::rcp(1 + math::exp2(x * real(-LOG2_E))); }
+
+// exp(-x^2 / 2)
+INLINE real gaussian(real x) { return math::exp2(x * x * real(-0.5 * LOG2_E)); }
+
+// The normal distribution's mass below x.
+INLINE double normal_cdf(double x) { return 0.5 * erfc(x * -0.7071067811865476); }
+
+// The tail is gaussian(x) * polynomial(t): a minimax fit with relative error 1.5e-7 for |x| up to
+// 14, beyond which float holds only zero. It costs a third of erfcf.
+INLINE float normal_cdf(float x) {
+  constexpr float FIT[] = {0.0356776697f, -0.157215659f, 0.206375999f, -0.0537050464f,
+                           0.128573287f,  0.099909867f,  0.12075455f,  0.119629259f};
+  const float t = math::rcp(math::fma(fabsf(x), 0.3f, 1.0f));
+  float sum = FIT[0];
+#pragma unroll
+  for (int i = 1; i < 8; ++i) sum = math::fma(sum, t, FIT[i]);
+  const float tail = float(gaussian(x)) * t * sum;
+  return x < 0 ? tail : 1 - tail;
+}

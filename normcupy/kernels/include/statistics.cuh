@@ -1,0 +1,32 @@
+// A row's statistics:
+//   mean = sum(x) / WIDTH, or 0 unless CENTERED
+//   rstd = 1 / sqrt(sum((x - mean)^2) / WIDTH + eps)
+#include "include/row_reduce.cuh"
+
+struct Statistics {
+  real mean, rstd;
+};
+
+// Each kind is called with the thread's elements of x. ID numbers its reduction.
+template <bool CENTERED, int ID>
+struct RowStatistics : RowReduction<Welford, ID> {
+  INLINE Statistics operator()(const real* x, real eps, const Layout& layout,
+                               const ThreadCoord& coord, i64 row) {
+    const Welford part = Welford::of<ELEMENTS_PER_THREAD, FULL_VECTORS * VEC>(x, coord.elements());
+    const Welford total = RowReduction<Welford, ID>::operator()(part, layout, row);
+    return {total.mean, rstd_from_variance(total.m2 * (real(1) / WIDTH), eps)};
+  }
+};
+
+template <int ID>
+struct RowStatistics<false, ID> : RowReduction<Sums<1>, ID> {
+  INLINE Statistics operator()(const real* x, real eps, const Layout& layout,
+                               const ThreadCoord& coord, i64 row) {
+    Sums<1> squares{};
+#pragma unroll
+    for (int i = 0; i < ELEMENTS_PER_THREAD; ++i)
+      if (coord.in_bounds(i / VEC)) squares.of[0] = math::fma(x[i], x[i], squares.of[0]);
+    squares = RowReduction<Sums<1>, ID>::operator()(squares, layout, row);
+    return {0, rstd_from_variance(squares.of[0] * (real(1) / WIDTH), eps)};
+  }
+};

@@ -1,0 +1,123 @@
+"""Prints a formula as the `Inputs` and `Formula` of row_norm_backward.cu.
+
+The formula's row means may not depend on each other. Each pass over a row recomputes what it needs
+from the packed inputs, and the compiler keeps what it has registers for.
+"""
+
+from normcupy._formula.formula import Formula
+from normcupy._formula.graph import Node, Varies
+from normcupy.kernels._printing import (
+    ARGS,
+    COORD,
+    INDEX,
+    accumulations,
+    arguments_struct,
+    braced,
+    expressions,
+    operand_at,
+    unrolled,
+)
+
+
+def _each_vector(lines: list[str]) -> list[str]:
+    return unrolled("vector", "0", "VECTORS", ["if (!coord.in_bounds(vector)) continue;", *lines])
+
+
+def _each_element(lines: list[str]) -> list[str]:
+    return unrolled("i", "vector * VEC", "(vector + 1) * VEC", lines)
+
+
+def _inputs(streamed: list[str], by_row: list[str]) -> list[str]:
+    members = [f"Fragment<{name.upper()}> {name};" for name in streamed]
+    members += [f"real {name};" for name in by_row]
+    loads = [f"{name} = {{coord, {operand_at(name)}}};" for name in streamed]
+    loads += [f"{name} = {operand_at(name)}.get();" for name in by_row]
+    prefetches = [f"coord.prefetch<32>({operand_at(name)});" for name in streamed]
+    prefetches += braced(
+        "if (coord.thread == 0)", [f"prefetch_to_l2({operand_at(name)}.start);" for name in by_row]
+    )
+    methods = [
+        "Inputs() = default;",
+        *braced(f"INLINE Inputs({ARGS}, {COORD}, {INDEX})", loads),
+        *braced(f"static INLINE void prefetch({ARGS}, {COORD}, {INDEX})", prefetches),
+    ]
+    return braced("struct Inputs", [*members, *methods], "};")
+
+
+def _row(formula: Formula, known: dict[Node, str]) -> list[str]:
+    """The first pass forms the row's means and the parameters' terms; the second, the rest."""
+    means = formula.reductions()
+    terms = {f"sums.of[{place}]": node.inputs[0] for place, node in enumerate(means)}
+    terms |= {f"{name}[i]": formula.results[name] for name in formula.sums}
+    lines = [f"Sums<{len(means)}> sums{{}};"] * bool(means)
+    lines += braced("if (active)", _each_vector(_each_element(accumulations(terms, known))))
+    lines += ["sums = reduce(sums, args, row);"] * bool(means)
+    lines.append("if (!LAST_LAUNCH || !active) return;")
+    for place, node in enumerate(means):
+        known = known | {node: f"mean{place}"}
+        lines.append(f"const real mean{place} = sums.of[{place}] * (real(1) / WIDTH);")
+
+    results = {name: node for name, node in formula.results.items() if name not in formula.sums}
+    statements, values = expressions([*results.values()], known)
+    statements += [
+        f"{name}[i % VEC] = {value};" for name, value in zip(results, values, strict=True)
+    ]
+    stores = [f"{operand_at(name)}.store<VEC>(coord.column(vector), {name});" for name in results]
+    arrays = [f"real {name}[VEC];" for name in results]
+    return lines + _each_vector([*arrays, *_each_element(statements), *stores])
+
+
+def _columns(formula: Formula) -> list[str]:
+    """Adds one row's terms of COLUMN_VEC columns to `sums`, one gradient after another."""
+    known, loads = {}, []
+    for node in formula.only(formula.sums).arrays():
+        name, by_row = node.detail, node.varies == Varies.BY_ROW
+        known[node] = name if by_row else f"{name}[i]"
+        load = "get()" if by_row else "load<COLUMN_VEC>(column)"
+        loads.append(f"const auto {name} = {operand_at(name)}.{load};")
+    terms = {
+        f"sums[{place} * COLUMN_VEC + i]": formula.results[name]
+        for place, name in enumerate(formula.sums)
+    }
+    return [*loads, *unrolled("i", "0", "COLUMN_VEC", accumulations(terms, known))]
+
+
+def backward_code(formula: Formula) -> str:
+    arrays, sums = formula.arrays(), formula.sums
+    parameters = [node.detail for node in arrays if node.detail in formula.parameters]
+    by_row = [node.detail for node in arrays if node.varies == Varies.BY_ROW]
+    known = {
+        node: f"{'in.' * (node.detail not in parameters)}{node.detail}"
+        + "[i]" * (node.detail not in by_row)
+        for node in arrays
+    }
+
+    means = len(formula.reductions())
+    members = [f"RowReduction<Sums<{means}>, 0> reduce;"] * bool(means)
+    members += [f"Fragment<{name.upper()}> {name};" for name in parameters]
+    members += [f"real {name}[ELEMENTS_PER_THREAD] = {{}};" for name in sums]
+    row = [*(f"{name}.keep_packed();" for name in parameters), *_row(formula, known)]
+    whole = [
+        f"WHOLE_{name.upper()}(args).store<COLUMN_VEC>(column, sums + {place} * COLUMN_VEC);"
+        for place, name in enumerate(sums)
+    ]
+    methods = {
+        f"void load_parameters({ARGS}, {COORD}, {INDEX})": [
+            f"{name} = {{coord, {operand_at(name)}}};" for name in parameters
+        ],
+        f"void compute({ARGS}, {COORD}, {INDEX}, const Inputs& in, i64 row, bool active)": row,
+        f"void store_partials({ARGS}, {COORD}, {INDEX}, i64 split) const": [
+            f"store_partial(coord, {operand_at(name)}, split, {name});" for name in sums
+        ],
+    }
+    static_methods = {
+        f"void add_columns({ARGS}, {INDEX}, u32 column, real* sums)": _columns(formula),
+        f"void store_columns({ARGS}, u32 column, const real* sums)": whole,
+    }
+    for prefix, group in (("INLINE", methods), ("static INLINE", static_methods)):
+        members += [
+            line for head, body in group.items() for line in braced(f"{prefix} {head}", body)
+        ]
+    lines = arguments_struct("BackwardArguments", formula.used_numbers())
+    lines += _inputs(formula.streamed(), by_row)
+    return "\n".join([*lines, *braced("struct Formula", members, "};")])

@@ -1,0 +1,132 @@
+"""Prints a formula as the `Formula` of one_pass.cu."""
+
+import itertools
+from collections.abc import Sequence
+
+from normcupy._formula.formula import Formula
+from normcupy._formula.graph import Node, Varies, in_order
+from normcupy.kernels._printing import (
+    ARGS,
+    COORD,
+    INDEX,
+    UNROLL,
+    arguments_struct,
+    braced,
+    expressions,
+    operand_at,
+    unrolled,
+)
+
+
+class _Body:
+    """Computes a thread's elements in one loop after another. A loop ends only where its values are
+    needed all together: to round them in pairs, to reduce them, or to store them."""
+
+    def __init__(self, known: dict[Node, str], reloads: Sequence[str]) -> None:
+        self.lines: list[str] = []
+        self.reductions: list[Node] = []
+        self._known, self._reloads = known, reloads
+        self._arrays: dict[Node, str] = {}
+        self._numbers = itertools.count()
+
+    def _prepare(self, targets: Sequence[Node]) -> None:
+        for node in in_order(targets, self._known):
+            if node not in self._known and node.op in ("round", "statistics"):
+                (self._round if node.op == "round" else self._reduce)(node)
+
+    def _loop(self, targets: Sequence[Node]) -> str:
+        """Computes them into a new array, interleaved if they are several."""
+        self._prepare(targets)
+        name, count = f"values{next(self._numbers)}", len(targets)
+        statements, values = expressions(targets, self._known)
+        places = ["i"] if count == 1 else [f"{count} * i + {k}" for k in range(count)]
+        statements += [f"{name}[{at}] = {value};" for at, value in zip(places, values, strict=True)]
+        self.lines.append(f"real {name}[{f'{count} * ' * (count > 1)}ELEMENTS_PER_THREAD];")
+        self.lines += unrolled("i", "0", "ELEMENTS_PER_THREAD", statements)
+        return name
+
+    def elements(self, *targets: Node) -> str:
+        self._prepare(targets)
+        computed = self._arrays.get(targets[0]) if len(targets) == 1 else None
+        return computed or self._loop(targets)
+
+    def scalar(self, node: Node) -> str:
+        self._prepare([node])
+        statements, (value,) = expressions([node], self._known)
+        self.lines += statements
+        return value
+
+    def _keep(self, node: Node, name: str) -> None:
+        self._arrays[node], self._known[node] = name, f"{name}[i]"
+
+    def _round(self, node: Node) -> None:
+        name = self._loop(node.inputs)
+        self.lines += [UNROLL, "for (int i = 0; i < ELEMENTS_PER_THREAD; i += VEC)"]
+        self.lines.append(f"  round_to<{node.detail}, VEC>({name} + i);")
+        self._keep(node, name)
+
+    def _reduce(self, node: Node) -> None:
+        x, eps = node.inputs
+        self._keep(x, self.elements(x))
+        number = len(self.reductions)
+        self.reductions.append(node)
+        self._known[node] = name = f"statistics{number}"
+        call = f"reduce{number}({self._arrays[x]}, {self.scalar(eps)}, args, coord, row)"
+        self.lines.append(f"const Statistics {name} = {call};")
+        self.lines.append(f"if constexpr (decltype(reduce{number})::ENDS_LAUNCH) return;")
+        if self._reloads:
+            self.lines += braced("if constexpr (RELOADS_PARAMETERS)", self._reloads)
+
+
+def one_pass_code(formula: Formula, pairs: dict[str, str]) -> str:
+    """In `pairs`, each key's array holds its own elements and its value's in turn."""
+    arrays = {node.detail: node for node in formula.arrays()}
+    carriers = {second: first for first, second in pairs.items()}
+    known, members, loads = {}, [], {}
+    for name in sorted(arrays, key=lambda name: name not in formula.parameters):
+        node, carrier = arrays[name], carriers.get(name, name)
+        operand = operand_at(carrier)
+        if node.varies == Varies.BY_ROW:
+            known[node] = f"{operand}.get()"
+            continue
+        paired = carrier in pairs
+        known[node] = f"{carrier}[2 * i + {int(name in carriers)}]" if paired else f"{name}[i]"
+        if carrier not in loads:
+            members.append(f"Fragment<{carrier.upper()}{', 2 * VEC' * paired}> {carrier};")
+            loads[carrier] = f"{carrier} = {{coord, {operand}}};"
+
+    body = _Body(known, [loads[name] for name in loads if name in formula.parameters])
+    for name, node in formula.results.items():
+        operand = operand_at(name)
+        if node.varies == Varies.BY_ROW:
+            store = f"if (stores && coord.thread == 0) {operand}.set(0, {body.scalar(node)});"
+        elif name == "y":
+            store = (
+                f"output.store(args, coord, row, active, {body.elements(node)}, args.scale.value);"
+            )
+        elif name in pairs:
+            values = body.elements(node, formula.results[pairs[name]])
+            store = f"if (stores) store_fragment<2 * VEC>(coord, {operand}, {values});"
+        elif name not in carriers:
+            store = f"if (stores) store_fragment(coord, {operand}, {body.elements(node)});"
+        else:
+            continue
+        body.lines.append(store)
+
+    reducers = [
+        f"RowStatistics<{str(node.detail).lower()}, {number}> reduce{number};"
+        for number, node in enumerate(body.reductions)
+    ]
+    streamed = ", ".join(name.upper() for name in loads if name not in formula.parameters)
+    compute = f"INLINE void compute({ARGS}, {COORD}, {INDEX}, i64 row, bool active)"
+    methods = [
+        *braced(
+            f"static INLINE void prefetch({ARGS}, {COORD}, i64 row)",
+            [f"args.prefetch<{streamed}>(coord, row);"],
+        ),
+        *braced(f"INLINE void load({ARGS}, {COORD}, {INDEX})", loads.values()),
+        *braced(compute, ["const bool stores = active && LAST_LAUNCH;", *body.lines]),
+    ]
+    struct = [*reducers, f"Output<{len(reducers)}> output;", *members, *methods]
+    lines = arguments_struct("RowArguments", ["scale", *formula.used_numbers()])
+    return "\n".join([*lines, *braced("struct Formula", struct, "};")])

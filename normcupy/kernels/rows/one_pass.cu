@@ -1,0 +1,33 @@
+// Runs a formula that reads each element once: load a row into registers, compute, store.
+// "formula.cuh" is printed by _one_pass_code.py, and README.md shows a sample. A thread stores only
+// elements that it has loaded, so a result may be an input. Only the last launch of a multi-launch
+// row stores, since the others' inputs must stay as they are.
+#include "include/special.cuh"
+#include "include/statistics.cuh"
+#include "include/store.cuh"
+
+// A long fragment of parameters takes too many registers to hold through a reduction. Loading them
+// again after it makes the first loads dead code, which the compiler removes.
+constexpr bool RELOADS_PARAMETERS = VECTORS > 2;
+
+#include "formula.cuh"
+
+extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
+    KERNEL_NAME(const __grid_constant__ Arguments args) {
+  const ThreadCoord coord;
+  // A thread past the last row repeats that row, if it must join its block's barriers.
+  const bool active = (REDUCES && ROWS_PER_BLOCK == 1) || coord.row < args.rows;
+  const i64 row = active ? coord.row : args.rows - 1;
+  const Index<RANK> index(row, args.extents);
+  Formula formula;
+  row_cluster_arrive();
+
+  if (row < args.ahead) Formula::prefetch(args, coord, row);
+  pdl_trigger();
+  pdl_wait();
+  if (!REDUCES && !active) return;
+  formula.load(args, coord, index);
+  if constexpr (REDUCES) Formula::prefetch(args, coord, row + args.ahead);
+  row_cluster_wait();
+  formula.compute(args, coord, index, row, active);
+}
