@@ -302,3 +302,14 @@ def test_flaggems_own_statistics_have_the_inputs_dtype(backend):
     dx, *_ = flaggems.group_norm_backward(*arrays, None, 2, 6, 40, 3, (True, False, False))
     # One rounding of dx, and one of the statistics.
     assert_close(backend.get(dx), torch.autograd.grad(y, leaf, as_double(dy))[0], steps=2)
+
+
+@pytest.mark.parametrize("scale", [0.25, 2])
+def test_a_compiled_quantising_norm_takes_a_symbolic_scale(device, scale):
+    x, weight = torch.randn(3, 16, device=device), torch.randn(16, device=device)
+    out, expected = (torch.empty(3, 16, dtype=torch.uint8, device=device) for _ in range(2))
+    flashinfer.rmsnorm_quant(expected, x, weight, scale)
+    torch.compiler.reset()
+    options = {"fullgraph": True, "dynamic": True, "backend": "aot_eager"}
+    torch.compile(flashinfer.rmsnorm_quant, **options)(out, x, weight, scale)
+    assert torch.equal(out, expected)

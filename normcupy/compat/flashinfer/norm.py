@@ -49,6 +49,8 @@ def _rms(
 
 def _as_float32(scale: Any, input: Any) -> Any:
     """FlashInfer takes a scale of any dtype, and moves it to the input's device."""
+    if type(scale) in (float, int):  # Dynamo cannot trace hasattr on a symbolic number
+        return scale
     if hasattr(scale, "__torch_function__"):
         return scale.float().to(input.device) if hasattr(input, "is_cuda") else scale.float()
     if hasattr(scale, "astype") and scale.dtype != "float32":
