@@ -1,4 +1,4 @@
-"""Pickles of stored format 1 look for FP8 in this module."""
+"""Pickles look for FP8 in this module."""
 
 from normcupy.formats import FP8
 

@@ -34,3 +34,7 @@ class FP8:
                 raise TypeError(f"block must be an int, got {type(self.block).__name__}")
             if self.block < 1:
                 raise ValueError(f"block must be at least 1, got {self.block}")
+
+
+# Pickles name this module, and `torch.load`'s list of safe classes goes by that name.
+FP8.__module__ = "normcupy._fp8"
