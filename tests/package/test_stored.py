@@ -231,8 +231,8 @@ def test_a_pickled_layer(real_backend, name):
 
 
 @pytest.mark.no_gpu
-def test_new_pickles_of_fp8_name_its_public_module():
-    assert b"cnormcupy.formats\nFP8\n" in pickle.dumps(nc.FP8(), protocol=2)
+def test_new_pickles_of_fp8_name_the_same_module_as_format_1():
+    assert b"cnormcupy._fp8\nFP8\n" in pickle.dumps(nc.FP8(), protocol=2)
 
 
 @pytest.mark.no_gpu
