@@ -9,7 +9,7 @@ from normcupy._formula.formula import Formula
 from normcupy._formula.primitives import Library, lowered
 from normcupy._layout import Shape
 from normcupy._ops import GATED, GROUP_NORM
-from normcupy._ops.base import Arrays, Op
+from normcupy._ops.base import Arrays, Names, Op
 from normcupy._options import unpack
 
 
@@ -21,38 +21,46 @@ def _aligned(op: Op, name: str, array: Any, ndim: int, options: Any) -> Any:
     return array[tuple(slice(None) if axis in present else None for axis in range(ndim))]
 
 
+def arranged(op: Op, inputs: Arrays, options: Any) -> tuple[dict[str, Any], Shape]:
+    """A call's arrays as a forward op's formula takes them, and the axes of a row among theirs."""
+    ndim = inputs["x"].ndim
+    arrays = {name: _aligned(op, name, array, ndim, options) for name, array in inputs.items()}
+    row = tuple(axis for axis in range(ndim) if axis not in op.independent_axes(ndim, options))
+    if op is GATED and "up" not in arrays:
+        arrays["x"], arrays["up"] = unpack(arrays["x"], options.packing)
+    if op is not GROUP_NORM:
+        return arrays, row
+    axis = options.batch + 1 if options.channel_axis == 1 else ndim - 1
+    for name, array in arrays.items():
+        before, channels, after = array.shape[:axis], array.shape[axis], array.shape[axis + 1 :]
+        arrays[name] = array.reshape(*before, options.groups, channels // options.groups, *after)
+    return arrays, tuple(each + (each >= axis) for each in row)
+
+
+def definition(op: Op, dtypes: _definitions.Dtypes, options: Any) -> Formula:
+    if op is GATED:
+        return _definitions.gated(options)
+    return (_definitions.group_norm if op is GROUP_NORM else _definitions.row_norm)(dtypes, options)
+
+
 def evaluate_plainly(
     op: Op,
     inputs: Arrays,
     dtypes: _definitions.Dtypes,
     options: Any,
     library_over: Callable[[Shape], Library],
+    statistics: Names = (),
 ) -> dict[str, Any]:
-    """y before any quantising, and the total if there is a residual.
+    """y before any quantising, the total if there is a residual, and these statistics.
 
     `inputs` have been widened from `dtypes` to the arithmetic's dtype, which the results have too.
-    `library_over(axes)` normalises over those axes.
+    `library_over(axes)` normalises over those axes. They remain in a statistic, with length 1.
     """
-    ndim = inputs["x"].ndim
-    arrays = {name: _aligned(op, name, array, ndim, options) for name, array in inputs.items()}
-    row = tuple(axis for axis in range(ndim) if axis not in op.independent_axes(ndim, options))
-
-    def values(formula: Formula, axes: Shape) -> dict[str, Any]:
-        results = formula.only(("y", "total") if "residual" in inputs else ("y",)).results
-        given = arrays | {**formula.numbers}
-        return evaluate(lowered(results, keep=["normalize"]), given, library_over(axes))
-
-    if op is GATED:
-        if "up" not in arrays:
-            arrays["x"], arrays["up"] = unpack(arrays["x"], options.packing)
-        return values(_definitions.gated(options), ())
-    if op is not GROUP_NORM:
-        return values(_definitions.row_norm(dtypes, options), row)
-
-    axis = options.batch + 1 if options.channel_axis == 1 else ndim - 1
-    for name, array in arrays.items():
-        before, channels, after = array.shape[:axis], array.shape[axis], array.shape[axis + 1 :]
-        arrays[name] = array.reshape(*before, options.groups, channels // options.groups, *after)
-    within_group = tuple(each + (each >= axis) for each in row)
-    y = values(_definitions.group_norm(inputs, options), within_group)["y"]
-    return {"y": y.reshape(inputs["x"].shape)}
+    arrays, row = arranged(op, inputs, options)
+    formula = definition(op, dtypes, options)
+    results = formula.only(("y", *statistics, *["total"] * ("residual" in inputs))).results
+    given = arrays | {**formula.numbers}
+    values = evaluate(lowered(results, keep=["normalize"]), given, library_over(row))
+    if op is GROUP_NORM:
+        values["y"] = values["y"].reshape(inputs["x"].shape)
+    return values

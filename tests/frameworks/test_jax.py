@@ -207,8 +207,6 @@ def test_refusals(on_device):
         nc.rms_norm(np.asarray(x), out=x)
     with pytest.raises(ValueError, match=r"weight has shape \(7,\)"):
         nc.rms_norm(x, x[0, :7])
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        jax.grad(lambda x: jax.grad(lambda x: nc.rms_norm(x).sum())(x).sum())(x)
     with pytest.raises(TypeError, match="quantize"):
         jax.grad(lambda x: nc.rms_norm(x, quantize=nc.FP8())[1].sum())(x)
     with pytest.raises(TypeError, match="weight may need a gradient from JAX"):

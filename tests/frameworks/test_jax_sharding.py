@@ -81,6 +81,17 @@ def test_vmap_over_a_sharded_axis(kinds, rows, mapped):
     assert rows or "all-gather" not in compiled.as_text()
 
 
+def test_shard_map_under_a_vmap_that_names_a_mesh_axis():
+    arrays = normal((2, 4, 8)), normal(8)
+    leaves = [as_double(array).requires_grad_() for array in arrays]
+    y = oracle.row_norm(*leaves, centered=False, eps=1e-6)[0]
+    with jax.set_mesh(mesh_of(AxisType.Auto)):
+        manual = jax.shard_map(nc.rms_norm, in_specs=(P("model"), P()), out_specs=P("model"))
+        found = jax.jit(with_gradients(jax.vmap(manual, (0, None), spmd_axis_name="data")))(*arrays)
+    for a, b in zip(found, (y, *torch.autograd.grad(y.sin().sum(), leaves)), strict=True):
+        assert_close(np.asarray(a), b)
+
+
 def test_one_function_under_each_mesh_in_turn_with_frozen_arguments():
     def loss(norm, x, first, second):
         return norm(norm(x * first, second) + norm(x, first), second)

@@ -7,9 +7,10 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
-from checks import F64
+from checks import F64, as_double, assert_close
 from programs import as_numpy, program
 from torch.utils.checkpoint import checkpoint
 
@@ -76,19 +77,25 @@ def transformed(form, transforms):
     return functools.reduce(lambda function, transform: transform(function), transforms, form.ours)
 
 
-@each_group(24)
-def test_jax(device, first):
+def jax_loss(program):
+    """A program's arguments, and its loss as a function of them."""
+
     def run(step, arrays):
         results = transformed(step.form, pick(JAX_CALLS, step.style))(*arrays)
         return jax.lax.stop_gradient(results) if step.stopped else results
 
+    whole = pick([jax.jit, lambda f: f, lambda f: jax.jit(jax.checkpoint(f))], program.style)
+    arguments, constants = program.arrays(jnp.asarray)
+    return arguments, whole(
+        lambda given: program.loss(given, constants, run, jax.lax.stop_gradient)
+    )
+
+
+@each_group(24)
+def test_jax(device, first):
     def record(program):
-        whole = pick([jax.jit, lambda f: f, lambda f: jax.jit(jax.checkpoint(f))], program.style)
         with jax.enable_x64(program.dtype == F64):
-            arguments, constants = program.arrays(jnp.asarray)
-            function = whole(
-                lambda given: program.loss(given, constants, run, jax.lax.stop_gradient)
-            )
+            arguments, function = jax_loss(program)
             loss, pullback, results = jax.vjp(function, arguments, has_aux=True)
 
         def finish():
@@ -99,6 +106,39 @@ def test_jax(device, first):
 
     with jax.default_device(jax.devices(device)[0]):
         check_together(first, record)
+
+
+def tangents_of_results(ad, function, arguments, direction):
+    return ad.jvp(lambda given: function(given)[1], (arguments,), (direction,))[1]
+
+
+def forward_over_reverse(ad, function, arguments, direction):
+    return ad.jvp(ad.grad(function, has_aux=True), (arguments,), (direction,))[1]
+
+
+def reverse_over_reverse(ad, function, arguments, direction):
+    return ad.vjp(ad.grad(function, has_aux=True), arguments, has_aux=True)[1](direction)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_jax_forward_mode_and_second_order(device, seed):
+    derivative = pick([tangents_of_results, forward_over_reverse, reverse_over_reverse], seed // 2)
+    each = program(seed)
+    direction = {name: array[::-1].copy() for name, array in each.arrays(np.asarray)[0].items()}
+
+    def run(step, arrays):
+        return [y.detach() if step.stopped else y for y in step.form.formula(*arrays)]
+
+    leaves, constants = each.arrays(as_double)
+    exact = functools.partial(each.loss, constants=constants, run=run, stop=torch.Tensor.detach)
+    expected = derivative(
+        torch.func, exact, leaves, {k: as_double(v) for k, v in direction.items()}
+    )
+    with jax.default_device(jax.devices(device)[0]), jax.enable_x64(each.dtype == F64):
+        arguments, function = jax_loss(each)
+        found = jax.jit(functools.partial(derivative, jax, function))(arguments, direction)
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        assert_close(np.asarray(a), b, what=str(each), steps=len(each.steps))
 
 
 def checkpointed(function):

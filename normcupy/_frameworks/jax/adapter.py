@@ -1,107 +1,28 @@
-"""Gives each op its rules for jit, grad and vmap."""
+"""Runs an op on JAX's arrays, as one jitted function for each request."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 
 from normcupy._frameworks.base import Adapter, Outs, lost_gradient, not_writable
 from normcupy._frameworks.dlpack import views
 from normcupy._frameworks.jax import sharding
+from normcupy._frameworks.jax.derivatives import differentiable
 from normcupy._frameworks.jax.request import Request, dense_spec
-from normcupy._frameworks.jax.x64 import in_this_x64_mode
 from normcupy._layout import Spec
-from normcupy._ops.base import OUT_ARGUMENTS, Arrays, Names, Op, by_name
-
-
-def _mappable(request: Request) -> Callable[..., tuple[Any, ...]]:
-    """Under vmap it is still one call, with one more batch axis on every array."""
-    call = jax.custom_batching.custom_vmap(lambda *arrays: sharding.partitioned(request, *arrays))
-
-    @call.def_vmap
-    @in_this_x64_mode
-    def stack(size: int, mapped: Sequence[bool], *arrays: Any) -> tuple[Any, ...]:
-        options = request.options._replace(batch=request.options.batch + 1)
-        whole = request._replace(options=options)
-        stacked = sharding.stacked(size, mapped, arrays)
-        results = sharding.over_explicit_mesh(whole, _mappable(whole), stacked)
-        return results, (True,) * len(results)
-
-    return call
-
-
-def _run(op: Op, inputs: Arrays, options: Any, wanted: Names) -> Arrays:
-    """Runs an op inside a vjp rule, where differentiating it again is refused."""
-    inputs = by_name(op.inputs, [inputs.get(name) for name in op.inputs])  # x first
-    request = Request(op, tuple(inputs), options, wanted)
-    call = jax.custom_jvp(_mappable(request))
-
-    @call.defjvp
-    def refuse(*_: Any) -> Any:
-        raise NotImplementedError("normcupy's ops have no second derivative")
-
-    arrays = tuple(inputs.values())
-    return by_name(tuple(request.results(arrays)), call(*arrays))
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _Static:
-    """What the backward pass needs that follows from the request and the arguments' types alone."""
-
-    options: Any
-    results: Names
-    dtypes: tuple[Any, ...]
-
-
-def _differentiable(request: Request) -> Callable[..., tuple[Any, ...]]:
-    """The call with its vjp.
-
-    JAX caches a trace of `forward` for each set of perturbed arguments, but keeps only the latest
-    trace's pytree of residuals. So that set cannot be static data in the pytree. It is encoded in
-    the shape of an empty array instead, which each trace keeps for itself.
-    """
-    op, names, options, wanted = request
-    call = jax.custom_vjp(lambda *arrays: _mappable(request)(*arrays))
-
-    def forward(*primals: Any) -> tuple[Any, Any]:
-        op.check_differentiable(options, has_outs=False)
-        arrays = [primal.value for primal in primals]
-        inputs, visible = by_name(names, arrays), tuple(request.results(arrays))
-        results = _run(op, inputs, options, wanted or op.statistics)
-        kept, kept_options = op.save_for_backward(inputs, results, options)
-        perturbed = jnp.zeros((0, *(int(primal.perturbed) for primal in primals)), np.float32)
-        static = _Static(kept_options, visible, tuple(array.dtype for array in arrays))
-        return tuple(results[name] for name in visible), (kept, perturbed, static)
-
-    def backward(saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        kept, perturbed, static = saved
-        needed = tuple(itertools.compress(names, perturbed.shape[1:]))
-        present = [None if isinstance(each, SymbolicZero) else each for each in cotangents]
-        op.check_cotangents(by_name(static.results, present))
-        found = op.vjp(_run, kept, static.options, by_name(static.results, present), needed)
-        return tuple(
-            found[name].astype(dtype) if name in found else None
-            for name, dtype in zip(names, static.dtypes, strict=True)
-        )
-
-    call.defvjp(in_this_x64_mode(forward), in_this_x64_mode(backward), symbolic_zeros=True)
-    return lambda *arrays: call(*sharding.vary_like(arrays, arrays))
+from normcupy._ops.base import OUT_ARGUMENTS, Names, Op, by_name
 
 
 @functools.lru_cache(256)
 def _jitted(request: Request) -> Callable[..., dict[str, Any]]:
     def call(*arrays: Any) -> dict[str, Any]:
         names = tuple(request.results(arrays))
-        return by_name(
-            names, sharding.over_explicit_mesh(request, _differentiable(request), arrays)
-        )
+        on_shards = functools.partial(differentiable, request)
+        return by_name(names, sharding.over_explicit_mesh(request, on_shards, arrays))
 
     call.__name__ = f"normcupy_{request.op.name}"
     return jax.jit(call)

@@ -49,16 +49,18 @@ def vary_like(arrays: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, ...]:
     )
 
 
+def repeated(array: Any, size: int, cut: Any) -> Any:
+    """With a new first axis, which is cut along the explicit mesh axes `cut`."""
+    own = jax.typeof(array).sharding
+    placed = own.update(spec=PartitionSpec(cut, *own.spec)) if cut else None
+    return jnp.broadcast_to(array, (size, *array.shape), out_sharding=placed)
+
+
 def stacked(size: int, mapped: Sequence[bool], arrays: Sequence[Any]) -> list[Any]:
     """Gives each array that vmap does not map the mapped axis, cut as it is in the others."""
     cut = jax.typeof(arrays[list(mapped).index(True)]).sharding.spec[0]
-
-    def repeated(array: Any) -> Any:
-        own = jax.typeof(array).sharding
-        placed = own.update(spec=PartitionSpec(cut, *own.spec)) if cut else None
-        return jnp.broadcast_to(array, (size, *array.shape), out_sharding=placed)
-
-    return [a if is_mapped else repeated(a) for a, is_mapped in zip(arrays, mapped, strict=True)]
+    pairs = zip(arrays, mapped, strict=True)
+    return [array if is_mapped else repeated(array, size, cut) for array, is_mapped in pairs]
 
 
 def over_explicit_mesh(

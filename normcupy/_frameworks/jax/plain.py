@@ -1,0 +1,80 @@
+"""An op's formula in jax.numpy, for JAX to differentiate to any order."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+
+from normcupy._dtypes import arithmetic_dtype, dtype_name
+from normcupy._frameworks.jax.request import Request
+from normcupy._layout import Shape
+from normcupy._ops.base import Arrays
+from normcupy._ops.plain import evaluate_plainly
+
+
+class _JaxLibrary:
+    def __init__(self, axes: Shape) -> None:
+        self._axes = axes
+
+    def where(self, condition: Any, a: Any, b: Any) -> Any:
+        return jnp.where(condition, a, b)
+
+    def exp(self, x: Any) -> Any:
+        return jnp.exp(x)
+
+    def sigmoid(self, x: Any) -> Any:
+        return jax.lax.logistic(x)
+
+    def normal_cdf(self, x: Any) -> Any:
+        return jax.lax.erfc(x * -math.sqrt(0.5)) * 0.5
+
+    def rounded(self, x: Any, dtype: str) -> Any:
+        """A cast would round the tangents too."""
+        constant = stop_gradient(x)
+        return constant.astype(jax.dtypes.canonicalize_dtype(dtype)).astype(x.dtype) + (
+            x - constant
+        )
+
+    def row_mean(self, x: Any) -> Any:
+        return x.mean(self._axes, keepdims=True)
+
+    def _moments(self, x: Any, eps: float, centered: bool) -> tuple[Any, Any, Any]:
+        """The mean, rstd and the normalised x.
+
+        A row is first shifted and scaled by constants, which leaves the result the same function of
+        x. Higher derivatives then take powers of a number near 1, not of a variance.
+        """
+        mean = None
+        if centered:
+            shift = self.row_mean(stop_gradient(x))
+            rest = self.row_mean(x - shift)
+            mean, x = shift + rest, x - shift - rest
+        variance = self.row_mean(jnp.square(stop_gradient(x)))
+        # As a factor, the NaN reaches the row's derivatives too.
+        scale = jnp.where(jnp.isfinite(variance), jax.lax.rsqrt(variance + eps), jnp.nan)
+        x = x * scale
+        near_one = jax.lax.rsqrt(self.row_mean(x * x) + eps * scale * scale)
+        return mean, scale * near_one, x * near_one
+
+    def statistics(self, x: Any, eps: float, centered: bool) -> tuple[Any, Any]:
+        return self._moments(x, eps, centered)[:2]
+
+    def normalize(self, x: Any, eps: float, centered: bool) -> Any:
+        return self._moments(x, eps, centered)[2]
+
+
+def widened(arrays: Arrays, *types: Arrays) -> dict[str, Any]:
+    """In the arithmetic's dtype for a call with inputs and results of these types."""
+    real = arithmetic_dtype(*(dtype_name(each.dtype) for side in types for each in side.values()))
+    return {name: array.astype(real) for name, array in arrays.items()}
+
+
+def formula(request: Request, input_types: Arrays, result_types: Arrays, inputs: Arrays) -> Arrays:
+    """The call's results in their own dtypes, from `widened` inputs."""
+    op = request.op
+    dtypes = {name: dtype_name(kind.dtype) for name, kind in input_types.items()}
+    statistics = tuple(name for name in op.statistics if name in result_types)
+    found = evaluate_plainly(op, inputs, dtypes, request.options, _JaxLibrary, statistics)
+    return {name: found[name].reshape(t.shape).astype(t.dtype) for name, t in result_types.items()}
