@@ -103,8 +103,8 @@ def test_modules_become_onnxs_own_norms(exported_first):
     (x,) = draw([(6, 4, 8)], 6)
     source = torch.export.export(ours, (x,)) if exported_first else ours
     model = torch.onnx.export(source, (x,), opset_version=23, verbose=False).model_proto
-    kinds = {node.op_type for node in model.graph.node}
-    assert kinds >= {"GroupNormalization", "RMSNormalization", "LayerNormalization"}
+    norms = [node.op_type for node in model.graph.node if node.op_type.endswith("Normalization")]
+    assert norms == ["LayerNormalization", "RMSNormalization", "LayerNormalization"]
     assert_close(run(model, [x])[0], oracle.gated(theirs(x.double()), activation="silu")[0])
 
 

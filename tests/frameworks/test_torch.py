@@ -12,6 +12,7 @@ import torch
 from cases import CASES
 from checks import assert_close
 from torch import nn
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -229,19 +230,6 @@ def test_stored_programs_keep_their_meaning():
     assert y.item() == 12
 
 
-@EACH_OP
-def test_no_derivative_is_silently_missing(device, name):
-    ours, _, tensors = case(name, device)
-    (gradient,) = torch.autograd.grad(ours(*tensors).sum(), tensors[0], create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        gradient.square().sum().backward()
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        ours(
-            torch.autograd.forward_ad.make_dual(tensors[0].detach(), tensors[0].detach()),
-            *tensors[1:],
-        )
-
-
 def test_outputs_and_fp8_are_refused_under_differentiation(device):
     x, weight = torch.ones(2, 8, device=device), torch.ones(8, device=device, requires_grad=True)
     with torch.no_grad():
@@ -304,8 +292,9 @@ def test_a_repeat_call_is_still_seen_by_tracers_and_transforms(device):
     assert torch.equal(make_fx(pull_back)(x)(other), expected_gradient)
     assert torch.equal(torch.func.vmap(pull_back)(other[None])[0], expected_gradient)
     assert torch.equal(torch.func.grad(lambda x: (x * norm(leaf)).sum())(x), y)
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        norm(torch.autograd.forward_ad.make_dual(other, x))
+    with forward_ad.dual_level():  # a norm's Jacobian is symmetric
+        tangent = forward_ad.unpack_dual(norm(forward_ad.make_dual(x, other))).tangent
+    assert_same(tangent, expected_gradient)
 
 
 def test_a_repeat_backward_pass_notices_every_change(device):
@@ -336,9 +325,9 @@ def test_repeat_backward_passes_for_other_inputs_and_with_a_graph(device):
         losses = [function(*leaves).sin().sum() for function in (ours, expected)]
         for i in trained:
             assert_same(*[torch.autograd.grad(y, leaves[i], retain_graph=True)[0] for y in losses])
-        (gradient,) = torch.autograd.grad(losses[0], leaves[trained[0]], create_graph=True)
-        with pytest.raises(NotImplementedError, match="second derivative"):
-            gradient.sum().backward()
+        leaf = leaves[trained[0]]
+        gradients = [torch.autograd.grad(y, leaf, create_graph=True)[0] for y in losses]
+        assert_same(*[torch.autograd.grad(each.square().sum(), leaf)[0] for each in gradients])
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The registered operators: derivatives through traced programs, and life without private names."""
+"""The registered operators: transforms of traced programs, and life without private names."""
 
 import ast
 import subprocess
@@ -9,14 +9,9 @@ import pytest
 import torch
 from test_torch import EACH_OP, assert_same, case
 from torch import nn
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-import normcupy as nc
-import normcupy.torch as nct
 from normcupy._frameworks.torch import private
-
-NO_JVP = {"expected_exception": NotImplementedError, "match": "jvp"}
 
 
 def exported(function, tensors):
@@ -27,81 +22,6 @@ def exported(function, tensors):
 
 def traced(function, tensors):
     return make_fx(lambda *given: function(*given))(*tensors)
-
-
-def by_dual_tensor(function, primal):
-    with forward_ad.dual_level():
-        return forward_ad.unpack_dual(function(forward_ad.make_dual(primal, primal))).tangent
-
-
-FORWARD_MODES = (
-    by_dual_tensor,
-    torch.no_grad()(by_dual_tensor),
-    lambda function, primal: torch.func.jvp(function, (primal,), (primal,)),
-    lambda function, primal: torch.func.jacfwd(function)(primal),
-    lambda function, primal: torch.func.jvp(torch.vmap(function), (primal[None],), (primal[None],)),
-)
-
-
-def assert_refuses_every_tangent(function, tensors):
-    for place, primal in enumerate(tensors):
-
-        def of_one(tensor, place=place):
-            return function(*tensors[:place], tensor, *tensors[place + 1 :]).sum() + tensor.sum()
-
-        for mode in FORWARD_MODES:
-            with pytest.raises(**NO_JVP):
-                mode(of_one, primal)
-
-
-@EACH_OP
-@pytest.mark.parametrize("trace", [lambda function, _: function, exported, traced])
-def test_forward_mode_raises(device, name, trace):
-    ours, expected, tensors = case(name, device)
-    tensors = [tensor.detach() for tensor in tensors]
-    program = trace(ours, tensors)
-    assert_refuses_every_tangent(program, tensors)
-    # A tangent that does not reach the op is no reason to refuse.
-    scale = torch.ones((), device=device)
-    tangent = torch.func.jvp(lambda scale: scale * program(*tensors), (scale,), (scale,))[1]
-    assert_same(tangent, expected(*tensors))
-
-
-@EACH_OP
-def test_forward_mode_raises_in_a_backward_operator(device, name):
-    ours, _, tensors = case(name, device)
-    y = ours(*tensors)
-
-    def pull_back(dy):
-        return torch.autograd.grad(y, tensors[0], dy, retain_graph=True)[0]
-
-    dy = torch.ones_like(y)
-    pull_back(dy)
-    with pytest.raises(**NO_JVP):
-        by_dual_tensor(pull_back, dy)
-    assert_refuses_every_tangent(traced(pull_back, [dy]), [dy])
-
-
-def test_forward_mode_raises_in_compiled_functions(device):
-    x = torch.randn(3, 8, device=device)
-
-    def block(x):
-        return x + nc.layer_norm(x)
-
-    torch.compiler.reset()
-    compiled = torch.compile(block, backend="aot_eager")
-    compiled(x)
-    with pytest.raises(Exception, match="jvp"):
-        by_dual_tensor(compiled, x)
-    with pytest.raises(Exception, match="no forward mode"):
-        torch.compile(lambda x: torch.func.jvp(block, (x,), (x,)), backend="aot_eager")(x)
-
-
-def test_forward_mode_raises_in_an_exported_module(device):
-    x = torch.randn(3, 8, device=device)
-    program = torch.export.export(nct.LayerNorm(8, device=device), (x,)).module()
-    with pytest.raises(**NO_JVP):
-        torch.func.jvp(lambda x: x + program(x), (x,), (x,))
 
 
 @EACH_OP
@@ -115,16 +35,17 @@ def test_other_transforms_of_an_exported_program(device, name):
         found.append((y, *torch.autograd.grad(y.sin().sum(), batch)))
     for pair in zip(*found, strict=True):
         assert_same(*pair)
-    with pytest.raises(RuntimeError, match="functorch transforms"):
-        torch.func.grad(lambda *given: program(*given).sum())(*tensors)
-    (gradient,) = torch.autograd.grad(program(*tensors).sum(), tensors[0], create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        gradient.square().sum().backward()
+    for pair in zip(
+        torch.func.grad(lambda given: program(*given).sin().sum())(tensors),
+        torch.autograd.grad(expected(*tensors).sin().sum(), tensors),
+        strict=True,
+    ):
+        assert_same(*pair)
 
 
 def run_python(script):
     here = Path(__file__).parent
-    folders = here.parents[1], here.parent / "support", here
+    folders = here.parents[1], here.parent, here.parent / "support", here
     paths = f"import sys; sys.path[:0] = {list(map(str, folders))}\n"
     done = subprocess.run([sys.executable, "-c", paths + script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -140,6 +61,8 @@ class Without:
         vars(self).update(owner=owner, name=name)
     def __call__(self, *arguments):
         return self.owner(*arguments)
+    def __mro_entries__(self, bases):
+        return (self.owner,)
     def __getattr__(self, name):
         if name == self.name:
             raise AttributeError(name)
@@ -168,6 +91,9 @@ def check(path):
             test_torch.assert_trains_alike(ours, expected, tensors)
     if path == NAMES[-1]:
         test_torch.test_a_repeat_call_notices_every_change(DEVICE)
+        import test_torch_derivatives as derivatives
+        for mode in derivatives.MODES:
+            derivatives.test_each_mode(DEVICE, "add_layer_norm", mode)
     test_torch.test_autograd_notices_a_write_through_out(DEVICE)
     assert "normcupy._frameworks.torch.eager" not in sys.modules
     print(path, flush=True)

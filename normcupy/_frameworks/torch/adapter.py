@@ -10,10 +10,12 @@ import torch
 from torch.autograd import forward_ad
 
 from normcupy._frameworks.base import Adapter, Outs, lost_gradient, not_writable
-from normcupy._frameworks.torch import checks, distributed, private, storage
+from normcupy._frameworks.torch import checks, distributed, private, storage, tangents
 from normcupy._frameworks.torch.gradients import records_gradient
+from normcupy._frameworks.torch.refusals import without_derivative
 from normcupy._layout import Spec
 from normcupy._ops.base import Names, Op, by_name
+from normcupy._ops.plain_backward import saved_statistics
 
 if private.PRESENT:
     from normcupy._frameworks.torch.eager import forward
@@ -36,13 +38,16 @@ class TorchAdapter(Adapter):
         from normcupy._frameworks.torch import library  # registering takes tenths of a second
 
         given = by_name(op.slots, (*tensors, *(outs or ())))
-        if records_gradient(given.values()):
+        inputs = by_name(op.inputs, tensors)
+        if records_gradient(given.values()) or (outs and tangents.reach(inputs.values())):
             op.check_differentiable(options, outs is not None)
         if outs:
             checks.check_outs(op, given, options, wanted)
         if distributed.takes(given):
-            results = distributed.call(self.call, op, by_name(op.inputs, tensors), options, wanted)
+            results = distributed.call(self.call, op, inputs, options, wanted)
         else:
+            if saved_statistics(op):
+                tensors = [each if each is None else without_derivative(each) for each in tensors]
             results = library.call(op, tensors, options, wanted)
         for name, out in by_name(op.outputs, outs or ()).items():
             result = results[name]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from normcupy._frameworks.base import Outs
-from normcupy._frameworks.torch import library  # noqa: F401 - registers the operators
+from normcupy._frameworks.torch import library, tangents
 from normcupy._frameworks.torch.adapter import ADAPTER
 from normcupy._ops import OPS
 from normcupy._ops.base import Names
@@ -30,4 +30,8 @@ def call_in_graph(
     op = OPS[name]
     keywords = {key: _concrete(value) for key, value in kwargs.items()}
     options = op.make_options(*_concrete(args), **keywords)
+    if any(map(tangents.is_hidden_dual, tensors)):  # the back end runs Dynamo's graph as it is
+        op.check_differentiable(options, outs is not None)
+        results = library.call_plainly(op, tensors, options, tuple(wanted))
+        return tuple(map(results.get, op.outputs))
     return tuple(ADAPTER.call(op, tuple(tensors), options, tuple(wanted), outs and tuple(outs)))

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from normcupy._frameworks.mixed import run_mixed
 from normcupy._ops.base import Arrays, Names, Op, Run, by_name
 
 
@@ -24,11 +23,7 @@ class Rule(NamedTuple):
     saved: Names
 
     def gradients(
-        self,
-        saved: Sequence[Any],
-        cotangents: Arrays,
-        needs: Sequence[bool],
-        run: Run = run_mixed,
+        self, saved: Sequence[Any], cotangents: Arrays, needs: Sequence[bool], run: Run
     ) -> tuple[Any, ...]:
         """A gradient or None for each of the node's arguments."""
         op = self.op

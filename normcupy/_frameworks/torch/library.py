@@ -1,23 +1,28 @@
-"""Each op as a registered operator: `normcupy::name(*inputs, options) -> the results present`."""
+"""Each op as a registered operator: `normcupy::name(*inputs, options) -> the results present`.
+
+Reverse mode runs a forward op's backward op. A call that a tangent reaches, and the derivative of a
+backward op, take the formula in torch's own ops (`plain`). A Function's `jvp` would not do: an
+outer forward mode takes what that returns for a constant.
+"""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from normcupy._frameworks.torch import onnx, private, storage
+from normcupy._frameworks.registry import adapter_for
+from normcupy._frameworks.torch import onnx, plain, private, refusals, storage, tangents
 from normcupy._frameworks.torch.checks import check_storages, checked_results
 from normcupy._frameworks.torch.gradients import records_gradient, rule_for
 from normcupy._frameworks.torch.runner import QuickRunner, Runner
 from normcupy._layout import Result
 from normcupy._ops import OPS
-from normcupy._ops.base import Names, Op, by_name
+from normcupy._ops.base import Arrays, Names, Op, by_name
+from normcupy._ops.plain_backward import FORWARD_OF
 
 _LIBRARY = torch.library.Library("normcupy", "DEF")
 _run = (QuickRunner if private.PRESENT else Runner)().run
-_for_transforms: dict[Op, Any] = {}
 
 
 def _operator(op: Op) -> Any:
@@ -52,16 +57,27 @@ def _batched(op: Op, info: Any, in_dims: Sequence[int | None], *arguments: Any) 
         for tensor, dim in zip(tensors, in_dims, strict=False)
     ]
     results = _operator(op)(*stacked, op.encode(options._replace(batch=options.batch + 1), wanted))
-    return results, [0] * len(results)
+    return tuple(results), 0
 
 
-def _refuse_tangents(*_: Any) -> None:
-    raise NotImplementedError(
-        "normcupy's ops have no forward mode (jvp); use reverse mode, or torch's own ops here"
-    )
+def call_plainly(op: Op, tensors: Sequence[Any], options: Any, wanted: Names) -> dict[str, Any]:
+    inputs = by_name(op.inputs, tensors)
+    op.check_differentiable(options, has_outs=False)
+    check_storages(inputs)
+    return plain.call(op, inputs, options, checked_results(op, inputs, options, wanted))
 
 
-def _guard_autograd(op: Op, key: str) -> None:
+def _plainly(op: Op, *arguments: Any) -> list[torch.Tensor]:
+    return [*call_plainly(op, arguments[:-1], *op.decode(arguments[-1])).values()]
+
+
+def _check_varied(op: Op, varies: Iterable[Any]) -> None:
+    """Refuses a derivative with respect to statistics. `varies` has a truth for each input."""
+    varied = {name: each for name, each in zip(op.inputs, varies, strict=False) if each}
+    FORWARD_OF.get(op, op).check_cotangents(varied)
+
+
+def _wrap_autograd(op: Op, key: str) -> None:
     """Wraps the kernel from `register_autograd`, which would silently drop tangents."""
     operator = _operator(op)
     torchs_kernel = torch.library.get_kernel(operator, key).call_boxed
@@ -69,11 +85,10 @@ def _guard_autograd(op: Op, key: str) -> None:
 
     def kernel(keys: Any, *arguments: Any) -> Any:
         x, tensors = arguments[0], [each for each in arguments[:-1] if each is not None]
-        # Outside forward mode x is its own primal, so the other tensors need no check.
-        if forward_ad.unpack_dual(x).primal is not x and any(
-            forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-        ):
-            _refuse_tangents()
+        if tangents.are_possible(x) and any(map(tangents.is_dual, tensors)):
+            refusals.check_not_inductor()
+            _check_varied(op, (t is not None and tangents.is_dual(t) for t in arguments[:-1]))
+            return _plainly(op, *arguments)
         if type(x) is not torch.Tensor and onnx.takes(op):  # a program that was exported before
             options = op.decode(arguments[-1])[0]
             if not options.batch:
@@ -87,20 +102,56 @@ def _guard_autograd(op: Op, key: str) -> None:
     _LIBRARY.impl(op.name, kernel, key, with_keyset=True)
 
 
+def _wrap_transforms(op: Op, function: Any) -> None:
+    """Sees a call before torch.func does, which takes gradients only from a Function."""
+    key = "FuncTorchDynamicLayerFrontMode"
+    torchs_kernel = torch.library.get_kernel(_operator(op), key).call_boxed
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        tensors = (each for each in arguments[:-1] if each is not None)
+        if not (torch.is_grad_enabled() and any(map(_transform_needs_gradient, tensors))):
+            return torchs_kernel(keys, *arguments)
+        try:
+            return [*function.apply(*arguments)]
+        except tangents.Found:
+            return _plainly(op, *arguments)
+
+    _LIBRARY.impl(op.name, kernel, key, with_keyset=True)
+
+
+def _transform_needs_gradient(tensor: torch.Tensor) -> bool:
+    inner = torch.func.debug_unwrap(tensor, recurse=False)
+    return inner is not tensor and (tensor.requires_grad or _transform_needs_gradient(inner))
+
+
 def _register(op: Op) -> None:
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
         ctx.result_names = tuple(_described(op, inputs))
-        results = by_name(ctx.result_names, output)
-        operands = by_name(op.inputs, inputs) | results
-        ctx.rule, saved = rule_for(op, op.decode(inputs[-1])[0], op.inputs, operands)
+        results, given = by_name(ctx.result_names, output), by_name(op.inputs, inputs)
+        if op in FORWARD_OF:
+            ctx.names, ctx.text, saved = tuple(given), inputs[-1], list(given.values())
+        else:
+            ctx.rule, saved = rule_for(op, op.decode(inputs[-1])[0], op.inputs, given | results)
         ctx.save_for_backward(*saved)
-        ctx.save_for_forward(*saved)  # without it, a jvp of vmap fails before it can say why
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[results[name] for name in op.statistics if name in results])
 
     def backward(ctx: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        by_output = by_name(ctx.result_names, cotangents)
-        return ctx.rule.gradients(ctx.saved_tensors, by_output, ctx.needs_input_grad)
+        by_output, needs = by_name(ctx.result_names, cotangents), ctx.needs_input_grad
+        if op not in FORWARD_OF:
+            return ctx.rule.gradients(ctx.saved_tensors, by_output, needs, run_backward)
+        saved = by_name(ctx.names, ctx.saved_tensors)
+
+        def results(inputs: Arrays) -> Arrays:
+            return call_plainly(op, [*map(inputs.get, op.inputs)], *op.decode(ctx.text))
+
+        needed = [name for name, need in zip(op.inputs, needs, strict=False) if need]
+        _check_varied(op, needs)
+        return (*map(plain.vjp(results, saved, by_output, needed).get, op.inputs), None)
+
+    def jvp(ctx: Any, *given: Any) -> None:
+        _check_varied(op, (each is not None for each in given))
+        raise tangents.Found
 
     optional = "".join(f"Tensor? {name}, " for name in op.inputs[1:])
     _LIBRARY.define(
@@ -113,20 +164,19 @@ def _register(op: Op) -> None:
     torch.library.register_fake(name, functools.partial(_fake, op), lib=_LIBRARY)
     torch.library.register_autograd(name, backward, setup_context=setup_context, lib=_LIBRARY)
     torch.library.register_vmap(name, functools.partial(_batched, op), lib=_LIBRARY)
+    # The older batching, of `is_grads_batched` and gradcheck, has no way to register a rule.
+    _LIBRARY.impl(op.name, functools.partial(_plainly, op), "Batched")
     for key in ("AutogradCPU", "AutogradCUDA", "AutogradMeta"):
-        _guard_autograd(op, key)
-    # torch.func takes derivatives only from a Function.
-    _for_transforms[op] = type(
-        f"normcupy_{op.name}",
-        (torch.autograd.Function,),
-        {
-            "generate_vmap_rule": True,
-            "forward": staticmethod(lambda *arguments: tuple(_operator(op)(*arguments))),
-            "setup_context": staticmethod(setup_context),
-            "backward": staticmethod(lambda ctx, *cotangents: backward(ctx, cotangents)),
-            "jvp": staticmethod(_refuse_tangents),
-        },
-    )
+        _wrap_autograd(op, key)
+    methods = {
+        # A generated rule would lose the marks on the statistics.
+        "vmap": staticmethod(functools.partial(_batched, op)),
+        "forward": staticmethod(lambda *arguments: tuple(_operator(op)(*arguments))),
+        "setup_context": staticmethod(setup_context),
+        "backward": staticmethod(lambda ctx, *cotangents: backward(ctx, cotangents)),
+        "jvp": staticmethod(jvp),
+    }
+    _wrap_transforms(op, type(f"normcupy_{op.name}", (torch.autograd.Function,), methods))
 
 
 for _op in OPS.values():
@@ -141,8 +191,13 @@ def call(op: Op, tensors: Sequence[Any], options: Any, wanted: Names) -> dict[st
     if onnx.takes(op):
         needed = {name: result for name, result in results.items() if name not in op.statistics}
         return onnx.call(op, inputs, options, needed)
-    transformed = any(map(storage.is_transformed, inputs.values()))
-    if transformed or any(tensor.is_neg() for tensor in inputs.values()):
+    if any(storage.is_transformed(tensor) or tensor.is_neg() for tensor in inputs.values()):
         check_storages(inputs)  # torch handles these before our kernel can check them
-    operator = _for_transforms[op].apply if transformed else _operator(op)
-    return by_name(tuple(results), operator(*arguments))
+    return by_name(tuple(results), _operator(op)(*arguments))
+
+
+def run_backward(op: Op, inputs: Arrays, options: Any, wanted: Names) -> Arrays:
+    """Runs a backward op for autograd, whose statistics, unlike a caller's, are surely x's own."""
+    tensors = [inputs.get(name) for name in op.inputs]
+    direct = adapter_for("x", tensors[0]).call_directly(op, tensors, options, wanted, None)
+    return by_name(op.outputs, direct) if direct else call(op, tensors, options, wanted)

@@ -22,7 +22,9 @@ def _backward(ctx: Any, *cotangents: Any) -> Any:
     named = by_name(rule.op.outputs, cotangents)
     tensors = (*saved, *named.values())
     if not can_bypass_dispatcher(tensors) or records_gradient(tensors):
-        return rule.gradients(saved, named, needs)
+        from normcupy._frameworks.torch import library  # registering takes tenths of a second
+
+        return rule.gradients(saved, named, needs, library.run_backward)
     launcher = _prepare_backward(rule, saved, cotangents, needs)
     launchers[:] = (launcher, *launchers)[:LAYOUTS_KEPT]
     return launcher(saved, cotangents)

@@ -1,0 +1,143 @@
+"""An op's formula in torch's own ops, which torch can differentiate in any mode, to any order."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normcupy._dtypes import arithmetic_dtype, dtype_name
+from normcupy._frameworks.torch import storage
+from normcupy._layout import Result, Shape
+from normcupy._ops.base import Arrays, Op
+from normcupy._ops.plain import evaluate_plainly
+from normcupy._ops.plain_backward import FORWARD_OF, gradients_plainly
+
+
+def _change(x: Tensor) -> Tensor:
+    """Zero, with x's derivatives."""
+    return x - x.detach()
+
+
+class TorchLibrary:
+    """It avoids torch's fused norms, some of whose higher derivatives are wrong."""
+
+    exp = staticmethod(torch.exp)
+    sigmoid = staticmethod(torch.sigmoid)
+
+    def __init__(self, real: torch.dtype, axes: Shape) -> None:
+        self.real, self.axes = real, axes
+
+    def where(self, condition: Tensor, a: Any, b: Any) -> Tensor:
+        def as_tensor(value: Any) -> Tensor:  # torch would give two numbers its default dtype
+            if isinstance(value, Tensor):
+                return value
+            held = value * math.inf if abs(value) > torch.finfo(self.real).max else value
+            return torch.full((), held, dtype=self.real, device=condition.device)
+
+        return torch.where(condition, as_tensor(a), as_tensor(b))
+
+    def normal_cdf(self, x: Tensor) -> Tensor:
+        return torch.erfc(x * -math.sqrt(0.5)) * 0.5
+
+    def rounded(self, x: Tensor, dtype: str) -> Tensor:
+        """A cast would round the derivatives too."""
+        if getattr(torch, dtype) == x.dtype:
+            return x
+        exact = x.detach()
+        error = exact.to(getattr(torch, dtype)).to(x.dtype) - exact
+        return x + self.where(exact.isinf(), 0.0, error)
+
+    def sum_to(self, x: Tensor, shape: Shape) -> Tensor:
+        return x.sum_to_size(shape)
+
+    def stack(self, arrays: Sequence[Tensor], axis: int) -> Tensor:
+        return torch.stack([*arrays], axis)
+
+    def row_mean(self, x: Tensor) -> Tensor:
+        return x.mean(self.axes, keepdim=True)
+
+    def statistics(self, x: Tensor, eps: float, centered: bool) -> tuple[Tensor | None, Tensor]:
+        """As constants."""
+        x, mean = x.detach(), None
+        if centered:
+            mean = self.row_mean(x)
+            mean = mean + self.row_mean(x - mean)  # so that a constant row centres to zero
+            x = x - mean
+        variance = self.row_mean(x * x)
+        return mean, self.where(variance.isfinite(), (variance + eps).rsqrt(), math.nan)
+
+    def following(self, x: Tensor, mean: Tensor | None, rstd: Tensor) -> tuple[Any, Tensor]:
+        """It needs no eps, which rstd holds. It takes the root of a value near 1, since the high
+        powers of the variance in a root's derivatives would leave float32's range."""
+        rstd = rstd.detach()
+        if mean is not None:
+            mean = mean.detach() + _change(self.row_mean(x - mean.detach()))
+            x = x - mean
+        x_hat = x * rstd
+        return mean, rstd * (1 + _change(self.row_mean(x_hat * x_hat))).rsqrt()
+
+    def normalize(self, x: Tensor, eps: float, centered: bool) -> Tensor:
+        mean, rstd = self.following(x, *self.statistics(x, eps, centered))
+        return (x - mean if centered else x) * rstd
+
+
+def widened(
+    inputs: Arrays, results: Mapping[str, Result]
+) -> tuple[Arrays, dict[str, str], torch.dtype]:
+    """The inputs in the arithmetic's dtype, the dtypes that they had, and the arithmetic's."""
+    dtypes = {name: dtype_name(tensor.dtype) for name, tensor in inputs.items()}
+    real = getattr(torch, arithmetic_dtype(*dtypes.values(), *(r.dtype for r in results.values())))
+    return {name: tensor.to(real) for name, tensor in inputs.items()}, dtypes, real
+
+
+def stored(values: Tensor, result: Result) -> Tensor:
+    """With the dtype and layout that a kernel would give."""
+    tensor, order = values.to(getattr(torch, result.dtype)), result.order
+    if order is None or list(order) == sorted(order):
+        return tensor.contiguous()
+    return tensor.permute(order).contiguous().permute([*map(order.index, sorted(order))])
+
+
+def call(op: Op, inputs: Arrays, options: Any, results: Mapping[str, Result]) -> dict[str, Tensor]:
+    wide, dtypes, real = widened(inputs, results)
+    library_over = partial(TorchLibrary, real)
+    if op in FORWARD_OF:
+        found = gradients_plainly(op, wide, dtypes, options, library_over, results)
+    else:
+        statistics = tuple(name for name in op.statistics if name in results)
+        found = evaluate_plainly(op, wide, dtypes, options, library_over, statistics)
+        found |= {name: found[name].reshape(results[name].shape) for name in statistics}
+    return {name: stored(found[name], result) for name, result in results.items()}
+
+
+def vjp(
+    function: Callable[[Arrays], Arrays], inputs: Arrays, cotangents: Arrays, needed: Sequence[str]
+) -> Arrays:
+    """Gradients by name, from inside a backward pass. They can be differentiated in turn."""
+    if not cotangents:
+        return {}
+
+    def results(varied: Arrays) -> list[Tensor]:
+        found = function({**inputs, **varied})
+        return [found[name] for name in cotangents]
+
+    # Each gets a view of its own, since one input may be another, or be computed from it.
+    with torch.enable_grad():
+        varied = {name: inputs[name].view_as(inputs[name]) for name in needed}
+    if any(map(storage.is_transformed, (*inputs.values(), *varied.values(), *cotangents.values()))):
+        return torch.func.vjp(results, varied)[1]([*cotangents.values()])[0]
+
+    # torch.func would refuse to run under hooks on saved tensors, such as checkpointing's.
+    with torch.enable_grad():
+        pairs = zip(results(varied), cotangents.values(), strict=True)
+    reached = [pair for pair in pairs if pair[0].requires_grad]
+    if not reached:
+        return {}
+    outputs, seeds = zip(*reached, strict=True)
+    gradients = torch.autograd.grad(
+        outputs, [*varied.values()], seeds, create_graph=torch.is_grad_enabled(), allow_unused=True
+    )
+    return dict(zip(varied, gradients, strict=True))

@@ -1,0 +1,59 @@
+"""Whether forward mode reaches a call."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from normcupy._frameworks.torch import storage
+
+
+class Found(Exception):
+    """Raised by a Function's `jvp`, which torch calls if any transform around it has a tangent."""
+
+
+def _in_dual_level(tensor: torch.Tensor) -> bool:
+    """Outside one, any tensor is its own primal. This one must not be mapped by vmap."""
+    return forward_ad.unpack_dual(tensor).primal is not tensor
+
+
+def are_possible(x: torch.Tensor) -> bool:
+    """A quick test. Dynamo's graphs enter a dual level without telling `forward_ad`, so a tracer's
+    or a transform's tensor may always be in one."""
+    return type(x) is not torch.Tensor or storage.is_transformed(x) or _in_dual_level(x)
+
+
+def is_dual(tensor: torch.Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor, level=0).tangent is not None
+
+
+def is_hidden_dual(tensor: Any) -> bool:
+    """Whether it is a plain tensor with a tangent that `are_possible` and the eager guards miss."""
+    return storage.is_plain(tensor) and not _in_dual_level(tensor) and is_dual(tensor)
+
+
+class _Probe(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*tensors: torch.Tensor) -> torch.Tensor:
+        return torch.zeros(())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.save_for_forward()  # which the generated vmap rule counts on
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> None:
+        raise Found
+
+
+def reach(tensors: Collection[torch.Tensor]) -> bool:
+    """Whether one has a tangent, in the innermost transform or in any around it."""
+    if _in_dual_level(torch.func.debug_unwrap(next(iter(tensors)))):
+        try:
+            _Probe.apply(*tensors)
+        except Found:
+            return True
+    return False
