@@ -3,7 +3,9 @@
 import csv
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -63,6 +65,31 @@ def clamped_swiglu(x):
 def channel_norm(x, weight, bias):
     variance, mean = torch.var_mean(x.float(), 1, correction=0, keepdim=True)
     return ((x - mean) * (variance + EPS).rsqrt() * weight + bias).to(x.dtype)
+
+
+def sandwich(m, x, residual, w1, w2):
+    total = residual + m.rms_norm(x, w1)
+    return m.rms_norm(total, w2), total
+
+
+def gated_residual(m, x, residual, gate, scale, shift):
+    total = residual + gate * x
+    return m.layer_norm(total) * (1 + scale) + shift, total
+
+
+def norm_silu(m, x, weight):
+    return m.silu(m.rms_norm(x, weight))
+
+
+def formula(function, shapes, units):
+    """`function` takes a namespace of ops, so that normcupy and torch run the same lines."""
+    ours = SimpleNamespace(rms_norm=nc.rms_norm, layer_norm=nc.layer_norm, silu=nc.math.silu)
+    torchs = SimpleNamespace(
+        rms_norm=rms,
+        layer_norm=lambda x: functional.layer_norm(x, x.shape[-1:]),
+        silu=functional.silu,
+    )
+    return Op(shapes, nc.fuse(partial(function, ours)), partial(function, torchs), units)
 
 
 def to_fp8(y, block=None):
@@ -183,6 +210,9 @@ OPS = {
         clamped_swiglu,
         (1.5, 2.5),
     ),
+    "sandwich": formula(sandwich, lambda s: (s, s, s[-1:], s[-1:]), (4, 6)),
+    "gated_residual": formula(gated_residual, lambda s: (s, s, *[(s[0], 1, s[2])] * 3), (4, 6)),
+    "norm_silu": formula(norm_silu, with_weight, (2, 3)),
     "rms_fp8_row": Op(
         with_weight,
         lambda x, w: nc.rms_norm(x, w, quantize=nc.FP8()),
@@ -273,6 +303,11 @@ SUITES = {
         Case("geglu", "81920x28672"),
         *shapes_of("gn_nchw", "320x256x56x56", "10x128x1024x1024"),
         Case("gn_silu_nhwc", "1x128x3240x3240"),
+    ],
+    "formulas": [
+        *shapes_of("sandwich", "16384x2560", "8192x5376", "32768x1152", "4096x8192"),
+        *shapes_of("gated_residual", "2x4608x3072", "1x32760x1536", "2x4096x5120", "64x256x1152"),
+        *shapes_of("norm_silu", "399360x96", "99840x384", "16384x4096"),
     ],
     "fusions": [
         Case("per_head_qkv", "16384x32x128"),

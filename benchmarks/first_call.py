@@ -13,6 +13,8 @@ import torch
 
 from benchmarks.cases import OPS, SUITES
 
+CASES = [*SUITES["targets"], *SUITES["formulas"]]
+
 
 def first_calls(case):
     op, tensors = OPS[case.op], [tensor.requires_grad_() for tensor in case.tensors()]
@@ -67,7 +69,7 @@ class FirstCallJob:
         """Anything done here would spoil the measurement."""
 
     def measure(self):
-        cases = SUITES["targets"]
+        cases = CASES
         indices, together, found = range(len(cases)), min(os.cpu_count(), 16), []
         for first in indices[::together]:
             found += in_new_processes(indices[first : first + together])
@@ -78,5 +80,5 @@ class FirstCallJob:
 
 
 if __name__ == "__main__":
-    print(json.dumps(first_calls(SUITES["targets"][int(sys.argv[1])])), flush=True)
+    print(json.dumps(first_calls(CASES[int(sys.argv[1])])), flush=True)
     sys.stdin.read()

@@ -2,8 +2,9 @@
 
 import importlib as _importlib
 
-from normcupy import nn
+from normcupy import math, nn
 from normcupy._explain import explain
+from normcupy._fuse.function import fuse
 from normcupy.activations import geglu, reglu, swiglu
 from normcupy.autodiff import custom_vjp, grad, stop_gradient, value_and_grad, vjp
 from normcupy.formats import FP8
@@ -17,10 +18,12 @@ __all__ = [
     "add_rms_norm",
     "custom_vjp",
     "explain",
+    "fuse",
     "geglu",
     "grad",
     "group_norm",
     "layer_norm",
+    "math",
     "nn",
     "reglu",
     "rms_norm",

@@ -1,14 +1,20 @@
 """Checks of single arguments. Each returns the value in the one form that the package uses."""
 
 import numbers
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, cast
 
 import numpy as np
 
 from normcupy._dtypes import FLOATS, FP8_DTYPES, dtype_name
 
 _FLOAT32 = np.finfo(np.float32)
+
+
+class Symbolic:
+    """A value inside a formula that is being traced."""
+
+    detach: Callable[[], Any]
 
 
 def choice(name: str, value: Any, allowed: Collection[Any]) -> Any:
@@ -27,6 +33,8 @@ def integer(name: str, value: Any, *, minimum: int | None = None) -> int:
 
 def number(name: str, value: Any, *, minimum: float | None = None) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        if isinstance(value, Symbolic):
+            return cast(float, value)
         raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
     if not abs(float(value)) <= float(_FLOAT32.max):
         raise ValueError(f"{name} must be a finite number within float32's range, got {value}")

@@ -8,10 +8,12 @@ from typing import Any
 
 from normcupy._cuda import driver
 from normcupy._cuda.device import H100
+from normcupy._cuda.plan import Kernel
 from normcupy._dtypes import NUMPY_DTYPES
 from normcupy._frameworks import registry
 from normcupy._frameworks.base import Adapter, Outs
 from normcupy._layout import Spec
+from normcupy._ops import FUSED
 from normcupy._ops.base import Names, Op, by_name
 from normcupy.formats import FP8
 
@@ -36,6 +38,13 @@ class Explanation:
     bytes_moved: int = 0  # each input read once and each result written once
     scratch_bytes: int = 0
     copies: list[str] = dataclasses.field(default_factory=list)  # operands whose layout forces one
+    formulas: list[str] = dataclasses.field(default_factory=list)  # of fused functions, both passes
+    _kernels: list[Kernel] = dataclasses.field(default_factory=list, compare=False)
+
+    def cuda(self) -> str:
+        """The code that was generated for these launches."""
+        generated = (f"// {k.name}\n{k.formula}" for k in self._kernels if k.formula)
+        return "\n\n".join(dict.fromkeys(generated))
 
     def _heading(self) -> str:
         return f"On {self.device}" + (
@@ -48,7 +57,8 @@ class Explanation:
 
     def __repr__(self) -> str:
         steps = [f"  {s.kernel}: {s.blocks} x {s.threads} threads; {s.tiling}" for s in self.steps]
-        return "\n".join([f"{self._heading()}:", *(steps or ["  no launch"]), self._totals()])
+        plan = [f"{self._heading()}:", *(steps or ["  no launch"]), self._totals()]
+        return "\n".join([*self.formulas, *plan])
 
     def _repr_html_(self) -> str:
         def row(tag: str, cells: Sequence[Any]) -> str:
@@ -59,7 +69,10 @@ class Explanation:
         header = row("th", [field.name for field in dataclasses.fields(Step)])
         rows = "".join(row("td", dataclasses.astuple(step)) for step in self.steps)
         caption = f"<caption>{html.escape(self._heading())}</caption>"
-        return f"<table>{caption}{header}{rows}</table><p>{html.escape(self._totals())}</p>"
+        formulas = "".join(f"<pre>{html.escape(each)}</pre>" for each in self.formulas)
+        return (
+            f"{formulas}<table>{caption}{header}{rows}</table><p>{html.escape(self._totals())}</p>"
+        )
 
 
 @dataclasses.dataclass
@@ -101,6 +114,9 @@ class _FakeAdapter(Adapter):
         explanation.steps += [
             Step(s.kernel.name, s.blocks, s.threads, s.summary) for s in plan.launches
         ]
+        explanation._kernels += [launch.kernel for launch in plan.launches]
+        if op is FUSED and plan.launches:
+            explanation.formulas.append(FUSED.listing(specs, options))
         explanation.bytes_moved += sum(map(_stored_bytes, specs.values()))
         explanation.scratch_bytes = max(explanation.scratch_bytes, plan.scratch_bytes)
         explanation.copies += plan.copied
@@ -120,8 +136,8 @@ def _fake(name: str, value: Any, explanation: Explanation) -> Any:
 def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanation:
     """Shows the kernels that `fn(*args, **options)` would launch, and runs none.
 
-    `fn` is one of normcupy's functions, or a function that only chains them. For host arrays the
-    plan is an H100's.
+    `fn` is one of normcupy's functions, a fused one, or a function that only chains them. For host
+    arrays the plan is an H100's.
     """
     explanation = Explanation(H100.name, on_gpu=False)
     fn(

@@ -60,6 +60,14 @@ class GatedOptions(NamedTuple):
     batch: int = 0
 
 
+class FusedOptions(NamedTuple):
+    formula: str = ""  # in the format of _formula/text.py
+    numbers: tuple[float, ...] = ()
+    axis: tuple[int, ...] = (-1,)  # counted from the last
+    dependent_launch: bool = True
+    batch: int = 0
+
+
 def unpack(packed: Any, packing: str) -> tuple[Any, Any]:
     """Views of the gate and of up in an array whose last axis holds both."""
     if packing == "interleaved":

@@ -40,6 +40,13 @@ def every_tier():
     for packing in ("gate_up", "interleaved"):
         both_passes(lambda x, packing=packing: nc.swiglu(x, packing=packing), random(5, 222))
     nc.swiglu(random(2, 80_000), quantize=nc.FP8())
+    formula = nc.fuse(
+        lambda x, w, s: (nc.rms_norm(nc.layer_norm(x * s) * w), x.sum(-1, keepdims=True))
+    )
+    for rows, width in ((400, 64), (30, 1001), (40, 16392), (2, 270_000)):
+        both_passes(formula, random(rows, width), random(width), random(rows, 1))
+    both_passes(formula, random(96, 49).T, random(96), random(1))
+    both_passes(nc.math.maximum, random(5, 222), random(5, 222))
     # One block, a ragged cluster, the cooperative grid and two launches, in each layout.
     for samples, channels, positions in (
         (2, 16, 24),

@@ -2,7 +2,17 @@
 
 from collections.abc import Iterable
 
-from normcupy._formula.graph import Node, Results, Varies, array, in_order, rewritten
+from normcupy._formula.graph import (
+    Node,
+    Results,
+    Varies,
+    apply,
+    array,
+    in_order,
+    row_mean,
+    substituted,
+    where,
+)
 from normcupy._formula.primitives import PRIMITIVES, lowered
 
 
@@ -19,6 +29,8 @@ def vjp(cotangents: Iterable[tuple[Node, Node]], arrays: Results) -> dict[str, N
         if any(each in depends for each in node.inputs):
             depends.add(node)
 
+    # A branch that is not taken has a cotangent of 0, which an infinite slope would turn to NaN.
+    in_branch = {*in_order(each for n in order if n.op == "where" for each in n.inputs[1:])}
     totals: dict[Node, Node] = {}
 
     def add(node: Node, term: Node | None) -> None:
@@ -32,6 +44,9 @@ def vjp(cotangents: Iterable[tuple[Node, Node]], arrays: Results) -> dict[str, N
             rule = PRIMITIVES[node.op].vjp
             assert rule, f"{node.op} has no derivative"
             for each, term in zip(node.inputs, rule(node, totals[node]), strict=False):
+                if term and node in in_branch and not PRIMITIVES[node.op].passes_zero:
+                    size = apply("abs", totals[node])
+                    term = where((row_mean(size) if node.op == "normalize" else size) <= 0, 0, term)
                 add(each, term)
     return {name: totals[node] for name, node in arrays.items() if node in totals}
 
@@ -39,4 +54,4 @@ def vjp(cotangents: Iterable[tuple[Node, Node]], arrays: Results) -> dict[str, N
 def with_saved(results: Results, saved: Results) -> dict[str, Node]:
     """Reads these values of each row from arrays of their names, in place of computing them."""
     arrays = {node: array(name, Varies.BY_ROW) for name, node in lowered(saved).items()}
-    return rewritten(lowered(results), lambda node: arrays.get(node, node))
+    return substituted(lowered(results), arrays)

@@ -13,6 +13,7 @@ class Formula:
     numbers: Mapping[str, float] = field(default_factory=dict)
     parameters: tuple[str, ...] = ()  # the arrays that many rows share
     sums: tuple[str, ...] = ()  # the results that are added up over those rows
+    per_row: tuple[str, ...] = ()  # the gradients that have one value for each row
 
     def only(self, names: Container[str]) -> "Formula":
         results = {name: node for name, node in self.results.items() if name in names}

@@ -25,6 +25,9 @@ class Node:
     def __repr__(self) -> str:
         return f"<{self.op} {self.detail}>" if self.detail is not None else f"<{self.op}>"
 
+    def with_inputs(self, inputs: Iterable["Node"]) -> "Node":
+        return apply(self.op, *inputs, detail=self.detail) if self.inputs else self
+
     def __add__(self, other: "Value") -> "Node":
         return apply("add", self, other)
 
@@ -39,6 +42,9 @@ class Node:
 
     def __rmul__(self, other: float) -> "Node":
         return self * other
+
+    def __truediv__(self, other: "Value") -> "Node":
+        return apply("divide", self, other)
 
     def __neg__(self) -> "Node":
         return apply("negative", self)
@@ -58,7 +64,7 @@ Results = Mapping[str, Node]
 
 _nodes: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
-REDUCTIONS = ("statistics", "row_mean")
+REDUCTIONS = ("statistics", "row_mean", "row_sum")
 
 
 def _node(op: str, inputs: tuple[Node, ...], detail: Any, varies: Varies) -> Node:
@@ -68,11 +74,11 @@ def _node(op: str, inputs: tuple[Node, ...], detail: Any, varies: Varies) -> Nod
         return _nodes.setdefault((op, tuple(map(id, inputs)), repr(detail), varies), new)
 
 
-def array(name: str, varies: Varies = Varies.BY_ELEMENT) -> Node:
+def array(name: Any, varies: Varies = Varies.BY_ELEMENT) -> Node:
     return _node("array", (), name, varies)
 
 
-def number(name: str) -> Node:
+def number(name: Any) -> Node:
     """Its value is given with each call, so a new one compiles nothing."""
     return _node("number", (), name, Varies.NEVER)
 
@@ -82,11 +88,13 @@ def constant(value: Value) -> Node:
 
 
 ONE = constant(1)
+ROW_WIDTH = number("width")
 
 
 def apply(op: str, *inputs: Value, detail: Any = None) -> Node:
     nodes = tuple(map(constant, inputs))
     varies = Varies.BY_ROW if op in REDUCTIONS else max(node.varies for node in nodes)
+    varies = Varies.BY_ELEMENT if op == "each_element" else varies
     return _node(op, nodes, detail, varies)
 
 
@@ -150,6 +158,14 @@ def rewritten(results: Results, rule: Callable[[Node], Node]) -> dict[str, Node]
     """Applies a rule to each node, once its inputs have been rewritten."""
     new: dict[Node, Node] = {}
     for node in in_order(results.values()):
-        inputs = [new[each] for each in node.inputs]
-        new[node] = rule(apply(node.op, *inputs, detail=node.detail) if inputs else node)
+        new[node] = rule(node.with_inputs(new[each] for each in node.inputs))
+    return {name: new[node] for name, node in results.items()}
+
+
+def substituted(results: Results, replacements: Mapping[Node, Node]) -> dict[str, Node]:
+    """With these nodes replaced all at once."""
+    new = dict(replacements)
+    for node in in_order(results.values(), replacements):
+        if node not in new:
+            new[node] = node.with_inputs(new[each] for each in node.inputs)
     return {name: new[node] for name, node in results.items()}

@@ -4,18 +4,33 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Protocol
 
 from normcupy._formula.activations import value_and_slope
-from normcupy._formula.graph import Node, Results, fma, rewritten, row_mean, statistics, where
+from normcupy._formula.graph import (
+    ROW_WIDTH,
+    Node,
+    Results,
+    apply,
+    fma,
+    rewritten,
+    row_mean,
+    statistics,
+    where,
+)
 
 
 class Library(Protocol):
     """What evaluating needs of an array library, beyond its operators. It knows a row's axes.
 
-    For a formula with a norm it also needs `normalize(x, eps, centered)`, or if that is lowered,
-    `row_mean(x)` and `statistics(x, eps, centered)`, which gives the mean and rstd.
+    To reduce, it also needs `row_mean(x)`, `row_sum(x)` and `normalize(x, eps, centered)`, or if
+    that is lowered, `statistics(x, eps, centered)`, which gives the mean and rstd.
     """
 
     def where(self, condition: Any, a: Any, b: Any) -> Any: ...
+    def stop_gradient(self, x: Any) -> Any: ...
     def exp(self, x: Any) -> Any: ...
+    def log(self, x: Any) -> Any: ...
+    def sqrt(self, x: Any) -> Any: ...
+    def tanh(self, x: Any) -> Any: ...
+    def softplus(self, x: Any) -> Any: ...
     def sigmoid(self, x: Any) -> Any: ...
     def normal_cdf(self, x: Any) -> Any: ...
     def rounded(self, x: Any, dtype: str) -> Any: ...
@@ -30,6 +45,8 @@ class Primitive(NamedTuple):
     vjp: Callable[[Node, Node], tuple[Node | None, ...]] | None = None
     # A node with the same value, for a primitive that exists for the sake of its vjp.
     lower: Callable[[Node], Node] | None = None
+    # Whether the vjp needs no guard against 0 * inf, since it multiplies by no array.
+    passes_zero: bool = False
 
 
 def _normalized(node: Node) -> Node:
@@ -47,30 +64,75 @@ def _where_vjp(node: Node, g: Node) -> tuple[Node | None, ...]:
     return None, where(node.inputs[0], g, 0), where(node.inputs[0], 0, g)
 
 
+def _abs_vjp(node: Node, g: Node) -> tuple[Node]:
+    x = node.inputs[0]
+    return (where(x < 0, -g, where(x > 0, g, x * 0)),)
+
+
+def _power_vjp(node: Node, g: Node) -> tuple[Node]:
+    x, exponent = node.inputs
+    slope = exponent * apply("power", x, exponent - 1)
+    return (where(apply("abs", exponent) <= 0, 0, g * slope),)
+
+
+def _sigmoid_slope(x: Node) -> Node:
+    """s * (1 - s) would lose its digits where s is near 1."""
+    return apply("sigmoid", x) * apply("sigmoid", -x)
+
+
+def _function(name: str, gradient: Callable[[Node, Node, Node], Node]) -> Primitive:
+    """It has this name in CUDA and in a `Library`. `gradient` takes x, y and y's cotangent."""
+    return Primitive(
+        f"{name}({{}})",
+        lambda xp, x: getattr(xp, name)(x),
+        lambda y, g: (gradient(y.inputs[0], y, g),),
+    )
+
+
+def _linear(cuda: str | None, evaluate: Callable[..., Any], vjp: Any) -> Primitive:
+    return Primitive(cuda, evaluate, lambda _, g: vjp(g), passes_zero=True)
+
+
 # Those with no vjp appear only in a derivative, in a condition, or inside a lowered primitive.
 PRIMITIVES = {
-    "add": Primitive("({} + {})", lambda _, a, b: a + b, lambda _, g: (g, g)),
+    "add": _linear("({} + {})", lambda _, a, b: a + b, lambda g: (g, g)),
+    "subtract": _linear("({} - {})", lambda _, a, b: a - b, lambda g: (g, -g)),
+    "negative": _linear("(-{})", lambda _, x: -x, lambda g: (-g,)),
+    "round": _linear(
+        "rounded<{detail}>({})", lambda xp, *given: xp.rounded(*given), lambda g: (g,)
+    ),
+    "stop_gradient": _linear("{}", lambda xp, x: xp.stop_gradient(x), lambda _: ()),
+    "row_mean": _linear(None, lambda xp, x: xp.row_mean(x), lambda g: (row_mean(g),)),
+    "row_sum": _linear(None, lambda xp, x: xp.row_sum(x), lambda g: (row_mean(g) * ROW_WIDTH,)),
     "multiply": Primitive(
         "({} * {})", lambda _, a, b: a * b, lambda n, g: (g * n.inputs[1], g * n.inputs[0])
     ),
-    "where": Primitive("({} ? {} : {})", lambda xp, *given: xp.where(*given), _where_vjp),
-    "round": Primitive(None, lambda xp, x, dtype: xp.rounded(x, dtype), lambda _, g: (g,)),
+    "divide": Primitive(
+        "({} / {})", lambda _, a, b: a / b, lambda n, g: (g / n.inputs[1], -(g / n.inputs[1]) * n)
+    ),
+    "power": Primitive("pow({}, {})", lambda _, a, b: a**b, _power_vjp),
+    "where": Primitive(
+        "({} ? {} : {})", lambda xp, *given: xp.where(*given), _where_vjp, passes_zero=True
+    ),
+    "abs": Primitive("fabs({})", lambda _, x: abs(x), _abs_vjp),
+    "exp": _function("exp", lambda x, y, g: g * y),
+    "log": _function("log", lambda x, y, g: g / x),
+    "sqrt": _function("sqrt", lambda x, y, g: g * 0.5 / y),
+    "tanh": _function("tanh", lambda x, y, g: g * (_sigmoid_slope(x * 2) * 4)),
+    "sigmoid": _function("sigmoid", lambda x, y, g: g * _sigmoid_slope(x)),
+    "softplus": _function("softplus", lambda x, y, g: g * apply("sigmoid", x)),
     "activate": Primitive(
         vjp=lambda n, g: (g * value_and_slope(n)[1],), lower=lambda n: value_and_slope(n)[0]
     ),
     "normalize": Primitive(
         evaluate=lambda xp, *given: xp.normalize(*given), vjp=_normalize_vjp, lower=_normalized
     ),
-    "subtract": Primitive("({} - {})", lambda _, a, b: a - b),
-    "negative": Primitive("(-{})", lambda _, x: -x),
     "fma": Primitive("math::fma({}, {}, {})", lambda _, a, b, c: a * b + c),
-    "abs": Primitive("fabs({})", lambda _, x: abs(x)),
     "less": Primitive("({} < {})", lambda _, a, b: a < b),
     "less_equal": Primitive("({} <= {})", lambda _, a, b: a <= b),
-    "sigmoid": Primitive("sigmoid({})", lambda xp, x: xp.sigmoid(x)),
     "gaussian": Primitive("gaussian({})", lambda xp, x: xp.exp(x * x * -0.5)),
     "normal_cdf": Primitive("normal_cdf({})", lambda xp, x: xp.normal_cdf(x)),
-    "row_mean": Primitive(None, lambda xp, x: xp.row_mean(x)),
+    "each_element": Primitive("{}"),  # to store a value of the row in each of its elements
     "statistics": Primitive(None, lambda xp, *given: xp.statistics(*given)),
     "mean": Primitive("{}.mean", lambda _, both: both[0]),
     "rstd": Primitive("{}.rstd", lambda _, both: both[1]),

@@ -18,7 +18,7 @@ def call_mixed(
     """Brings every array into x's framework, unless one of them is traced by normcupy itself."""
     named = [
         *zip(op.inputs, arrays, strict=True),
-        *zip(OUT_ARGUMENTS.values(), outs or (), strict=False),
+        *((OUT_ARGUMENTS.get(n, n), out) for n, out in zip(op.outputs, outs or (), strict=False)),
     ]
     owners = [None if array is None else adapter_for(name, array) for name, array in named]
     tracer = next((owner for owner in owners if owner and owner.takes_any_array), None)

@@ -36,7 +36,7 @@ def _plain(name: str, array: Any, writing: bool) -> np.ndarray[Any, Any]:
 
 def fill(op: Op, views: Arrays, fresh: Mapping[str, Result], options: Any) -> None:
     """Computes the results among `views`, of which the `fresh` ones are newly allocated."""
-    if views["x"].size:
+    if all(views[name].size for name in op.inputs if name in views):
         op.run_on_host(views, options)
     else:
         for name, result in fresh.items():

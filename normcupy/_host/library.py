@@ -12,11 +12,17 @@ _erfc = np.frompyfunc(math.erfc, 1, 1)
 
 
 class NumpyLibrary:
-    exp = staticmethod(np.exp)
+    exp, log, sqrt, tanh = np.exp, np.log, np.sqrt, np.tanh
 
     def __init__(self, leading: int, real: Any) -> None:
         """A row is all but the `leading` axes."""
         self._leading, self._real = leading, real
+
+    def stop_gradient(self, x: Array) -> Array:
+        return x
+
+    def softplus(self, x: Array) -> Array:
+        return np.logaddexp(x, 0)
 
     def where(self, condition: Array, a: Any, b: Any) -> Array:
         return np.where(condition, a, b).astype(self._real, copy=False)
@@ -30,12 +36,14 @@ class NumpyLibrary:
     def rounded(self, x: Array, dtype: str) -> Array:
         return x.astype(NUMPY_DTYPES[dtype]).astype(x.dtype)
 
-    def row_mean(self, x: Array) -> Array:
+    def row_sum(self, x: Array) -> Array:
         """Summed pairwise, whatever the number of rows."""
         outer = x.shape[: self._leading]
-        rows = np.ascontiguousarray(x).reshape(*outer, -1)
-        means = np.asarray(rows.sum(-1) / x.dtype.type(rows.shape[-1]))
-        return means.reshape(outer + (1,) * (x.ndim - self._leading))
+        sums = np.asarray(np.ascontiguousarray(x).reshape(*outer, -1).sum(-1))
+        return sums.reshape(outer + (1,) * (x.ndim - self._leading))
+
+    def row_mean(self, x: Array) -> Array:
+        return self.row_sum(x) / x.dtype.type(math.prod(x.shape[self._leading :]))
 
     def statistics(self, x: Array, eps: float, centered: bool) -> tuple[Any, Array]:
         mean = None

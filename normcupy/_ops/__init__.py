@@ -1,11 +1,14 @@
-"""The three families: what they accept, what they return and what their backward passes need."""
+"""The families: what they accept, what they return and what their backward passes need."""
 
 from normcupy._ops.base import Op
+from normcupy._ops.fused import FUSED, FUSED_BACKWARD
 from normcupy._ops.gated import GATED, GATED_BACKWARD
 from normcupy._ops.group_norm import GROUP_NORM, GROUP_NORM_BACKWARD
 from normcupy._ops.row_norm import ROW_NORM, ROW_NORM_BACKWARD
 
 __all__ = [
+    "FUSED",
+    "FUSED_BACKWARD",
     "GATED",
     "GATED_BACKWARD",
     "GROUP_NORM",
@@ -17,5 +20,14 @@ __all__ = [
 
 OPS: dict[str, Op] = {
     op.name: op
-    for op in (ROW_NORM, ROW_NORM_BACKWARD, GROUP_NORM, GROUP_NORM_BACKWARD, GATED, GATED_BACKWARD)
+    for op in (
+        ROW_NORM,
+        ROW_NORM_BACKWARD,
+        GROUP_NORM,
+        GROUP_NORM_BACKWARD,
+        GATED,
+        GATED_BACKWARD,
+        FUSED,
+        FUSED_BACKWARD,
+    )
 }

@@ -8,6 +8,7 @@ from typing import Any
 from normcupy._cuda.device import Device
 from normcupy._cuda.plan import Plan
 from normcupy._dtypes import FLOATS
+from normcupy._formula.text import RESULTS
 from normcupy._layout import Result, Shape, Spec
 from normcupy._ops import stored
 
@@ -19,6 +20,7 @@ Run = Callable[["Op", Arrays, Any, Names], Arrays]
 
 # The argument through which a caller may supply each result.
 OUT_ARGUMENTS = {"y": "out", "total": "residual_out"}
+OUT_ARGUMENTS |= {name: f"out[{place}]" for place, name in enumerate(RESULTS)}
 
 
 class Op(ABC):

@@ -93,8 +93,9 @@ class OverlapCheck:
 
     def _refuse_if_shared(self, name: str, other: str, distance: int) -> None:
         if _collide(self._specs[name], self._specs[other], distance):
+            overwritable = [each for each in self._op.overwritable if each in self._specs]
             raise ValueError(
                 f"{OUT_ARGUMENTS[name]} overlaps {OUT_ARGUMENTS.get(other, other)}; an output must "
-                f"be exactly {' or '.join(self._op.overwritable)}, or share no memory with the "
+                f"be exactly {' or '.join(overwritable)}, or share no memory with the "
                 "other arguments"
             )

@@ -8,8 +8,9 @@ from normcupy._formula.evaluate import evaluate
 from normcupy._formula.formula import Formula
 from normcupy._formula.primitives import Library, lowered
 from normcupy._layout import Shape
-from normcupy._ops import GATED, GROUP_NORM
+from normcupy._ops import FUSED, GATED, GROUP_NORM
 from normcupy._ops.base import Arrays, Names, Op
+from normcupy._ops.plain_fused import fused_results
 from normcupy._options import unpack
 
 
@@ -52,11 +53,14 @@ def evaluate_plainly(
     statistics: Names = (),
 ) -> dict[str, Any]:
     """y before any quantising, the total if there is a residual, and these statistics.
+    Or a user's formula's results, each with x's rank.
 
     `inputs` have been widened from `dtypes` to the arithmetic's dtype, which the results have too.
     `library_over(axes)` normalises over those axes. They remain in a statistic, with length 1.
     """
     arrays, row = arranged(op, inputs, options)
+    if op is FUSED:
+        return fused_results(arrays, row, options, library_over(row), bool(statistics))
     formula = definition(op, dtypes, options)
     results = formula.only(("y", *statistics, *["total"] * ("residual" in inputs))).results
     given = arrays | {**formula.numbers}

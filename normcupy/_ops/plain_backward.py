@@ -8,6 +8,8 @@ from normcupy._formula.evaluate import evaluate
 from normcupy._formula.primitives import Library, lowered
 from normcupy._layout import Result, Shape
 from normcupy._ops import (
+    FUSED,
+    FUSED_BACKWARD,
     GATED,
     GATED_BACKWARD,
     GROUP_NORM,
@@ -17,17 +19,22 @@ from normcupy._ops import (
 )
 from normcupy._ops.base import Arrays, Names, Op
 from normcupy._ops.plain import arranged, definition
+from normcupy._ops.plain_fused import fused_gradients
 
 FORWARD_OF: dict[Op, Op] = {
     ROW_NORM_BACKWARD: ROW_NORM,
     GROUP_NORM_BACKWARD: GROUP_NORM,
     GATED_BACKWARD: GATED,
+    FUSED_BACKWARD: FUSED,
 }
 
 
 class BackwardLibrary(Library, Protocol):
     def following(self, x: Any, mean: Any, rstd: Any) -> tuple[Any, Any]:
         """These statistics of x, with the derivatives that they have as functions of x."""
+
+    def broadcast_to(self, x: Any, shape: Shape, like: Any) -> Any:
+        """x may be a number; it then takes `like`'s dtype and device."""
 
     def sum_to(self, x: Any, shape: Shape) -> Any: ...
     def stack(self, arrays: Sequence[Any], axis: int) -> Any: ...
@@ -48,6 +55,9 @@ def gradients_plainly(
 ) -> dict[str, Any]:
     """The values of these results. The other arguments are as for `evaluate_plainly`."""
     arrays, row = arranged(FORWARD_OF[op], inputs, options)
+    if op is FUSED_BACKWARD:
+        found = fused_gradients(arrays, row, options, library_over(row), results)
+        return {name: found[name].reshape(result.shape) for name, result in results.items()}
     library, forward = library_over(row), definition(FORWARD_OF[op], dtypes, options)
     given = arrays | {**forward.numbers}
     for statistics in forward.reductions():

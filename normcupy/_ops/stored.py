@@ -12,6 +12,7 @@ from typing import Any
 from normcupy._arguments import choice, fp8_block_size, fp8_fixed_scale, fp8_format, integer, number
 from normcupy._dtypes import FLOATS
 from normcupy._formula.activations import ACTIVATIONS
+from normcupy._formula.text import parse
 from normcupy._options import PACKINGS
 
 
@@ -40,6 +41,19 @@ def _channel_axis(name: str, value: Any) -> int:
     return value
 
 
+def _formula(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} is {value!r}; it must be a string")
+    parse(value)
+    return value
+
+
+def _numbers(name: str, value: Any) -> tuple[float, ...]:
+    if not isinstance(value, list) or not all(isinstance(each, float) for each in value):
+        raise TypeError(f"{name} is {value!r}; it must list floats")
+    return tuple(value)
+
+
 # A field that is not listed here is a bool.
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "activation": partial(choice, allowed=ACTIVATIONS),
@@ -49,11 +63,13 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "channel_axis": _channel_axis,
     "dtype": partial(choice, allowed=FLOATS),
     "eps": partial(number, minimum=0),
+    "formula": _formula,
     "fp8": lambda _, value: fp8_format(value),
     "fp8_block": lambda _, value: fp8_block_size(value),
     "fp8_scale": lambda _, value: fp8_fixed_scale(value),
     "groups": partial(integer, minimum=1),
     "limit": partial(number, minimum=0),
+    "numbers": _numbers,
     "packing": partial(choice, allowed=PACKINGS),
     "up_offset": number,
     "weight_offset": number,

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from normcupy._arguments import Symbolic
 from normcupy.autodiff._arrays import copied, is_plain_array, owner
 from normcupy.autodiff._tape import CONSTANT, Node, Tape, sweep
 from normcupy.autodiff._traced import Traced, tape_of, untraced, value_of
@@ -167,6 +168,8 @@ def stop_gradient(x: Any) -> Any:
             import jax
 
             return jax.lax.stop_gradient(leaf)
+        if isinstance(leaf, Symbolic):
+            return leaf.detach()
         # A plain array is copied too, so that f is the same function when it is not traced.
         return leaf.detach() if hasattr(leaf, "requires_grad") else copied(untraced(leaf))
 

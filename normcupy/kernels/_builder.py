@@ -14,6 +14,7 @@ from normcupy._layout import VECTOR_BYTES, Shape, dense_strides
 from normcupy.kernels._view import BufferView, Fold, ceil_div, merge_axes, slowest_first
 
 _LARGEST_GRID = 2**31 - 1
+_LARGEST_FLOAT32 = (2 - 2**-23) * 2**127
 _SCRATCH_ALIGNMENT = 256
 _TERMS_SHARE = 0.8  # of the scratch limit, for partial sums
 _COPY_THREADS, _COPY_ELEMENTS = 256, 4
@@ -163,6 +164,11 @@ class Builder:
         }
         real_format = "d" if self.real == "float64" else "f4x"
         values = [*words, *extents, *itertools.chain(*folds or [[0, 0, 0]]), *scalars]
+        if self.real == "float32":  # struct refuses a float that overflows
+            values = [
+                v * math.inf if isinstance(v, float) and abs(v) > _LARGEST_FLOAT32 else v
+                for v in values
+            ]
         layout = "".join(real_format if isinstance(value, float) else "q" for value in values)
         kernel = Kernel(
             name, "".join(_declare(*item) for item in declared.items()), formula, skeleton

@@ -51,7 +51,7 @@ def expressions(targets: Sequence[Node], known: Mapping[Node, str]) -> tuple[lis
             continue
         template = PRIMITIVES[node.op].cuda
         assert template, f"the kernel must compute each {node.op} itself"
-        text[node] = template.format(*(text[each] for each in node.inputs))
+        text[node] = template.format(*(text[each] for each in node.inputs), detail=node.detail)
         if uses[node] > 1:
             name = f"t{len(statements)}"
             statements.append(f"const auto {name} = {text[node]};")

@@ -323,7 +323,7 @@ def test_every_benchmarked_call_is_right_at_full_size(cupy, share):
     from benchmarks.cases import OPS, SUITES
 
     needs_gigabytes(20)
-    for case in [*SUITES["targets"], *SUITES["sweep"], *SUITES["fusions"]][share::2]:
+    for case in [case for name in SUITES if name != "scale" for case in SUITES[name]][share::2]:
         op, tensors = OPS[case.op], case.tensors()
         doubles = [tensor.double() for tensor in tensors]
         if "fp8" in case.op:

@@ -50,6 +50,12 @@ def dtensors(rank, mesh):
             (0, 1),
         ),
         (
+            nc.fuse(lambda x, w: nc.rms_norm(x + w) * w),
+            lambda x, w: functional.rms_norm(x + w, (6,), eps=1e-6) * w,
+            (0, 1),
+        ),
+        (nc.math.maximum, torch.maximum, (0, 1)),
+        (
             torch.compile(nc.layer_norm, fullgraph=True, backend="aot_eager"),
             lambda x, w: functional.layer_norm(x, (6,), w),
             None,

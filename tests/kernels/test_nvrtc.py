@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from unittest import mock
 
+import formulas
 import plans
 import pytest
 
@@ -33,6 +34,12 @@ COVERING = {
     "fp8 blocks": (plans.row_norm, (64, 1024), {"fp8": "e4m3", "fp8_block": 128}),
     "fp8 rows": (plans.gated, (64, 80_000), {"fp8": "e5m2", "limit": 7.0}),
     "gated": (plans.gated, (64, 6840), {"activation": "gelu", "packing": "interleaved"}),
+    "two norms": (
+        plans.fused,
+        [(64, 20_000)] * 2 + [(20_000,)] * 2,
+        {"formula": formulas.sandwich},
+    ),
+    "math": (plans.fused, [(64, 100), (64, 1)], {"formula": formulas.every_function}),
     "ragged groups": (plans.group_norm, (2, 320, 61, 67), {"pre_bias": True, **SILU}),
     "huge groups": (plans.group_norm, (1, 128, 1024, 1024), {"channels_last": True, **SILU}),
     "double groups": (
@@ -91,11 +98,11 @@ def test_compiles_and_matches_its_plan(case, capability):
 
 def test_a_compilers_error_names_the_real_file_and_line():
     kernel = plans.row_norm(plans.H100, (64, 4096))[0].kernels[0]
-    constants = re.sub(r"constexpr auto (COLUMN_MAJOR|STEPWISE) = .*", "", kernel.constants)
+    constants = re.sub(r"constexpr auto (COLUMN_MAJOR|REDUCES) = .*", "", kernel.constants)
     with pytest.raises(compiler.CompileException) as caught:
         compiled(kernel._replace(constants=constants), 90)
     errors = re.findall(r'(\S+)\((\d+)\): error: identifier "(\w+)"', str(caught.value))
-    assert {Path(path).name for path, _, _ in errors} >= {"thread_coord.cuh", "row_norm_forward.cu"}
+    assert {Path(path).name for path, _, _ in errors} >= {"thread_coord.cuh", "one_pass.cu"}
     for path, line, name in errors:
         assert name in (Path(__file__).parents[2] / path).read_text().splitlines()[int(line) - 1]
 
@@ -144,6 +151,14 @@ def test_the_most_shared_memory_that_rows_take_fits():
     options = ROW_NORM.options_type(centered=True, axis=(1,))
     _, backward = plans.both_passes(ROW_NORM, specs, options, plans.H100)
     assert 32 << 10 < figure(r"(\d+) bytes smem", compiled(backward.kernels[0], 90)[1]) <= 48 << 10
+
+
+def test_the_largest_formula_fits():
+    shapes = [(64, 96), *[(96,)] * 9, *[(64, 1)] * 6]
+    for launch in plans.launches(
+        plans.fused(plans.H100, shapes, formulas.largest, "float64", (1, 0))
+    ):
+        assert_compiled_fits(plans.H100, launch)
 
 
 @pytest.mark.parametrize("capability", [75, 90, 120])

@@ -23,11 +23,13 @@ VALID = {
     "channel_axis": -1,
     "dtype": "bfloat16",
     "eps": 0.0,
+    "formula": "1;array:0;result:float32 0",
     "fp8": "e5m2",
     "fp8_block": 128,
     "fp8_scale": 0.25,
     "groups": 32,
     "limit": 7.0,
+    "numbers": (0.5, float("inf")),
     "packing": "interleaved",
     "up_offset": 1.0,
     "weight_offset": -1.0,
@@ -56,7 +58,14 @@ def test_every_option_comes_back(op):
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 def test_every_option_is_checked(op):
     for field, default in op.options_type._field_defaults.items():
-        wrong = ["relu; int planted", {}, [1.5], [[1]], float("nan"), 1e39]
+        wrong = [
+            "relu; int planted",
+            {},
+            [1 if field == "numbers" else 1.5],
+            [[1]],
+            float("nan"),
+            1e39,
+        ]
         wrong.append(1 if isinstance(default, bool) else True)
         wrong += [OUT_OF_RANGE[field]] if field in OUT_OF_RANGE else []
         wrong += [] if default is None else [None]

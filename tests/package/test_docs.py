@@ -35,7 +35,7 @@ def test_the_performance_page_shows_the_recorded_run():
 
 
 @pytest.mark.parametrize(
-    "command", ["train_characters --steps 150", "torch_training", "flax_training"]
+    "command", ["train_characters --steps 150", "torch_training", "flax_training", "fused_block"]
 )
 def test_an_example_learns(command):
     printed = subprocess.check_output(

@@ -1,9 +1,14 @@
 """Plans for real devices, made with no device and no memory."""
 
+from functools import partial
+
+import formulas
+
 from normcupy._cuda.device import H100, Device
-from normcupy._dtypes import FLOATS
+from normcupy._dtypes import FLOATS, NUMPY_DTYPES
+from normcupy._fuse import trace
 from normcupy._layout import Spec, dense_strides
-from normcupy._ops import GATED, GROUP_NORM, ROW_NORM
+from normcupy._ops import FUSED, GATED, GROUP_NORM, ROW_NORM
 
 DEVICES = {
     75: Device("T4", 75, 40, 64 << 10, 4 << 20, 1),
@@ -33,7 +38,8 @@ def both_passes(op, inputs, options, device, dy=None):
 
     results = run(op, inputs, options, op.statistics)
     if not getattr(options, "fp8", None):
-        cotangents = results | ({"y": dy} if dy else {})
+        cotangents = {name: each for name, each in results.items() if name not in op.statistics}
+        cotangents |= {"y": dy} if dy else {}
         op.vjp(run, *op.save_for_backward(inputs, results, options), cotangents, list(inputs))
     return plans
 
@@ -58,6 +64,17 @@ def group_norm(
 
 def gated(device, shape, dtype="bfloat16", **options):
     return both_passes(GATED, {"x": spec(shape, dtype)}, GATED.options_type(**options), device)
+
+
+def fused(device, shapes, formula, dtype="bfloat16", order=None):
+    """`formula` is one of formulas.py's. `order` is the first array's in memory."""
+    kinds = [trace.ArrayKind(NUMPY_DTYPES[dtype], len(shape)) for shape in shapes]
+    traced = trace.trace(partial(formula, formulas.OURS), shapes, (), kinds)
+    inputs = {
+        name: spec(shapes[place], dtype, None if place else order)
+        for name, (place,) in zip(FUSED.inputs, traced.arrays, strict=False)
+    }
+    return both_passes(FUSED, inputs, FUSED.options_type(traced.formula, (), traced.axis), device)
 
 
 def launches(plans):

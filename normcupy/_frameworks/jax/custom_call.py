@@ -33,7 +33,7 @@ def emit(request: Request, *arrays: Any) -> tuple[Any, ...]:
         jax.ShapeDtypeStruct(r.shape, jax.dtypes.canonicalize_dtype(NUMPY_DTYPES[r.dtype]))
         for r in results.values()
     ]
-    if arrays[0].size == 0:  # XLA cannot capture a call that launches nothing
+    if any(array.size == 0 for array in arrays):  # XLA cannot capture a call that launches nothing
         fills = zip(types, results.values(), strict=True)
         return tuple(jnp.full(kind.shape, result.fill, kind.dtype) for kind, result in fills)
     specs = dict(zip((*inputs, *results), map(dense_spec, (*arrays, *types)), strict=True))

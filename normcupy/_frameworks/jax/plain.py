@@ -15,14 +15,19 @@ from normcupy._ops.plain import evaluate_plainly
 
 
 class _JaxLibrary:
+    exp, log, sqrt, tanh = map(staticmethod, (jnp.exp, jnp.log, jnp.sqrt, jnp.tanh))
+
     def __init__(self, axes: Shape) -> None:
         self._axes = axes
 
     def where(self, condition: Any, a: Any, b: Any) -> Any:
         return jnp.where(condition, a, b)
 
-    def exp(self, x: Any) -> Any:
-        return jnp.exp(x)
+    def stop_gradient(self, x: Any) -> Any:
+        return stop_gradient(x)
+
+    def softplus(self, x: Any) -> Any:
+        return jax.nn.softplus(x)
 
     def sigmoid(self, x: Any) -> Any:
         return jax.lax.logistic(x)
@@ -36,6 +41,9 @@ class _JaxLibrary:
         return constant.astype(jax.dtypes.canonicalize_dtype(dtype)).astype(x.dtype) + (
             x - constant
         )
+
+    def row_sum(self, x: Any) -> Any:
+        return x.sum(self._axes, keepdims=True)
 
     def row_mean(self, x: Any) -> Any:
         return x.mean(self._axes, keepdims=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from normcupy._frameworks import opaque
 from normcupy._frameworks.base import Outs
 from normcupy._frameworks.torch import library, tangents
 from normcupy._frameworks.torch.adapter import ADAPTER
@@ -35,3 +36,10 @@ def call_in_graph(
         results = library.call_plainly(op, tensors, options, tuple(wanted))
         return tuple(map(results.get, op.outputs))
     return tuple(ADAPTER.call(op, tuple(tensors), options, tuple(wanted), outs and tuple(outs)))
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def opaque_in_graph(token: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Likewise, for a function that `opaque.register` has named."""
+    keywords = {key: _concrete(value) for key, value in kwargs.items()}
+    return opaque.FUNCTIONS[token](*_concrete(args), **keywords)

@@ -25,12 +25,20 @@ class TorchLibrary:
     """It avoids torch's fused norms, some of whose higher derivatives are wrong."""
 
     exp = staticmethod(torch.exp)
+    log = staticmethod(torch.log)
+    sqrt = staticmethod(torch.sqrt)
+    tanh = staticmethod(torch.tanh)
     sigmoid = staticmethod(torch.sigmoid)
 
     def __init__(self, real: torch.dtype, axes: Shape) -> None:
         self.real, self.axes = real, axes
 
-    def where(self, condition: Tensor, a: Any, b: Any) -> Tensor:
+    def where(self, condition: Any, a: Any, b: Any) -> Tensor:
+        if isinstance(condition, bool):  # from numbers alone; both sides still set the shape
+            condition = (a if isinstance(a, Tensor) else b).new_full(
+                (), condition, dtype=torch.bool
+            )
+
         def as_tensor(value: Any) -> Tensor:  # torch would give two numbers its default dtype
             if isinstance(value, Tensor):
                 return value
@@ -38,6 +46,12 @@ class TorchLibrary:
             return torch.full((), held, dtype=self.real, device=condition.device)
 
         return torch.where(condition, as_tensor(a), as_tensor(b))
+
+    def stop_gradient(self, x: Tensor) -> Tensor:
+        return x.detach()
+
+    def softplus(self, x: Tensor) -> Tensor:
+        return torch.nn.functional.softplus(x, threshold=40)  # from there it is x, even in float64
 
     def normal_cdf(self, x: Tensor) -> Tensor:
         return torch.erfc(x * -math.sqrt(0.5)) * 0.5
@@ -55,6 +69,12 @@ class TorchLibrary:
 
     def stack(self, arrays: Sequence[Tensor], axis: int) -> Tensor:
         return torch.stack([*arrays], axis)
+
+    def broadcast_to(self, x: Any, shape: Shape, like: Tensor) -> Tensor:
+        return x.expand(shape) if isinstance(x, Tensor) else like.new_full(shape, x)
+
+    def row_sum(self, x: Tensor) -> Tensor:
+        return x.sum(self.axes, keepdim=True)
 
     def row_mean(self, x: Tensor) -> Tensor:
         return x.mean(self.axes, keepdim=True)
@@ -95,6 +115,8 @@ def widened(
 
 def stored(values: Tensor, result: Result) -> Tensor:
     """With the dtype and layout that a kernel would give."""
+    if values.ndim != len(result.shape):
+        values = values.reshape(result.shape)
     tensor, order = values.to(getattr(torch, result.dtype)), result.order
     if order is None or list(order) == sorted(order):
         return tensor.contiguous()

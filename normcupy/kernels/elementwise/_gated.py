@@ -31,9 +31,8 @@ def _halves(views: dict[str, BufferView], options: GatedOptions) -> dict[str, st
     return {}
 
 
-def _elementwise(views: dict[str, BufferView], width: int) -> RowTiling:
+def elementwise_tiling(x: BufferView, width: int) -> RowTiling:
     """16 bytes per thread, in narrower vectors where rows are not aligned for it."""
-    x = views["x"]
     full = vector_length(0, x.itemsize)
     vec = math.gcd(width, full)
     if x.strides[-1] == 1:
@@ -64,7 +63,7 @@ def plan_forward(builder: Builder, views: dict[str, BufferView], options: GatedO
         threads = tiling.block
         blocks_per_sm = RESIDENT_THREADS // threads if builder.real == "float32" else 1
     else:
-        tiling, threads, blocks_per_sm = _elementwise(views, width), _THREADS, 1
+        tiling, threads, blocks_per_sm = elementwise_tiling(views["x"], width), _THREADS, 1
     launch_one_pass(
         builder,
         "gated_forward",
@@ -83,6 +82,6 @@ def plan_backward(builder: Builder, views: dict[str, BufferView], options: Gated
     views = flatten_rows(views)
     pairs = _halves(views, options)
     formula = _definitions.backward(_definitions.gated(options), views)
-    tiling = _elementwise(views, views["dy"].shape[-1])
+    tiling = elementwise_tiling(views["x"], views["dy"].shape[-1])
     name = "gated_backward"
     launch_one_pass(builder, name, formula, views, tiling, options, threads=_THREADS, pairs=pairs)

@@ -52,6 +52,11 @@ INLINE void round_to(real* values) {
   for (int i = 0; i < N; ++i) values[i] = vec[i];
 }
 
+template <class T>
+INLINE real rounded(real value) {
+  return AlignedVector<T, 1>::rounded(&value)[0];
+}
+
 // ---- A kernel's only parameter starts with a Layout, which _builder.py packs. Every field is 8
 // bytes, so there is no padding.
 

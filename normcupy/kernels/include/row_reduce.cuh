@@ -73,7 +73,7 @@ class RowReduction {
     if constexpr (MULTI_LAUNCH) {
       const EXCHANGE scratch(layout);
       const auto record = [&](i64 part) {
-        return scratch.address((row * BLOCKS_PER_ROW + part) * 2 + ID);
+        return scratch.address((row * BLOCKS_PER_ROW + part) * REDUCTIONS + ID);
       };
       if constexpr (ENDS_LAUNCH) {
         value = within_block(value);

@@ -5,6 +5,8 @@ constexpr double LOG2_E = 1.4426950408889634;
 
 INLINE real sigmoid(real x) { return math::rcp(1 + math::exp2(x * real(-LOG2_E))); }
 
+INLINE real softplus(real x) { return math::max(x, real(0)) + log1p(exp(-fabs(x))); }
+
 // exp(-x^2 / 2)
 INLINE real gaussian(real x) { return math::exp2(x * x * real(-0.5 * LOG2_E)); }
 

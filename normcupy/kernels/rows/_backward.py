@@ -1,4 +1,4 @@
-"""Plans the row norms' backward pass. row_norm_backward.cu says what segments and splits are."""
+"""Plans the row norms' backward pass. backward.cu says what segments and splits are."""
 
 import math
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from normcupy._layout import Shape, dense_strides
 from normcupy._options import RowNormOptions
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._view import BufferView, ceil_div, floor_power_of_two
-from normcupy.kernels.rows._backward_code import backward_code
+from normcupy.kernels.rows._backward_code import backward_code, reductions_by_pass
 from normcupy.kernels.rows._launch import launch_rows
 from normcupy.kernels.rows._operands import flatten_rows, row_operands
 from normcupy.kernels.rows._tiling import (
@@ -34,6 +34,7 @@ _MOST_ROWS_PER_THREAD = 512  # added in one register, so this bounds the roundin
 # For the blocks that sum columns.
 _FEW_ROWS = 10  # for each thread; with more, a second launch is quicker
 _COLUMN_BLOCKS = 128  # the aim; narrow rows near it with more lanes to a column
+_MOST_COLUMN_SUMS = 3  # each takes shared memory
 _MOST_COLUMN_LANES = 4  # more would leave part of each 32-byte sector unused
 
 
@@ -72,28 +73,31 @@ def _register_limit(threads: int) -> int:
     return min(512 // ceil_div(threads, 128), 255)
 
 
+def tile_backward(
+    builder: Builder, x: BufferView, trailing: bool, block: int, fullness: int = 1
+) -> RowTiling:
+    """Once a block has `block` threads, each takes up to `fullness` times the usual elements."""
+    width, elements = x.shape[-1], _ELEMENTS * 4 // ITEMSIZE[builder.real]
+    return tile_row(
+        width,
+        vector_length(width, x.itemsize),
+        builder.device,
+        preferred=elements if trailing else elements * 3 // 2,
+        in_warp=elements * 3 // 2,
+        most=fullness * elements,
+        block=block,
+    )
+
+
 def _tile(
     builder: Builder, formula: Formula, views: dict[str, BufferView], trailing: bool
 ) -> RowTiling:
     """Depends on the width, x's dtype and the options alone, so that dx is batch-invariant."""
     x = views["x"]
-    width, elements = x.shape[-1], _ELEMENTS * 4 // ITEMSIZE[builder.real]
-
-    def holding(most: int, block: int) -> RowTiling:
-        return tile_row(
-            width,
-            vector_length(width, x.itemsize),
-            builder.device,
-            preferred=elements if trailing else elements * 3 // 2,
-            in_warp=elements * 3 // 2,
-            most=most,
-            block=block,
-        )
-
     # An activation needs more registers than a thread of the largest block has.
-    tiling = holding(elements, _THREADS if _activates(formula) else LARGEST_BLOCK)
+    tiling = tile_backward(builder, x, trailing, _THREADS if _activates(formula) else LARGEST_BLOCK)
     if tiling.multi_launch and not _activates(formula):
-        fuller = holding(2 * elements, LARGEST_BLOCK)
+        fuller = tile_backward(builder, x, trailing, LARGEST_BLOCK, 2)
         needed = _registers(builder, formula, views, fuller, False)
         if not fuller.multi_launch and needed <= _register_limit(fuller.block):
             tiling = fuller
@@ -118,7 +122,10 @@ def _pipeline_config(
 
     # Narrow accesses are bound by instructions, not by memory, and want more warps.
     narrow = tiling.column_major or tiling.vec * views["x"].itemsize < 8
-    wants_two = narrow or 2 * block_bytes < _BYTES_IN_FLIGHT * 0.9
+    # So is a long formula in a small block, if it stalls on masks or on its cluster.
+    stalls = tiling.cluster > 1 or tiling.is_ragged
+    long = len(formula.streamed()) > 3 and tiling.block < _THREADS and stalls
+    wants_two = narrow or long or 2 * block_bytes < _BYTES_IN_FLIGHT * 0.9
     blocks_per_sm = 2 if wants_two and fits(2, False) else 1
     lookahead = blocks_per_sm == 1 and not narrow and fits(1, True)  # a second block does as well
     in_flight = blocks_per_sm * block_bytes / _BYTES_IN_FLIGHT  # by one row for each slot
@@ -172,6 +179,18 @@ def plan_backward(builder: Builder, views: dict[str, BufferView], options: RowNo
     formula = _definitions.row_norm_backward(dtypes, options)
     rows = flatten_rows(views, len(options.axis))
     tiling = _tile(builder, formula, rows, options.is_trailing(views["x"].ndim))
+    plan_formula_backward(builder, "row_norm_backward", formula, rows, views, tiling)
+
+
+def plan_formula_backward(
+    builder: Builder,
+    kernel: str,
+    formula: Formula,
+    rows: dict[str, BufferView],
+    views: dict[str, BufferView],
+    tiling: RowTiling,
+) -> None:
+    """`rows` are the `views` with each row as one axis."""
     if _splits_allowed(builder, formula, rows) < 1:
         # A gradient summed across segments has no room for its partial sums, so it gets a launch of
         # its own, in which it alone sets the segments.
@@ -180,13 +199,14 @@ def plan_backward(builder: Builder, views: dict[str, BufferView], options: RowNo
                 needed = ["x", *(node.detail for node in formula.only([name]).arrays())]
                 alone = {key: rows[key] for key in needed} | {name: rows.pop(name)}
                 with builder.piece():
-                    _plan_pass(builder, formula, alone, views, tiling)
+                    _plan_pass(builder, kernel, formula, alone, views, tiling)
     if any(name in rows for name in formula.results):
-        _plan_pass(builder, formula, rows, views, tiling)
+        _plan_pass(builder, kernel, formula, rows, views, tiling)
 
 
 def _plan_pass(
     builder: Builder,
+    kernel: str,
     formula: Formula,
     views: dict[str, BufferView],
     unflattened: dict[str, BufferView],
@@ -204,7 +224,9 @@ def _plan_pass(
     # A lone block could always skip the partial sums, but that is another kernel. Small plain calls
     # keep the usual one, so that a new row count compiles nothing.
     spares_partials = splits == 1 and bool(segment_axes or math.isfinite(builder.scratch_limit))
-    has_column_blocks = tiling.blocks_per_row == 1 and not segment_axes
+    by_column = formula.only(formula.sums).only(views)
+    is_simple = len(by_column.sums) <= _MOST_COLUMN_SUMS and not by_column.reductions()
+    has_column_blocks = tiling.blocks_per_row == 1 and not segment_axes and is_simple
     column_vec = math.gcd(tiling.vec, 2)
     column_lanes = min(
         floor_power_of_two(_COLUMN_BLOCKS * WARP * column_vec // width), _MOST_COLUMN_LANES
@@ -228,7 +250,7 @@ def _plan_pass(
     names = dict.fromkeys([*views, *(f"whole_{name}" for name in formula.sums)])
     extents, operands = row_operands(views, list(names), tiling.vec, segment_axes)
     constants = {
-        "SUMS": len(formula.sums),
+        "SUMS": len(formula.sums) * has_column_blocks,
         "HAS_COLUMN_BLOCKS": has_column_blocks and bool(sums),
         "MIN_BLOCKS": pipeline.blocks_per_sm,
         "LOOKAHEAD": pipeline.lookahead,
@@ -237,16 +259,19 @@ def _plan_pass(
         "COLUMN_VEC": column_vec,
         "COLUMN_LANES": column_lanes,
     }
+    passes = reductions_by_pass(formula)
     launch_rows(
         builder,
-        "row_norm_backward",
+        kernel,
         tiling,
         constants,
         operands,
         extents,
         [segments, rows // segments, splits, column_blocks, *formula.used_numbers().values()],
         blocks=segments * splits * tiling.blocks_per_row + column_blocks,
-        reductions=int(bool(formula.reductions())),
-        formula=backward_code(formula),
+        reductions=len(passes),
+        sums_at_once=max(map(len, passes), default=1),
+        formula=backward_code(formula, has_column_blocks),
+        skeleton="backward",
     )
     plan_sums(builder, sums, compile_only=few_rows)

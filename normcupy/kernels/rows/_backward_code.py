@@ -1,11 +1,11 @@
-"""Prints a formula as the `Inputs` and `Formula` of row_norm_backward.cu.
+"""Prints a formula as the `Inputs` and `Formula` of backward.cu.
 
-The formula's row means may not depend on each other. Each pass over a row recomputes what it needs
-from the packed inputs, and the compiler keeps what it has registers for.
+Each pass over a row recomputes what it needs from the packed inputs, and the compiler keeps what it
+has registers for.
 """
 
 from normcupy._formula.formula import Formula
-from normcupy._formula.graph import Node, Varies
+from normcupy._formula.graph import REDUCTIONS, Node, Varies, in_order
 from normcupy.kernels._printing import (
     ARGS,
     COORD,
@@ -44,20 +44,48 @@ def _inputs(streamed: list[str], by_row: list[str]) -> list[str]:
     return braced("struct Inputs", [*members, *methods], "};")
 
 
+def _passes_before(formula: Formula) -> dict[Node, int]:
+    """How many passes over the row must end before each node can be computed."""
+    passes: dict[Node, int] = {}
+    for node in in_order(formula.results.values()):
+        latest = max((passes[each] for each in node.inputs), default=0)
+        passes[node] = latest + (node.op in REDUCTIONS)
+    return passes
+
+
+def reductions_by_pass(formula: Formula) -> list[list[Node]]:
+    """Those that do not depend on each other share a pass."""
+    passes, reductions = _passes_before(formula), formula.reductions()
+    count = max((passes[node] for node in reductions), default=0)
+    return [[node for node in reductions if passes[node] == k + 1] for k in range(count)]
+
+
 def _row(formula: Formula, known: dict[Node, str]) -> list[str]:
-    """The first pass forms the row's means and the parameters' terms; the second, the rest."""
-    means = formula.reductions()
-    terms = {f"sums.of[{place}]": node.inputs[0] for place, node in enumerate(means)}
-    terms |= {f"{name}[i]": formula.results[name] for name in formula.sums}
-    lines = [f"Sums<{len(means)}> sums{{}};"] * bool(means)
-    lines += braced("if (active)", _each_vector(_each_element(accumulations(terms, known))))
-    lines += ["sums = reduce(sums, args, row);"] * bool(means)
-    lines.append("if (!LAST_LAUNCH || !active) return;")
-    for place, node in enumerate(means):
-        known = known | {node: f"mean{place}"}
-        lines.append(f"const real mean{place} = sums.of[{place}] * (real(1) / WIDTH);")
+    """Each pass forms the sums that it can, of the row and of the parameters' gradients. The last
+    stores the other gradients."""
+    passes, lines, known = _passes_before(formula), [], dict(known)
+    for k, reductions in enumerate([*reductions_by_pass(formula), []]):
+        terms = {f"sums{k}.of[{place}]": node.inputs[0] for place, node in enumerate(reductions)}
+        terms |= {
+            f"{n}[i]": formula.results[n] for n in formula.sums if passes[formula.results[n]] == k
+        }
+        lines += [f"Sums<{len(reductions)}> sums{k}{{}};"] * bool(reductions)
+        if terms:
+            lines += braced("if (active)", _each_vector(_each_element(accumulations(terms, known))))
+        if reductions:
+            lines.append(f"sums{k} = reduce{k}(sums{k}, args, row);")
+            lines.append(f"if constexpr (decltype(reduce{k})::ENDS_LAUNCH) return;")
+        for place, node in enumerate(reductions):
+            known[node] = name = f"{node.op}{k}_{place}"
+            factor = " * (real(1) / WIDTH)" * (node.op == "row_mean")
+            lines.append(f"const real {name} = sums{k}.of[{place}]{factor};")
+    lines.append("if (!active) return;")
 
     results = {name: node for name, node in formula.results.items() if name not in formula.sums}
+    for name in formula.per_row:
+        if name in results:
+            total = known[results.pop(name)]
+            lines.append(f"if (coord.thread == 0) {operand_at(name)}.set(0, {total});")
     statements, values = expressions([*results.values()], known)
     statements += [
         f"{name}[i % VEC] = {value};" for name, value in zip(results, values, strict=True)
@@ -82,7 +110,7 @@ def _columns(formula: Formula) -> list[str]:
     return [*loads, *unrolled("i", "0", "COLUMN_VEC", accumulations(terms, known))]
 
 
-def backward_code(formula: Formula) -> str:
+def backward_code(formula: Formula, has_column_blocks: bool) -> str:
     arrays, sums = formula.arrays(), formula.sums
     parameters = [node.detail for node in arrays if node.detail in formula.parameters]
     by_row = [node.detail for node in arrays if node.varies == Varies.BY_ROW]
@@ -92,8 +120,10 @@ def backward_code(formula: Formula) -> str:
         for node in arrays
     }
 
-    means = len(formula.reductions())
-    members = [f"RowReduction<Sums<{means}>, 0> reduce;"] * bool(means)
+    members = [
+        f"RowReduction<Sums<{len(reductions)}>, {k}> reduce{k};"
+        for k, reductions in enumerate(reductions_by_pass(formula))
+    ]
     members += [f"Fragment<{name.upper()}> {name};" for name in parameters]
     members += [f"real {name}[ELEMENTS_PER_THREAD] = {{}};" for name in sums]
     row = [*(f"{name}.keep_packed();" for name in parameters), *_row(formula, known)]
@@ -111,7 +141,9 @@ def backward_code(formula: Formula) -> str:
         ],
     }
     static_methods = {
-        f"void add_columns({ARGS}, {INDEX}, u32 column, real* sums)": _columns(formula),
+        f"void add_columns({ARGS}, {INDEX}, u32 column, real* sums)": _columns(
+            formula if has_column_blocks else formula.only(())
+        ),
         f"void store_columns({ARGS}, u32 column, const real* sums)": whole,
     }
     for prefix, group in (("INLINE", methods), ("static INLINE", static_methods)):

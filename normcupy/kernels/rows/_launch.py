@@ -10,14 +10,13 @@ from normcupy.kernels._view import BufferView
 from normcupy.kernels.rows._tiling import RowTiling
 
 _L2_SHARE_AHEAD = 12  # prefetching further than a twelfth of L2 loses lines before they are read
-_RECORD_NUMBERS = 3  # the largest reduction state, Welford: count, mean and m2
-_REDUCTIONS = 2  # statistics, and the FP8 amax
+_WELFORD_NUMBERS = 3  # count, mean and m2
 
 
 def rows_ahead(device: Device, inputs: Iterable[BufferView | None]) -> int:
     """The prefetch distance, in rows."""
     row_bytes = sum(view.shape[-1] * view.itemsize for view in inputs if view)
-    return max(device.l2_bytes // (_L2_SHARE_AHEAD * row_bytes), 1)
+    return max(device.l2_bytes // (_L2_SHARE_AHEAD * row_bytes), 1) if row_bytes else 1
 
 
 def launch_rows(
@@ -32,6 +31,7 @@ def launch_rows(
     blocks: int,
     reductions: int,
     formula: str,
+    sums_at_once: int = 1,
     skeleton: str = "",
     threads: int | None = None,
     shared_bytes: int = 0,
@@ -40,15 +40,15 @@ def launch_rows(
     launches = reductions + 1 if tiling.multi_launch else 1
     exchange = None
     if launches > 1:
-        shape = (math.prod(extents) * tiling.blocks_per_row * _REDUCTIONS, _RECORD_NUMBERS)
-        exchange = OperandLayout(
-            builder.scratch("exchange", shape, builder.real), (), _RECORD_NUMBERS
-        )
+        record = max(_WELFORD_NUMBERS, sums_at_once)
+        shape = (math.prod(extents) * tiling.blocks_per_row * reductions, record)
+        exchange = OperandLayout(builder.scratch("exchange", shape, builder.real), (), record)
     for launch in range(launches):
         builder.launch(
             name,
             {
                 **tiling.constants(),
+                "REDUCTIONS": reductions,
                 "LAUNCH": launch,
                 "LAST_LAUNCH": launch == launches - 1,
                 **constants,

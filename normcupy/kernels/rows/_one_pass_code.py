@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from normcupy._formula.formula import Formula
-from normcupy._formula.graph import Node, Varies, in_order
+from normcupy._formula.graph import REDUCTIONS, Node, Varies, in_order
 from normcupy.kernels._printing import (
     ARGS,
     COORD,
@@ -31,8 +31,12 @@ class _Body:
 
     def _prepare(self, targets: Sequence[Node]) -> None:
         for node in in_order(targets, self._known):
-            if node not in self._known and node.op in ("round", "statistics"):
-                (self._round if node.op == "round" else self._reduce)(node)
+            if node in self._known:
+                continue
+            if node.op in REDUCTIONS:
+                self._reduce(node)
+            elif node.op == "round" and node.varies == Varies.BY_ELEMENT:
+                self._round(node)
 
     def _loop(self, targets: Sequence[Node]) -> str:
         """Computes them into a new array, interleaved if they are several."""
@@ -53,8 +57,7 @@ class _Body:
     def scalar(self, node: Node) -> str:
         self._prepare([node])
         statements, (value,) = expressions([node], self._known)
-        self.lines += statements
-        return value
+        return f"[&] {{ {' '.join(statements)} return {value}; }}()" if statements else value
 
     def _keep(self, node: Node, name: str) -> None:
         self._arrays[node], self._known[node] = name, f"{name}[i]"
@@ -66,13 +69,15 @@ class _Body:
         self._keep(node, name)
 
     def _reduce(self, node: Node) -> None:
-        x, eps = node.inputs
-        self._keep(x, self.elements(x))
+        x, *eps = node.inputs
+        values = self.elements(x)
+        if x.varies == Varies.BY_ELEMENT:
+            self._keep(x, values)
         number = len(self.reductions)
         self.reductions.append(node)
-        self._known[node] = name = f"statistics{number}"
-        call = f"reduce{number}({self._arrays[x]}, {self.scalar(eps)}, args, coord, row)"
-        self.lines.append(f"const Statistics {name} = {call};")
+        self._known[node] = name = f"{node.op}{number}"
+        call = f"reduce{number}({', '.join([values, *map(self.scalar, eps)])}, args, coord, row)"
+        self.lines.append(f"const auto {name} = {call}{' / WIDTH' * (node.op == 'row_mean')};")
         self.lines.append(f"if constexpr (decltype(reduce{number})::ENDS_LAUNCH) return;")
         if self._reloads:
             self.lines += braced("if constexpr (RELOADS_PARAMETERS)", self._reloads)
@@ -87,7 +92,8 @@ def one_pass_code(formula: Formula, pairs: dict[str, str]) -> str:
         node, carrier = arrays[name], carriers.get(name, name)
         operand = operand_at(carrier)
         if node.varies == Varies.BY_ROW:
-            known[node] = f"{operand}.get()"
+            known[node], loads[name] = name, f"{name} = {operand}.get();"
+            members.append(f"real {name};")
             continue
         paired = carrier in pairs
         known[node] = f"{carrier}[2 * i + {int(name in carriers)}]" if paired else f"{name}[i]"
@@ -115,9 +121,12 @@ def one_pass_code(formula: Formula, pairs: dict[str, str]) -> str:
 
     reducers = [
         f"RowStatistics<{str(node.detail).lower()}, {number}> reduce{number};"
+        if node.op == "statistics"
+        else f"RowSum<{number}> reduce{number};"
         for number, node in enumerate(body.reductions)
     ]
-    streamed = ", ".join(name.upper() for name in loads if name not in formula.parameters)
+    elementwise = [carriers.get(name, name) for name in formula.streamed()]
+    streamed = ", ".join(name.upper() for name in loads if name in elementwise)
     compute = f"INLINE void compute({ARGS}, {COORD}, {INDEX}, i64 row, bool active)"
     methods = [
         *braced(

@@ -36,6 +36,11 @@ class RowTiling:
     def cluster(self) -> int:
         return 1 if self.multi_launch else self.blocks_per_row
 
+    @property
+    def is_ragged(self) -> bool:
+        """Whether some threads' last vector lies past the row's end."""
+        return self.width < self.vec * self.vectors * self.threads * self.blocks_per_row
+
     def filling(self, block: int) -> "RowTiling":
         """With as many rows to a block as fit in that many threads."""
         return replace(

@@ -29,8 +29,13 @@ def plan_sums(
     builder: Builder, jobs: Sequence[tuple[BufferView, BufferView]], compile_only: bool = False
 ) -> None:
     """Each job is (partials, gradient), summed over the axes where the gradient has length 1."""
-    if not jobs:
-        return
+    for first in range(0, len(jobs), _JOBS):
+        _plan_launch(builder, jobs[first : first + _JOBS], compile_only)
+
+
+def _plan_launch(
+    builder: Builder, jobs: Sequence[tuple[BufferView, BufferView]], compile_only: bool
+) -> None:
     operands: dict[str, OperandLayout | None] = {
         f"{role}{job}": None for job in range(_JOBS) for role in ("SOURCE", "TARGET")
     }

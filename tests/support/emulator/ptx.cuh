@@ -9,7 +9,13 @@
 #define fmaxf __builtin_fmaxf
 #define fmaf __builtin_fmaf
 #define erfc __builtin_erfc
-#define sqrt __builtin_sqrt
+// CUDA overloads these for float.
+#define OVERLOADED(name)                                       \
+  inline float name(float x) { return __builtin_##name##f(x); } \
+  inline double name(double x) { return __builtin_##name(x); }
+OVERLOADED(exp) OVERLOADED(fabs) OVERLOADED(log) OVERLOADED(log1p) OVERLOADED(sqrt) OVERLOADED(tanh)
+inline float pow(float x, float y) { return __builtin_powf(x, y); }
+inline double pow(double x, double y) { return __builtin_pow(x, y); }
 extern "C" double fma(double, double, double), exp2(double);
 #include <machine.h>
 #include "include/soft_float.cuh"

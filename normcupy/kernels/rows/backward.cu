@@ -1,4 +1,4 @@
-// Runs a row norm's backward formula. "formula.cuh" is printed by _backward_code.py. For RMSNorm
+// Runs a backward formula with sums. "formula.cuh" is printed by _backward_code.py. For RMSNorm
 // with a weight it computes:
 //   wdy     = dy * weight
 //   dx      = rstd * (wdy - x_hat * mean(wdy * x_hat))
@@ -13,7 +13,7 @@
 #include "formula.cuh"
 
 extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
-    row_norm_backward(const __grid_constant__ Arguments args) {
+    KERNEL_NAME(const __grid_constant__ Arguments args) {
   if constexpr (HAS_COLUMN_BLOCKS) {
     if (blockIdx.x >= args.splits) return sum_columns<Formula>(args, blockIdx.x - u32(args.splits));
   }

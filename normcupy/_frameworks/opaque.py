@@ -1,0 +1,15 @@
+"""Names for functions that Dynamo must not trace, since its graphs can hold a name only."""
+
+import uuid
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+FUNCTIONS: weakref.WeakValueDictionary[str, Callable[..., Any]] = weakref.WeakValueDictionary()
+
+
+def register(function: Callable[..., Any]) -> str:
+    """No other process has the same name, so no cache on disk can confuse two functions."""
+    token = uuid.uuid4().hex
+    FUNCTIONS[token] = function
+    return token

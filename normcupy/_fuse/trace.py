@@ -1,0 +1,145 @@
+"""Runs a user's function on symbols, once for each signature."""
+
+import enum
+import functools
+import traceback
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from normcupy._dtypes import FLOATS, dtype_name
+from normcupy._formula import text
+from normcupy._formula.graph import Node, Varies, array, leaves, number, substituted
+from normcupy._fuse import named_ops  # noqa: F401 - registers its adapter
+from normcupy._fuse.symbol import Symbol, Trace
+
+_CONSTANTS = (
+    types.NoneType,
+    int,
+    str,
+    type,
+    np.dtype,
+    enum.Enum,
+    types.FunctionType,
+    functools.partial,
+)
+NUMBER = "number"
+
+
+class ArrayKind(NamedTuple):
+    dtype: Any
+    ndim: int
+    is_weak: bool = False  # what JAX has made of a Python number
+
+
+class Traced(NamedTuple):
+    formula: str
+    axis: tuple[int, ...]
+    # For each of the op's arrays: its argument's position, and then the halves to take of it.
+    arrays: tuple[tuple[Any, ...], ...]
+    numbers: tuple[int, ...]  # their arguments' positions
+    masks: tuple[int, ...]  # the positions of the arrays of bools
+    non_negative: tuple[tuple[int, str], ...]  # see `Trace`
+    results: int | None  # None if the function returns an array, and not a tuple
+    as_tuple: Callable[[Any], Any]
+
+
+def constant_key(value: Any) -> Any:
+    """It holds types too, since 1 == True. A mutable value could change behind the trace."""
+    if isinstance(value, tuple):
+        return type(value), *map(constant_key, value)
+    if isinstance(value, (*_CONSTANTS, float, np.generic)) or type(value).__name__ == "dtype":
+        return type(value), value
+    raise TypeError(
+        f"a fused function cannot take a {type(value).__name__}; it takes arrays, floats, and "
+        "constants such as None, bools, ints, strings, dtypes, functions and tuples of those"
+    )
+
+
+def _at_users_line(error: Exception) -> Exception:
+    """That is the last line run in the traced function's file."""
+    _, *frames = traceback.extract_tb(error.__traceback__)
+    frames = [each for each in frames if each.filename == frames[0].filename]
+    message = str(error)
+    if isinstance(error, AttributeError):
+        message = (
+            f"a formula's values have no {error.name!r}; they have astype, dtype, sum and mean"
+        )
+    elif "Symbol" in message:
+        message = f"a formula can call only normcupy's ops and nc.math ({message})"
+    for frame in frames[-1:]:
+        message += f'\n  File "{frame.filename}", line {frame.lineno}: {frame.line}'
+    return (ValueError if isinstance(error, ValueError) else TypeError)(message)
+
+
+def _symbols(values: Sequence[Any], kinds: Sequence[Any]) -> tuple[list[Any], list[int]]:
+    dtypes = {p: kind.dtype for p, kind in enumerate(kinds) if isinstance(kind, ArrayKind)}
+    masks = [place for place, dtype in dtypes.items() if dtype_name(dtype) == "bool"]
+    for place, dtype in dtypes.items():
+        if place not in masks and dtype_name(dtype) not in FLOATS:
+            raise TypeError(
+                f"argument {place + 1} has dtype {dtype_name(dtype)}; use bool or one of "
+                f"{', '.join(FLOATS)}"
+            )
+    if not dtypes:
+        raise TypeError("a fused function needs an array among its arguments")
+    typed = {p: d for p, d in dtypes.items() if p not in masks and not kinds[p].is_weak}
+    floats = [*typed.values(), *(d for place, d in dtypes.items() if place not in masks)]
+    trace = Trace(floats[0] if floats else np.dtype(np.float32))
+    symbols = list(values)
+    for place, kind in enumerate(kinds):
+        if place in dtypes:
+            promoted = dtype_name(typed[place]) if place in typed else None
+            symbols[place] = Symbol(trace, array((place,)), kind.ndim, promoted)
+        elif kind == NUMBER:
+            symbols[place] = Symbol(trace, number(place), 0, None)
+    return symbols, masks
+
+
+def trace(
+    function: Callable[..., Any],
+    values: Sequence[Any],
+    keywords: Sequence[str],
+    kinds: Sequence[Any],
+) -> Traced:
+    """`values` are the positional arguments, and then those of `keywords`."""
+    symbols, masks = _symbols(values, kinds)
+    some = next(each for each in symbols if isinstance(each, Symbol))
+    split = len(values) - len(keywords)
+    try:
+        returned = function(*symbols[:split], **dict(zip(keywords, symbols[split:], strict=True)))
+    except (TypeError, ValueError, AttributeError) as error:
+        if isinstance(error, AttributeError) and not isinstance(error.obj, Symbol):
+            raise
+        raise _at_users_line(error) from error
+
+    results = returned if isinstance(returned, tuple) else (returned,)
+    if not results or not all(
+        isinstance(each, Symbol) and each.node.varies != Varies.NEVER for each in results
+    ):
+        raise TypeError(
+            "a fused function must return an array that it computed, or a tuple of them"
+        )
+    nodes = {str(place): some.value_of(each) for place, each in enumerate(results)}
+    paths = [node.detail for node in leaves(nodes.values(), "array")]
+    paths.sort(key=lambda path: (-kinds[path[0]].ndim, path[0] in masks, path))
+    numbers = [node.detail for node in leaves(nodes.values(), "number")]
+    text.check_limit(len(paths), text.MOST_ARRAYS, "arrays")
+    text.check_limit(len(numbers), text.MOST_NUMBERS, "float arguments")
+    slots: dict[Node, Node] = dict(zip(map(array, paths), map(array, text.ARRAYS), strict=False))
+    slots |= zip(map(number, numbers), map(number, text.NUMBERS), strict=False)
+    dtypes = [each.stored or dtype_name(some.trace.dtype) for each in results]
+    formula = text.write([*zip(substituted(nodes, slots).values(), dtypes, strict=True)])
+    axis = some.trace.axis if text.parse(formula).reductions else None
+    return Traced(
+        formula,
+        axis or (-1,),
+        tuple(paths),
+        tuple(numbers),
+        tuple(masks),
+        tuple(some.trace.non_negative.items()),
+        len(results) if isinstance(returned, tuple) else None,
+        getattr(type(returned), "_make", tuple),
+    )

@@ -1,0 +1,133 @@
+"""Plans a user's formula, with the kernels of the row norms and the gated ops."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+
+from normcupy._dtypes import ITEMSIZE
+from normcupy._formula.formula import Formula
+from normcupy._formula.graph import Varies, apply, array, substituted
+from normcupy._formula.sized import Sized
+from normcupy._layout import Shape
+from normcupy._options import RowNormOptions
+from normcupy.kernels._builder import Builder
+from normcupy.kernels._view import BufferView
+from normcupy.kernels.elementwise._gated import elementwise_tiling
+from normcupy.kernels.rows._backward import plan_formula_backward, tile_backward
+from normcupy.kernels.rows._one_pass import launch_one_pass
+from normcupy.kernels.rows._operands import flatten_rows
+from normcupy.kernels.rows._tiling import WARP, RowTiling, fill_block, tile_forward
+from normcupy.kernels.utility._sum import plan_sums
+
+Views = dict[str, BufferView]
+_FORWARD_THREADS, _THREADS = 128, 256
+# A column-major block passes each thread's reduction states through shared memory.
+_MOST_TRANSPOSED_BYTES = 32
+_NOT_QUANTIZED = RowNormOptions()
+
+
+def planner(
+    views: Mapping[str, BufferView], sized: Sized, leading: int, row: Shape, backward: bool
+) -> tuple[Views, Callable[[Builder, Views], None]]:
+    """The planners take the call's whole shape from x, so the array in that slot becomes a0."""
+    views = {**views, "a0": views["x"], "x": views["x"].restrided(sized.shape, views["x"].strides)}
+    if packed := views.pop("statistics", None):
+        views |= {name: packed[..., k : k + 1] for k, name in enumerate(sized.statistics)}
+    formula = (sized.backward(views) if backward else sized.forward()).only(views).lowered()
+    renamed = {array("x", varies): array("a0", varies) for varies in Varies}
+    formula = replace(
+        formula,
+        results=substituted(formula.results, renamed),
+        parameters=tuple("a0" if name == "x" else name for name in formula.parameters),
+    )
+    trailing = not row or row[0] == leading
+    return views, partial(_backward if backward else _forward, formula, leading, trailing)
+
+
+def _rows(views: Views, leading: int, whole: list[str]) -> Views:
+    """Each view with its row as one axis. Those that are not `whole` may have length 1 there."""
+    row = views["x"].shape[leading:]
+    spread = {
+        name: view.restrided(view.shape[:leading] + row, view.strides) if name in whole else view
+        for name, view in views.items()
+    }
+    return flatten_rows(spread, len(row))
+
+
+def _by_element(formula: Formula) -> list[str]:
+    return [node.detail for node in formula.arrays() if node.varies == Varies.BY_ELEMENT]
+
+
+def _within_shared_memory(builder: Builder, formula: Formula, tiling: RowTiling) -> RowTiling:
+    numbers = sum(3 if node.detail else 1 for node in formula.reductions())
+    fits = numbers * ITEMSIZE[builder.real] <= _MOST_TRANSPOSED_BYTES
+    return tiling if fits else replace(tiling, column_major=False)
+
+
+def _without_idle_lanes(tiling: RowTiling) -> RowTiling:
+    """A formula's backward pass is close to being bound by arithmetic, which idle lanes waste. Rows
+    such as 96 and 384 fill a warp's lanes with vectors of half the length."""
+    if not tiling.is_ragged or tiling.threads > WARP or tiling.vec < 8:
+        return tiling
+    vectors, rest = divmod(tiling.width, tiling.threads * tiling.vec // 2)
+    return tiling if rest else replace(tiling, vec=tiling.vec // 2, vectors=vectors)
+
+
+def _forward(
+    formula: Formula, leading: int, trailing: bool, builder: Builder, views: Views
+) -> None:
+    sources = [views[node.detail] for node in formula.arrays()]
+    for name in formula.results:
+        result = views[name]
+        is_like = any((s.shape, s.dtype) == (result.shape, result.dtype) for s in sources)
+        if is_like and result.shape != views["x"].shape and name.startswith("y"):
+            # It may be an input that other threads have yet to read.
+            views[name] = builder.staged(result, is_result=True)
+    stored = [name for name, node in formula.results.items() if node.varies == Varies.BY_ELEMENT]
+    rows = _rows(views, leading, [*_by_element(formula), *stored])
+    x = rows["x"]
+    if formula.reductions():
+        tiling = tile_forward(builder, x, x.shape[-1], costly=not trailing)
+        tiling = _within_shared_memory(builder, formula, fill_block(tiling, x, _FORWARD_THREADS))
+        threads = tiling.block
+    else:
+        tiling, threads = elementwise_tiling(x, x.shape[-1]), _THREADS
+    # A result that is stored early frees its registers.
+    early_first = sorted(formula.results, key=lambda name: len(formula.only([name]).reductions()))
+    formula = replace(formula, results={name: formula.results[name] for name in early_first})
+    name = "fused_forward"
+    launch_one_pass(builder, name, formula, rows, tiling, _NOT_QUANTIZED, threads=threads)
+
+
+def _backward(
+    formula: Formula, leading: int, trailing: bool, builder: Builder, views: Views
+) -> None:
+    """The kernel sums a gradient over rows, or over the whole row. Where one needs both, or a sum
+    over part of the row, the kernel leaves terms in scratch."""
+    shape, width = views["x"].shape, math.prod(views["x"].shape[leading:])
+    results, per_row, jobs = dict(formula.results), [], []
+    for name, node in formula.results.items():
+        gradient = views[name]
+        if math.prod(gradient.shape[leading:]) == 1 < width:
+            results[name] = apply("row_sum", node)
+            per_row.append(name)
+            stored = shape[:leading] + gradient.shape[leading:]
+        else:
+            stored = gradient.shape[:leading] + shape[leading:]
+        if stored != gradient.shape:
+            views[name] = builder.scratch(name, stored, builder.real)
+            jobs.append((views[name], gradient))
+    formula = replace(formula, results=results, per_row=tuple(per_row))
+    rows = _rows(views, leading, _by_element(formula))
+    x = rows["x"]
+    if formula.reductions() or formula.sums:
+        tiling = _without_idle_lanes(tile_backward(builder, x, trailing, _THREADS))
+        tiling = _within_shared_memory(builder, formula, fill_block(tiling, x, _THREADS))
+        plan_formula_backward(builder, "fused_backward", formula, rows, views, tiling)
+    else:
+        by_element = {name: apply("each_element", node) for name, node in results.items()}
+        formula, tiling = replace(formula, results=by_element), elementwise_tiling(x, x.shape[-1])
+        name = "fused_backward"
+        launch_one_pass(builder, name, formula, rows, tiling, _NOT_QUANTIZED, threads=_THREADS)
+    plan_sums(builder, jobs)

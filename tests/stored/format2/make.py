@@ -1,0 +1,63 @@
+"""Wrote the files beside it; see ../README.md. Its argument is `torch` or `jax`."""
+
+import functools
+import gzip
+import io
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import contents
+import numpy as np
+
+import normcupy as nc
+from normcupy._cuda import driver
+from normcupy._cuda.device import H100
+
+HERE = Path(__file__).parent
+OPS = SimpleNamespace(**vars(nc) | {name: getattr(nc.math, name) for name in nc.math.__all__})
+FORMULA, ROUNDING = nc.fuse(functools.partial(contents.formula, OPS)), nc.fuse(contents.rounding)
+
+
+def results(*arrays):
+    return FORMULA(*arrays, *contents.NUMBERS)
+
+
+def make_torch_file():
+    import torch
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def training_step(x, up, weight, scale):
+        leaves = [each.detach().requires_grad_() for each in (x, up, weight, scale)]
+        found = results(*leaves)
+        return *found, *torch.autograd.grad(found, leaves, (x, up)), ROUNDING(x, "bfloat16")
+
+    tensors = tuple(map(torch.ones, contents.SHAPES))
+    program = torch.export.export(make_fx(training_step)(*tensors), tensors)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it holds this machine's paths
+    torch.export.save(program, saved := io.BytesIO())
+    (HERE / "step.pt2.gz").write_bytes(gzip.compress(saved.getvalue(), mtime=0))
+
+
+def make_jax_file():
+    import jax
+
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # locations hold this machine's paths
+    export = jax.export.export(
+        jax.jit(results),
+        platforms=("cpu", "cuda"),
+        disabled_checks=[jax.export.DisabledSafetyCheck.custom_call("normcupy")],
+    )
+    # A program holds scratch for the cards that it was traced beside.
+    with (
+        mock.patch.object(jax, "local_devices", lambda **_: [SimpleNamespace(local_hardware_id=0)]),
+        mock.patch.object(driver, "device_facts", lambda _: H100),
+    ):
+        arrays = [np.ones(shape, "float32") for shape in contents.SHAPES]
+        (HERE / "trainable.jax").write_bytes(export(*arrays).serialize(1))
+
+
+if __name__ == "__main__":
+    {"torch": make_torch_file, "jax": make_jax_file}[sys.argv[1]]()
