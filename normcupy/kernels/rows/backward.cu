@@ -12,7 +12,8 @@
 // It needs the three above.
 #include "formula.cuh"
 
-extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
+// A launch that only reduces needs few registers. With one too many, an SM would hold one block.
+extern "C" __global__ void __launch_bounds__(BLOCK, LAST_LAUNCH ? MIN_BLOCKS : 2)
     KERNEL_NAME(const __grid_constant__ Arguments args) {
   if constexpr (HAS_COLUMN_BLOCKS) {
     if (blockIdx.x >= args.splits) return sum_columns<Formula>(args, blockIdx.x - u32(args.splits));
