@@ -18,6 +18,7 @@ from patching import (
 )
 from torch import nn
 
+import normcupy as nc
 import normcupy.torch as nct
 
 
@@ -316,3 +317,21 @@ def test_a_class_that_cannot_be_subclassed_is_left():
             raise TypeError("final")
 
     assert "final" in nct.patch(Final(8)).left[""]
+
+
+@pytest.mark.no_gpu
+def test_intermediates_are_freed_as_in_the_original(diffusers, monkeypatch):
+    from diffusers.models.resnet import ResnetBlock2D
+
+    def watched(*args, **kwargs):
+        alive.append([each() is not None for each in made])
+        made.append(weakref.ref(y := group_norm(*args, **kwargs)))
+        return y
+
+    block = ResnetBlock2D(in_channels=32, temb_channels=None).eval()
+    assert "" in nct.patch(block).replaced
+    made, alive, group_norm = [], [], nc.group_norm
+    monkeypatch.setattr("normcupy.norms.group_norm", watched)
+    with torch.no_grad():
+        block(torch.randn(1, 32, 4, 4), None)
+    assert alive == [[], [False]]

@@ -31,10 +31,23 @@ class Path:
     def needs(self, name: str) -> bool:
         return name in self.nodes and name not in self._skipped
 
+    def still_reads(self, defined: set[str]) -> set[str]:
+        """Which of the defined values the rest of the path may read."""
+        pending = [node for name, node in self.nodes.items() if self.needs(name)]
+        pending = [node for node in pending if node.name not in defined]
+        seen = set(pending)
+        while pending:
+            for operand in pending.pop().all_input_nodes:
+                if operand not in seen:
+                    seen.add(operand)
+                    pending += [operand] * (operand.name not in defined)
+        return {node.name for node in seen} & defined
+
 
 class _Writer:
     def __init__(self, inputs: Sequence[str]) -> None:
         self.code = CodeBuilder("program", ["programs", *inputs])
+        self._inputs = set(inputs)
         self._indent = ""
         self._constants = 0
 
@@ -93,7 +106,7 @@ class _Writer:
             return
         nodes = list(first.nodes.values())
         end = first.branches[depth] if depth < len(first.branches) else nodes[-1]
-        shared = nodes[: nodes.index(end)]
+        shared, dropped = nodes[: nodes.index(end)], set(self._inputs)
         for place, node in enumerate(shared):
             # What only some paths need waits for the branch, unless an effect comes between.
             needing = [path for path in paths if path.needs(node.name)]
@@ -101,6 +114,11 @@ class _Writer:
             if needing and urgent and node.target is not branch:
                 path = first if first in needing else needing[0]
                 self._compute(path, path.nodes[node.name], defined)
+                # Holding every intermediate until the return would raise a model's peak memory.
+                read = set().union(*(each.still_reads(defined) for each in paths))
+                if dead := sorted(defined - read - dropped):
+                    self._line(f"{' = '.join(dead)} = None")
+                    dropped.update(dead)
         for operand in end.all_input_nodes:
             self._compute(first, operand, defined)
         if end.op == "output":
