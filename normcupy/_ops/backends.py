@@ -15,12 +15,16 @@ from normcupy.kernels._builder import Builder
 from normcupy.kernels._pieces import plan_within_scratch, usual_scratch_limit
 from normcupy.kernels._view import BufferView
 
+Views = dict[str, BufferView]
+# The views that a planner takes, the planner, and how many leading axes may be cut into pieces.
+Planning = tuple[Views, Callable[[Builder, Views], None], int]
+
 
 class BackendOp(Op):
     """Gives both back ends every operand with x's rank and with its axes in `axis_order`."""
 
     host: Callable[[Arrays, Any], None]
-    planner: Callable[[Builder, dict[str, BufferView], Any], None]
+    planner: Callable[[Builder, Views, Any], None]
 
     @abstractmethod
     def axis_order(self, ndim: int, options: Any) -> Shape:
@@ -33,18 +37,21 @@ class BackendOp(Op):
     def plan(
         self, specs: Specs, options: Any, device: Device, scratch_limit: float | None = None
     ) -> Plan:
-        x = specs["x"]
-        if x.size == 0:
+        if not all(spec.size for spec in specs.values()):
             return self._plan_empty(specs, options)
         views = {name: BufferView.of(name, i, spec) for i, (name, spec) in enumerate(specs.items())}
+        views, planner, cuttable = self._planning(views, options)
         real = arithmetic_dtype(*(spec.dtype for spec in specs.values()))
-        limit = scratch_limit or usual_scratch_limit(x.size * x.itemsize)
+        limit = scratch_limit or usual_scratch_limit(views["x"].size * views["x"].itemsize)
         return plan_within_scratch(
-            lambda: Builder(device, len(specs), real, limit),
-            lambda builder, piece: self.planner(builder, piece, options),
+            lambda: Builder(device, len(specs), real, limit), planner, views, cuttable, self.sums
+        )
+
+    def _planning(self, views: Views, options: Any) -> Planning:
+        return (
             self._arranged(views, options),
-            len(self.independent_axes(x.ndim, options)),
-            self.sums,
+            lambda builder, piece: self.planner(builder, piece, options),
+            len(self.independent_axes(views["x"].ndim, options)),
         )
 
     def _plan_empty(self, specs: Specs, options: Any) -> Plan:

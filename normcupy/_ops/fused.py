@@ -5,21 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from normcupy._cuda.device import Device
-from normcupy._cuda.plan import Plan
 from normcupy._dtypes import arithmetic_dtype
 from normcupy._formula.listing import listed
 from normcupy._formula.sized import Sized, broadcast, shapes_of, statistic_count
 from normcupy._formula.text import ARRAYS, RESULTS, parse
 from normcupy._host import fused as host
-from normcupy._layout import Result, Shape, memory_order
-from normcupy._ops.backends import BackendOp
+from normcupy._layout import Result, Shape, Spec, memory_order
+from normcupy._ops.backends import BackendOp, Planning, Views
 from normcupy._ops.base import Arrays, Names, Run, Specs, by_input, gradient_names
 from normcupy._ops.shapes import own_shape
 from normcupy._options import FusedOptions
-from normcupy.kernels._builder import Builder
-from normcupy.kernels._pieces import plan_within_scratch, usual_scratch_limit
-from normcupy.kernels._view import BufferView
 from normcupy.kernels.rows import _fused as kernels
 
 
@@ -71,6 +66,11 @@ class _FusedOp(BackendOp):
         axes = self.independent_axes(ndim, options) if program.reductions else range(ndim)
         return tuple(a for a in axes if all(shape[a] == whole[a] for shape in spanning))
 
+    def _result_order(self, x: Spec, options: FusedOptions) -> Shape | None:
+        """Results keep x's layout, unless the row is its last axes."""
+        row = self.row_axes(x.ndim, options)
+        return None if not row or row[0] + len(row) == x.ndim else memory_order(x)
+
     def _forward_results(self, inputs: Specs, options: FusedOptions) -> dict[str, Result]:
         program, x = parse(options.formula), inputs["x"]
         if {*inputs} & {*ARRAYS} != {*program.arrays} or len(options.numbers) != len(
@@ -87,7 +87,7 @@ class _FusedOp(BackendOp):
             raise ValueError(f"the arrays' shapes do not broadcast against each other: {listed}")
 
         found, results = shapes_of(program, shapes, row), {}
-        order = None if not row or row[0] + len(row) == x.ndim else memory_order(x)
+        order = self._result_order(x, options)
         for name, node in program.results.items():
             rank = max(arrays[each].ndim for each in program.sources[name])
             shape = found[node][: options.batch] + found[node][x.ndim - rank + options.batch :]
@@ -115,27 +115,12 @@ class _FusedOp(BackendOp):
         with np.errstate(all="ignore"):
             host.fill(*self._prepared(arrays, options), backward=self is FUSED_BACKWARD)
 
-    def plan(
-        self, specs: Specs, options: Any, device: Device, scratch_limit: float | None = None
-    ) -> Plan:
-        if not all(spec.size for spec in specs.values()):
-            return self._plan_empty(specs, options)
-        views = {name: BufferView.of(name, i, spec) for i, (name, spec) in enumerate(specs.items())}
+    def _planning(self, views: Views, options: FusedOptions) -> Planning:
         arranged, sized, leading = self._prepared(views, options)
-        real = arithmetic_dtype(*(spec.dtype for spec in specs.values()))
-        views, planner = kernels.planner(
-            arranged,
-            sized,
-            leading,
-            self.row_axes(specs["x"].ndim, options),
-            self is FUSED_BACKWARD,
-        )
-        limit = scratch_limit or usual_scratch_limit(views["x"].size * views["x"].itemsize)
+        row, backward = self.row_axes(views["x"].ndim, options), self is FUSED_BACKWARD
+        views, planner = kernels.planner(arranged, sized, leading, row, backward)
         # A forward piece could overwrite an input that later pieces share.
-        cuttable = leading if self is FUSED_BACKWARD else 0
-        return plan_within_scratch(
-            lambda: Builder(device, len(specs), real, limit), planner, views, cuttable, self.sums
-        )
+        return views, planner, leading if backward else 0
 
 
 class _Forward(_FusedOp):
@@ -193,8 +178,7 @@ class _Backward(_FusedOp):
         for name in {*inputs, *({"statistics"} & {*shapes})} - {*ARRAYS}:
             if name not in inputs or tuple(inputs[name].shape) != shapes.get(name):
                 raise ValueError(f"{name} does not match the formula's forward pass")
-        x, row = inputs["x"], self.row_axes(inputs["x"].ndim, options)
-        order = None if not row or row[0] + len(row) == x.ndim else memory_order(x)
+        x, order = inputs["x"], self._result_order(inputs["x"], options)
         return {
             f"d{name}": Result(spec.shape, spec.dtype, order if spec.ndim == x.ndim else None)
             for name, spec in inputs.items()
