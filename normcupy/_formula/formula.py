@@ -3,7 +3,16 @@
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 
-from normcupy._formula.graph import REDUCTIONS, Node, Results, Varies, in_order, leaves
+from normcupy._formula.graph import (
+    REDUCTIONS,
+    Node,
+    Pairing,
+    Results,
+    Varies,
+    in_order,
+    leaves,
+    pairing_of,
+)
 from normcupy._formula.primitives import lowered
 
 
@@ -32,6 +41,9 @@ class Formula:
 
     def reductions(self) -> list[Node]:
         return [node for node in in_order(self.results.values()) if node.op in REDUCTIONS]
+
+    def pairing(self) -> Pairing | None:
+        return pairing_of(self.results.values())
 
     def used_numbers(self) -> dict[str, float]:
         names = (each.detail for each in leaves(self.results.values(), "number"))

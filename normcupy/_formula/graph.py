@@ -4,13 +4,23 @@ import enum
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class Varies(enum.IntEnum):
     NEVER = 0
     BY_ROW = 1
     BY_ELEMENT = 2
+
+
+class Pairing(NamedTuple):
+    """How a flattened row's columns pair up. A column's channel is `column % period`. The channels
+    below `span` come in runs of `distance`, and each even run pairs with the next. The others are
+    their own partners."""
+
+    distance: int
+    span: int
+    period: int
 
 
 class Node:
@@ -65,6 +75,7 @@ Results = Mapping[str, Node]
 _nodes: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 REDUCTIONS = ("statistics", "row_mean", "row_sum")
+PAIRED = ("partner", "is_first")
 
 
 def _node(op: str, inputs: tuple[Node, ...], detail: Any, varies: Varies) -> Node:
@@ -93,8 +104,10 @@ ROW_WIDTH = number("width")
 
 def apply(op: str, *inputs: Value, detail: Any = None) -> Node:
     nodes = tuple(map(constant, inputs))
+    if op == "partner" and nodes[0].varies != Varies.BY_ELEMENT:
+        return nodes[0]
     varies = Varies.BY_ROW if op in REDUCTIONS else max(node.varies for node in nodes)
-    varies = Varies.BY_ELEMENT if op == "each_element" else varies
+    varies = Varies.BY_ELEMENT if op in ("each_element", "is_first") else varies
     return _node(op, nodes, detail, varies)
 
 
@@ -119,6 +132,24 @@ def clip(x: Node, limit: Node) -> Node:
 def rounded(x: Node, dtype: str) -> Node:
     """The gradient passes through unchanged."""
     return apply("round", x, detail=dtype)
+
+
+def partner(x: Node, pairing: Pairing) -> Node:
+    """Each element takes its partner's value. A formula can use only one pairing."""
+    return apply("partner", x, detail=pairing)
+
+
+def is_first(x: Node, pairing: Pairing) -> Node:
+    """A condition that holds on each pair's first element. x gives only the shape."""
+    return apply("is_first", x, detail=pairing)
+
+
+def pairing_of(roots: Iterable[Node]) -> Pairing | None:
+    """A kernel gives a thread both elements of a pair, which it can do for only one pairing."""
+    found = {node.detail for node in in_order(roots) if node.op in PAIRED}
+    if len(found) > 1:
+        raise ValueError("all of a formula's rotations must pair channels alike; split it in two")
+    return found.pop() if found else None
 
 
 def row_mean(x: Node) -> Node:

@@ -3,7 +3,7 @@
 import collections
 
 from normcupy._formula.formula import Formula
-from normcupy._formula.graph import Node, in_order
+from normcupy._formula.graph import PAIRED, Node, in_order
 
 _SIGNS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "power": "**"}
 _SIGNS |= {"less": "<", "less_equal": "<="}
@@ -16,7 +16,8 @@ def _expression(node: Node, inputs: list[str]) -> str:
         name = f"{'layer' if node.detail else 'rms'}_{node.op}"
     else:
         name = {"activate": node.detail, "round": f"as_{node.detail}"}.get(node.op, node.op)
-    return f"{name}({', '.join(inputs)})"
+    details = [str(node.detail)] * (node.op in PAIRED)
+    return f"{name}({', '.join(inputs + details)})"
 
 
 def listed(formula: Formula) -> list[str]:

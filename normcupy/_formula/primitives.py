@@ -10,6 +10,7 @@ from normcupy._formula.graph import (
     Results,
     apply,
     fma,
+    partner,
     rewritten,
     row_mean,
     statistics,
@@ -21,7 +22,8 @@ class Library(Protocol):
     """What evaluating needs of an array library, beyond its operators. It knows a row's axes.
 
     To reduce, it also needs `row_mean(x)`, `row_sum(x)` and `normalize(x, eps, centered)`, or if
-    that is lowered, `statistics(x, eps, centered)`, which gives the mean and rstd.
+    that is lowered, `statistics(x, eps, centered)`, which gives the mean and rstd. For
+    pairs it needs `partner(x, pairing)` and `is_first(x, pairing)`, which `pairs.WithPairs` adds.
     """
 
     def where(self, condition: Any, a: Any, b: Any) -> Any: ...
@@ -37,7 +39,7 @@ class Library(Protocol):
 
 
 class Primitive(NamedTuple):
-    # A format of the inputs' expressions. Each kernel prints roundings and reductions its own way.
+    # A format of the inputs' expressions. Each kernel prints reductions and partners its own way.
     cuda: str | None = None
     # Takes a `Library`, the inputs' values and the node's detail if it has one.
     evaluate: Callable[..., Any] | None = None
@@ -121,6 +123,12 @@ PRIMITIVES = {
     "tanh": _function("tanh", lambda x, y, g: g * (_sigmoid_slope(x * 2) * 4)),
     "sigmoid": _function("sigmoid", lambda x, y, g: g * _sigmoid_slope(x)),
     "softplus": _function("softplus", lambda x, y, g: g * apply("sigmoid", x)),
+    "partner": Primitive(
+        None,
+        lambda xp, *given: xp.partner(*given),
+        lambda n, g: (partner(g, n.detail),),
+        passes_zero=True,
+    ),
     "activate": Primitive(
         vjp=lambda n, g: (g * value_and_slope(n)[1],), lower=lambda n: value_and_slope(n)[0]
     ),
@@ -130,6 +138,7 @@ PRIMITIVES = {
     "fma": Primitive("math::fma({}, {}, {})", lambda _, a, b, c: a * b + c),
     "less": Primitive("({} < {})", lambda _, a, b: a < b),
     "less_equal": Primitive("({} <= {})", lambda _, a, b: a <= b),
+    "is_first": Primitive("coord.is_first(i)", lambda xp, *given: xp.is_first(*given)),
     "gaussian": Primitive("gaussian({})", lambda xp, x: xp.exp(x * x * -0.5)),
     "normal_cdf": Primitive("normal_cdf({})", lambda xp, x: xp.normal_cdf(x)),
     "each_element": Primitive("{}"),  # to store a value of the row in each of its elements

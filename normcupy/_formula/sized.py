@@ -11,6 +11,7 @@ from typing import Any
 from normcupy._formula.derivative import vjp, with_saved
 from normcupy._formula.formula import Formula
 from normcupy._formula.graph import (
+    PAIRED,
     ROW_WIDTH,
     Node,
     Varies,
@@ -18,10 +19,12 @@ from normcupy._formula.graph import (
     constant,
     in_order,
     number,
+    pairing_of,
     rewritten,
     row_mean,
     statistics,
 )
+from normcupy._formula.pairs import paired_axes
 from normcupy._formula.primitives import lowered
 from normcupy._formula.text import CONDITIONS, OVER_ROW, Program
 
@@ -36,11 +39,15 @@ def broadcast(shapes: Iterable[Shape]) -> Shape:
 def shapes_of(program: Program, shapes: Mapping[str, Shape], row: Shape) -> dict[Node, Shape]:
     """Of each node, from those of the arrays."""
     found: dict[Node, Shape] = {}
+    whole = broadcast(shapes[name] for name in program.arrays)
     for node in in_order(program.results.values()):
         if node.op == "array":
             found[node] = tuple(shapes[node.detail])
         elif node.varies != Varies.NEVER:
             shape = broadcast(found[each] for each in node.inputs if each in found)
+            if node.op in PAIRED:
+                first = paired_axes(whole, row, node.detail)
+                shape = shape[:first] + whole[first:]
             reduces = node.op in ("row_mean", "row_sum")
             found[node] = tuple(1 if reduces and a in row else n for a, n in enumerate(shape))
     return found
@@ -75,6 +82,7 @@ class Sized:
         for node in in_order(program.results.values()):
             new[node] = self._for_this_call(node, [new[each] for each in node.inputs], sizes)
         self._results = {name: new[node] for name, node in program.results.items()}
+        self.pairing = pairing_of(self._results.values())
         found = [
             each
             for node in map(new.__getitem__, program.reductions)

@@ -9,12 +9,24 @@ The text may come from a file, so parsing takes nothing from it but known words 
 """
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from normcupy._dtypes import FLOATS
 from normcupy._formula.activations import ACTIVATIONS
-from normcupy._formula.graph import Node, Varies, apply, array, constant, in_order, leaves, number
+from normcupy._formula.graph import (
+    PAIRED,
+    Node,
+    Pairing,
+    Varies,
+    apply,
+    array,
+    constant,
+    in_order,
+    leaves,
+    number,
+)
 
 _VERSION = "1"
 MOST_ARRAYS, MOST_NUMBERS, MOST_RESULTS, MOST_REDUCTIONS, MOST_STEPS = 16, 32, 8, 8, 256
@@ -23,14 +35,14 @@ _LONGEST_TEXT = 64 * MOST_STEPS
 ARRAYS = ("x", *(f"a{place}" for place in range(1, MOST_ARRAYS)))
 NUMBERS = tuple(f"n{place}" for place in range(MOST_NUMBERS))
 RESULTS = tuple(f"y{place}" for place in range(MOST_RESULTS))
-CONDITIONS = ("less", "less_equal")
+CONDITIONS = ("less", "less_equal", "is_first")
 OVER_ROW = ("normalize", "row_mean", "row_sum")
 
 _UNARY = "negative abs exp log sqrt tanh sigmoid softplus stop_gradient round row_mean row_sum"
 _BINARY = "add subtract multiply divide power less less_equal normalize"
 _INPUT_COUNTS = {
     **dict.fromkeys(("array", "number", "constant"), (0,)),
-    **dict.fromkeys((*_UNARY.split(), "result"), (1,)),
+    **dict.fromkeys((*_UNARY.split(), *PAIRED, "result"), (1,)),
     **dict.fromkeys(_BINARY.split(), (2,)),
     "activate": (1, 2),
     "where": (3,),
@@ -68,14 +80,24 @@ def write(results: Sequence[tuple[Node, str]]) -> str:
     for node in order:
         words = {value: f":{word}" for word, value in _DETAILS.get(node.op, {}).items()}
         detail = f":{node.detail!r}" if node.op == "constant" else words.get(node.detail, "")
+        detail = f":{','.join(map(str, node.detail))}" if node.op in PAIRED else detail
         steps.append(" ".join([node.op + detail, *(places[each] for each in node.inputs)]))
     return ";".join([*steps, *(f"result:{dtype} {places[node]}" for node, dtype in results)])
+
+
+def _pairing(word: str) -> dict[str, Pairing]:
+    """Empty unless the word names one."""
+    if not re.fullmatch(r"[1-9][0-9]{0,17}(,[1-9][0-9]{0,17}){2}", word):
+        return {}
+    pairing = Pairing(*map(int, word.split(",")))
+    is_valid = pairing.span % (2 * pairing.distance) == 0 and pairing.span <= pairing.period
+    return {word: pairing} if is_valid else {}
 
 
 def _step(text: str, earlier: Mapping[str, Node]) -> tuple[str, Any, list[Node]]:
     head, *places = text.split(" ")
     op, _, word = head.partition(":")
-    details = _DETAILS.get(op, {"": None})
+    details = _pairing(word) if op in PAIRED else _DETAILS.get(op, {"": None})
     if len(places) not in _INPUT_COUNTS.get(op, ()) or not (op == "constant" or word in details):
         raise ValueError(f"the formula has an unknown step, {text!r:.60}")
     if not all(place in earlier for place in places):
@@ -89,7 +111,7 @@ def _step(text: str, earlier: Mapping[str, Node]) -> tuple[str, Any, list[Node]]
     if (
         misplaced
         or (takes_number and inputs[1].varies != Varies.NEVER)
-        or (op in (*OVER_ROW, "result") and inputs[0].varies == Varies.NEVER)
+        or (op in (*OVER_ROW, *PAIRED, "result") and inputs[0].varies == Varies.NEVER)
         or (op == "activate" and len(inputs) == 2 and word != "silu")
     ):
         raise ValueError(f"the formula's step {text!r:.60} takes the wrong kind of value")

@@ -8,6 +8,7 @@ import numpy as np
 from normcupy._dtypes import NUMPY_DTYPES, arithmetic_dtype, dtype_name
 from normcupy._formula.evaluate import evaluate
 from normcupy._formula.graph import Node, leaves, number, substituted
+from normcupy._formula.pairs import WithPairs
 from normcupy._formula.primitives import lowered
 from normcupy._formula.sized import Sized
 from normcupy._host.library import Array, NumpyLibrary
@@ -34,7 +35,8 @@ def fill(arrays: Mapping[str, Array], sized: Sized, leading: int, *, backward: b
         arrays |= {s: arrays["statistics"][..., k : k + 1] for k, s in enumerate(sized.statistics)}
     formula = (sized.backward(arrays) if backward else sized.forward()).only(arrays).lowered()
     given = {each.detail: arrays[each.detail].astype(real, order="C") for each in formula.arrays()}
-    found = evaluate(formula.results, {**given, **formula.numbers}, NumpyLibrary(leading, real))
+    library: Any = WithPairs(NumpyLibrary(leading, real), sized.shape)
+    found = evaluate(formula.results, {**given, **formula.numbers}, library)
     for name, values in found.items():
         target = arrays[name]
         if backward and target.shape != sized.shape:

@@ -36,6 +36,12 @@ class NumpyLibrary:
     def rounded(self, x: Array, dtype: str) -> Array:
         return x.astype(NUMPY_DTYPES[dtype]).astype(x.dtype)
 
+    def broadcast_to(self, x: Any, shape: Any, like: Array) -> Array:
+        return np.broadcast_to(np.asarray(x, like.dtype), shape)
+
+    def concatenate(self, arrays: Any, axis: int) -> Array:
+        return np.concatenate(arrays, axis)
+
     def row_sum(self, x: Array) -> Array:
         """Summed pairwise, whatever the number of rows."""
         outer = x.shape[: self._leading]

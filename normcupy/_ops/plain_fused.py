@@ -4,6 +4,7 @@ from collections.abc import Container
 from typing import Any
 
 from normcupy._formula.evaluate import evaluate
+from normcupy._formula.pairs import WithPairs
 from normcupy._formula.primitives import lowered
 from normcupy._layout import Shape
 from normcupy._ops import FUSED
@@ -16,7 +17,7 @@ def fused_results(
 ) -> dict[str, Any]:
     """The statistics need a `BackwardLibrary`."""
     sized = FUSED.sized(arrays, options, row)
-    formula = sized.forward()
+    formula, library = sized.forward(), WithPairs(library, sized.shape)
     wanted = formula if with_statistics else formula.only(FUSED.outputs)
     results = lowered(wanted.results, keep=["normalize"])
     values = evaluate(results, {**arrays, **formula.numbers}, library)
@@ -47,6 +48,7 @@ def fused_gradients(
 ) -> dict[str, Any]:
     sized = FUSED.sized(arrays, options, row)
     formula = sized.backward(arrays, saved=False).only(wanted)
+    library = WithPairs(library, sized.shape)
     terms = evaluate(formula.results, {**arrays, **formula.numbers}, _Following(library))
     return {
         name: library.sum_to(

@@ -18,6 +18,7 @@ _LARGEST_FLOAT32 = (2 - 2**-23) * 2**127
 _SCRATCH_ALIGNMENT = 256
 _TERMS_SHARE = 0.8  # of the scratch limit, for partial sums
 _COPY_THREADS, _COPY_ELEMENTS = 256, 4
+_ADAPTERS = "template <class Row> struct Doubled;\n"  # of an operand; see include/operand.cuh
 
 
 class OperandLayout(NamedTuple):
@@ -27,6 +28,7 @@ class OperandLayout(NamedTuple):
     strides: Shape
     step: int = 0
     alignment: int = 0  # of the row's vectors, in bytes; 0 where it is read by `step`
+    is_doubled: bool = False  # whether each element of the view fills two columns
 
 
 class Type(str):
@@ -148,6 +150,8 @@ class Builder:
                 f"Operand<{view.dtype}, {view.buffer}, {views}, {operand.alignment}"
                 + (f", {len(folds)}, {len(view.folds)}>" if view.folds else ">")
             )
+            if operand.is_doubled:
+                declared[key] = Type(f"Doubled<{declared[key]}>")
             folds += [_fold_words(fold, view.itemsize) for fold in view.folds]
             strides = operand.strides or (0,) * len(extents)
             words += [view.offset, *(each * view.itemsize for each in (operand.step, *strides))]
@@ -160,6 +164,7 @@ class Builder:
             "ALL_FOLDS": len(folds),
             "BLOCK": threads,
             "VOLATILE_LOADS": False,
+            **dict.fromkeys(("PAIR_DISTANCE", "PAIR_SPAN", "PAIR_PERIOD"), 0),
             **constants,
         }
         real_format = "d" if self.real == "float64" else "f4x"
@@ -170,9 +175,8 @@ class Builder:
                 for v in values
             ]
         layout = "".join(real_format if isinstance(value, float) else "q" for value in values)
-        kernel = Kernel(
-            name, "".join(_declare(*item) for item in declared.items()), formula, skeleton
-        )
+        declarations = _ADAPTERS + "".join(_declare(*item) for item in declared.items())
+        kernel = Kernel(name, declarations, formula, skeleton)
         if not blocks:
             self._spare_kernels.append(kernel)
             return

@@ -42,6 +42,12 @@ class _JaxLibrary:
             x - constant
         )
 
+    def broadcast_to(self, x: Any, shape: Shape, like: Any) -> Any:
+        return jnp.broadcast_to(jnp.asarray(x, like.dtype), shape)
+
+    def concatenate(self, arrays: Any, axis: int) -> Any:
+        return jnp.concatenate(arrays, axis)
+
     def row_sum(self, x: Any) -> Any:
         return x.sum(self._axes, keepdims=True)
 

@@ -5,7 +5,7 @@
 // end.
 template <class Row, int N = VEC>
 struct Fragment {
-  using Vector = AlignedVector<typename Row::Element, N>;
+  using Vector = typename Row::template Vector<N>;
   Vector vectors[VECTORS];
 
   Fragment() = default;

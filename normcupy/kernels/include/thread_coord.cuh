@@ -8,12 +8,31 @@
 
 constexpr i64 THREADS_PER_ROW = i64(THREADS) * BLOCKS_PER_ROW;
 constexpr int ELEMENTS_PER_THREAD = VECTORS * VEC;
-constexpr int FULL_VECTORS = WIDTH / (THREADS_PER_ROW * VEC);  // those that no thread has to mask
+
+// In a formula that pairs columns, as RoPE does, a thread holds both columns of each of its pairs.
+// They lie in one vector, or else the thread takes its vectors in twos, a column in each SIDE.
+constexpr int SIDES = PAIR_DISTANCE >= VEC ? 2 : 1;
+constexpr int FULL_VECTORS = WIDTH / (THREADS_PER_ROW * VEC * SIDES) * SIDES;  // need no mask
+
+// The column of a side of the row's `two`th two vectors. The paired columns of all periods come
+// first, and then the rest, so that the last two alone may lack a side.
+template <class Count>
+INLINE Count column_of_side(Count two, int side) {
+  constexpr Count RUN = math::max<i64>(PAIR_DISTANCE, 1), HALF = math::max<i64>(PAIR_SPAN / 2, 1);
+  constexpr Count PERIODS = WIDTH / math::max<i64>(PAIR_PERIOD, 1), REST = PAIR_PERIOD - PAIR_SPAN;
+  const Count pair = two * VEC, in_period = pair % HALF;
+  if (REST == 0 || pair < PERIODS * HALF)
+    return pair / HALF * PAIR_PERIOD + in_period + (in_period / RUN + side) * RUN;
+  constexpr Count DIVISOR = math::max<i64>(REST, 1), TWOS = (PERIODS * REST / VEC + 1) / 2;
+  const Count other = pair - PERIODS * HALF + side * TWOS * VEC;
+  return other / DIVISOR * PAIR_PERIOD + PAIR_SPAN + other % DIVISOR;
+}
 
 struct ThreadCoord {
   i64 row;     // counted over the whole grid; in a persistent kernel, a slot that many rows use
   i64 thread;  // among the row's threads
 
+  INLINE ThreadCoord(i64 row, i64 thread) : row(row), thread(thread) {}
   INLINE ThreadCoord() {
     // Where rows, not columns, are adjacent in memory, adjacent threads take adjacent rows.
     const u32 tid = COLUMN_MAJOR
@@ -29,9 +48,34 @@ struct ThreadCoord {
     }
   }
 
-  INLINE i64 column(int vector) const { return (vector * THREADS_PER_ROW + thread) * VEC; }
+  // Where a vector comes in the order in which the row's threads take them.
+  INLINE i64 place(int vector) const {
+    return (vector / SIDES * THREADS_PER_ROW + thread) * SIDES + vector % SIDES;
+  }
+
+  INLINE i64 column(int vector) const {
+    if constexpr (SIDES == 1) return place(vector) * VEC;
+    const i64 two = vector / 2 * THREADS_PER_ROW + thread;
+    return WIDTH < 1 << 30 ? column_of_side(u32(two), vector % 2) : column_of_side(two, vector % 2);
+  }
+
   INLINE bool in_bounds(int vector) const {
-    return vector < FULL_VECTORS || column(vector) < WIDTH;
+    return vector < FULL_VECTORS || place(vector) * VEC < WIDTH;
+  }
+
+  // These three take the number of one of the thread's elements.
+  INLINE bool is_paired(int i) const {
+    if constexpr (PAIR_SPAN == PAIR_PERIOD) return true;
+    constexpr i64 PERIOD = math::max<i64>(PAIR_PERIOD, 1);
+    if constexpr (SIDES == 2) return place(i / VEC) * VEC < WIDTH / PERIOD * PAIR_SPAN;
+    return column(i / VEC) % PERIOD < PAIR_SPAN;
+  }
+
+  static constexpr int PARTNER_BIT = SIDES == 2 ? VEC : PAIR_DISTANCE;
+  INLINE bool is_first(int i) const { return !(i & PARTNER_BIT) && is_paired(i); }
+  INLINE real partner(const real* values, int i) const {
+    const real own = values[i], other = values[i ^ PARTNER_BIT];
+    return is_paired(i) ? other : own;
   }
 
   INLINE int elements() const {
@@ -54,7 +98,7 @@ struct ThreadCoord {
 #pragma unroll
       for (int first = 0; first < ELEMENTS_PER_THREAD; first += math::min(STEP, ROWS_PER_BLOCK)) {
         const int i = first + threadIdx.x % math::min(STEP, ROWS_PER_BLOCK);
-        if (i < ELEMENTS_PER_THREAD && column(i / VEC) < WIDTH)
+        if (i < ELEMENTS_PER_THREAD && in_bounds(i / VEC))
           prefetch_to_l2(source.address(column(i / VEC) + i % VEC));
       }
     }

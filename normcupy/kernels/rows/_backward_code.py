@@ -4,6 +4,8 @@ Each pass over a row recomputes what it needs from the packed inputs, and the co
 has registers for.
 """
 
+from collections.abc import Iterable
+
 from normcupy._formula.formula import Formula
 from normcupy._formula.graph import REDUCTIONS, Node, Varies, in_order
 from normcupy.kernels._printing import (
@@ -60,6 +62,21 @@ def reductions_by_pass(formula: Formula) -> list[list[Node]]:
     return [[node for node in reductions if passes[node] == k + 1] for k in range(count)]
 
 
+def _partners(targets: Iterable[Node], known: dict[Node, str]) -> list[str]:
+    """Computes every element of each value whose partners the targets take. It adds to `known`."""
+    lines = []
+    for node in in_order(targets, known):
+        if node.op == "partner" and node not in known:
+            name = f"paired{len(known)}"
+            statements, (value,) = expressions(node.inputs, known)
+            lines.append(f"real {name}[ELEMENTS_PER_THREAD];")
+            lines += unrolled(
+                "i", "0", "ELEMENTS_PER_THREAD", [*statements, f"{name}[i] = {value};"]
+            )
+            known[node] = f"coord.partner({name}, i)"
+    return lines
+
+
 def _row(formula: Formula, known: dict[Node, str]) -> list[str]:
     """Each pass forms the sums that it can, of the row and of the parameters' gradients. The last
     stores the other gradients."""
@@ -71,6 +88,7 @@ def _row(formula: Formula, known: dict[Node, str]) -> list[str]:
         }
         lines += [f"Sums<{len(reductions)}> sums{k}{{}};"] * bool(reductions)
         if terms:
+            lines += _partners(terms.values(), known)
             lines += braced("if (active)", _each_vector(_each_element(accumulations(terms, known))))
         if reductions:
             lines.append(f"sums{k} = reduce{k}(sums{k}, args, row);")
@@ -86,6 +104,7 @@ def _row(formula: Formula, known: dict[Node, str]) -> list[str]:
         if name in results:
             total = known[results.pop(name)]
             lines.append(f"if (coord.thread == 0) {operand_at(name)}.set(0, {total});")
+    lines += _partners(results.values(), known)
     statements, values = expressions([*results.values()], known)
     statements += [
         f"{name}[i % VEC] = {value};" for name, value in zip(results, values, strict=True)

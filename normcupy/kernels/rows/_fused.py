@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from normcupy._dtypes import ITEMSIZE
 from normcupy._formula.formula import Formula
-from normcupy._formula.graph import Varies, apply, array, substituted
+from normcupy._formula.graph import Pairing, Varies, apply, array, substituted
 from normcupy._formula.sized import Sized
 from normcupy._layout import Shape
 from normcupy._options import RowNormOptions
@@ -17,6 +18,7 @@ from normcupy.kernels.elementwise._gated import elementwise_tiling
 from normcupy.kernels.rows._backward import plan_formula_backward, tile_backward
 from normcupy.kernels.rows._one_pass import launch_one_pass
 from normcupy.kernels.rows._operands import flatten_rows
+from normcupy.kernels.rows._pairs import elementwise_pairs, tile_pairs
 from normcupy.kernels.rows._tiling import WARP, RowTiling, fill_block, tile_forward
 from normcupy.kernels.utility._sum import plan_sums
 
@@ -25,6 +27,13 @@ _FORWARD_THREADS, _THREADS = 128, 256
 # A column-major block passes each thread's reduction states through shared memory.
 _MOST_TRANSPOSED_BYTES = 32
 _NOT_QUANTIZED = RowNormOptions()
+
+
+class _Call(NamedTuple):
+    formula: Formula
+    pairing: Pairing | None  # of the whole formula, so that the results asked for change no tiling
+    leading: int  # how many axes precede the row's
+    trailing: bool  # whether the row's axes were the caller's last
 
 
 def planner(
@@ -42,7 +51,8 @@ def planner(
         parameters=tuple("a0" if name == "x" else name for name in formula.parameters),
     )
     trailing = not row or row[0] == leading
-    return views, partial(_backward if backward else _forward, formula, leading, trailing)
+    call = _Call(formula, sized.pairing, leading, trailing)
+    return views, partial(_backward if backward else _forward, call)
 
 
 def _rows(views: Views, leading: int, whole: list[str]) -> Views:
@@ -74,9 +84,26 @@ def _without_idle_lanes(tiling: RowTiling) -> RowTiling:
     return tiling if rest else replace(tiling, vec=tiling.vec // 2, vectors=vectors)
 
 
-def _forward(
-    formula: Formula, leading: int, trailing: bool, builder: Builder, views: Views
-) -> None:
+def _streaming_tables(formula: Formula, rows: Views) -> Formula:
+    """RoPE's tables change every few rows. As parameters, they would end a block's run there."""
+    is_table = {
+        name: math.prod(rows[name].shape[:-1]) > 1 for name in formula.parameters if name in rows
+    }
+    kept = tuple(
+        name
+        for name in is_table
+        if not is_table[name] or f"d{name}".replace("da0", "dx") in formula.sums
+    )
+    return replace(formula, parameters=kept)
+
+
+def _elementwise(x: BufferView, pairing: Pairing | None) -> RowTiling:
+    tiling = elementwise_tiling(x, x.shape[-1])
+    return elementwise_pairs(tiling, pairing, _THREADS) if pairing else tiling
+
+
+def _forward(call: _Call, builder: Builder, views: Views) -> None:
+    formula, pairing, leading, trailing = call
     sources = [views[node.detail] for node in formula.arrays()]
     for name in formula.results:
         result = views[name]
@@ -89,10 +116,11 @@ def _forward(
     x = rows["x"]
     if formula.reductions():
         tiling = tile_forward(builder, x, x.shape[-1], costly=not trailing)
+        tiling = tile_pairs(builder, tiling, pairing) if pairing else tiling
         tiling = _within_shared_memory(builder, formula, fill_block(tiling, x, _FORWARD_THREADS))
         threads = tiling.block
     else:
-        tiling, threads = elementwise_tiling(x, x.shape[-1]), _THREADS
+        tiling, threads = _elementwise(x, pairing), _THREADS
     # A result that is stored early frees its registers.
     early_first = sorted(formula.results, key=lambda name: len(formula.only([name]).reductions()))
     formula = replace(formula, results={name: formula.results[name] for name in early_first})
@@ -100,11 +128,10 @@ def _forward(
     launch_one_pass(builder, name, formula, rows, tiling, _NOT_QUANTIZED, threads=threads)
 
 
-def _backward(
-    formula: Formula, leading: int, trailing: bool, builder: Builder, views: Views
-) -> None:
+def _backward(call: _Call, builder: Builder, views: Views) -> None:
     """The kernel sums a gradient over rows, or over the whole row. Where one needs both, or a sum
     over part of the row, the kernel leaves terms in scratch."""
+    formula, pairing, leading, trailing = call
     shape, width = views["x"].shape, math.prod(views["x"].shape[leading:])
     results, per_row, jobs = dict(formula.results), [], []
     for name, node in formula.results.items():
@@ -122,12 +149,16 @@ def _backward(
     rows = _rows(views, leading, _by_element(formula))
     x = rows["x"]
     if formula.reductions() or formula.sums:
-        tiling = _without_idle_lanes(tile_backward(builder, x, trailing, _THREADS))
+        tiling = tile_backward(builder, x, trailing, _THREADS)
+        if pairing:
+            tiling, formula = tile_pairs(builder, tiling, pairing), _streaming_tables(formula, rows)
+        else:
+            tiling = _without_idle_lanes(tiling)
         tiling = _within_shared_memory(builder, formula, fill_block(tiling, x, _THREADS))
         plan_formula_backward(builder, "fused_backward", formula, rows, views, tiling)
     else:
         by_element = {name: apply("each_element", node) for name, node in results.items()}
-        formula, tiling = replace(formula, results=by_element), elementwise_tiling(x, x.shape[-1])
+        formula, tiling = replace(formula, results=by_element), _elementwise(x, pairing)
         name = "fused_backward"
         launch_one_pass(builder, name, formula, rows, tiling, _NOT_QUANTIZED, threads=_THREADS)
     plan_sums(builder, jobs)

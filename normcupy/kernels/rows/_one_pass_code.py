@@ -20,7 +20,7 @@ from normcupy.kernels._printing import (
 
 class _Body:
     """Computes a thread's elements in one loop after another. A loop ends only where its values are
-    needed all together: to round them in pairs, to reduce them, or to store them."""
+    needed all together: to round them in pairs, to swap, reduce or store them."""
 
     def __init__(self, known: dict[Node, str], reloads: Sequence[str]) -> None:
         self.lines: list[str] = []
@@ -37,6 +37,10 @@ class _Body:
                 self._reduce(node)
             elif node.op == "round" and node.varies == Varies.BY_ELEMENT:
                 self._round(node)
+            elif node.op == "partner":
+                values = self.elements(*node.inputs)
+                self._keep(node.inputs[0], values)
+                self._known[node] = f"coord.partner({values}, i)"
 
     def _loop(self, targets: Sequence[Node]) -> str:
         """Computes them into a new array, interleaved if they are several."""

@@ -1,0 +1,60 @@
+"""Tilings in which a thread holds both columns of each of its pairs."""
+
+import math
+from dataclasses import dataclass
+
+from normcupy._dtypes import ITEMSIZE
+from normcupy._formula.graph import Pairing
+from normcupy.kernels._builder import Builder
+from normcupy.kernels._view import ceil_div
+from normcupy.kernels.rows._tiling import WARP, RowTiling, tile_row
+
+_ELEMENTS = 16  # for each thread, in float32 arithmetic
+_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class PairedTiling(RowTiling):
+    pair_distance: int = 0
+    pair_span: int = 0
+    pair_period: int = 0
+
+
+def _vec_and_sides(vec: int, pairing: Pairing) -> tuple[int, int]:
+    """A pair lies in one vector, or has a column in each of two."""
+    vec = math.gcd(vec, pairing.span, pairing.period)
+    return (math.gcd(vec, pairing.distance), 2) if vec % (2 * pairing.distance) else (vec, 1)
+
+
+def _paired(tiling: RowTiling, width: int, sides: int, pairing: Pairing) -> PairedTiling:
+    """In `tiling`, a vector stands for all the sides."""
+    fields = {f"pair_{name}": value for name, value in pairing._asdict().items()}
+    fields |= {"width": width, "vec": tiling.vec // sides, "vectors": tiling.vectors * sides}
+    return PairedTiling(**vars(tiling) | fields)
+
+
+def tile_pairs(builder: Builder, usual: RowTiling, pairing: Pairing) -> RowTiling:
+    """For a formula that reduces, in place of its `usual` tiling."""
+    vec, sides = _vec_and_sides(usual.vec, pairing)
+    preferred = _ELEMENTS * 4 // ITEMSIZE[builder.real]
+    most = max(ceil_div(usual.vectors * usual.vec, preferred), 1) * preferred
+    tiling = tile_row(
+        ceil_div(usual.width, vec * sides) * vec * sides,
+        vec * sides,
+        builder.device,
+        preferred=preferred,
+        in_warp=most,
+        most=most,
+        block=max(_BLOCK, ceil_div(usual.threads, WARP) * WARP),
+    )
+    return _paired(tiling, usual.width, sides, pairing)
+
+
+def elementwise_pairs(usual: RowTiling, pairing: Pairing, block: int) -> RowTiling:
+    """For a formula that does not reduce, whose blocks run on across the ends of rows."""
+    vec, sides = _vec_and_sides(usual.vec, pairing)
+    count = ceil_div(usual.width, vec * sides)
+    vectors = min(max(usual.vec * usual.vectors // (vec * sides), 1), ceil_div(count, WARP))
+    tiling = RowTiling(usual.width, vec * sides, vectors, ceil_div(count, vectors))
+    tiling = tiling if block % tiling.threads else tiling.filling(block)
+    return _paired(tiling, usual.width, sides, pairing)
