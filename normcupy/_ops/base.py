@@ -61,6 +61,10 @@ class Op(ABC):
         """The axis of x that each axis of an operand lines up with."""
         return (*range(options.batch), *range(x_ndim - ndim + options.batch, x_ndim))
 
+    def may_overwrite(self, output: str, name: str) -> bool:
+        """Whether this output may be the very memory of that input."""
+        return name in self.overwritable
+
     def save_for_backward(
         self, inputs: Arrays, results: Arrays, options: Any
     ) -> tuple[dict[str, Any], Any]:
@@ -176,6 +180,6 @@ def _check_out(argument: str, out: Spec, result: Result) -> None:
         raise ValueError(
             f"{argument} has shape {tuple(out.shape)}; the result's is {tuple(result.shape)}"
         )
-    is_raw_fp8 = out.dtype == "uint8" and result.dtype.startswith("float8")
-    if out.dtype != result.dtype and not is_raw_fp8:
+    is_raw_bits = out.dtype == "uint8" and result.dtype.startswith(("float8", "float4"))
+    if out.dtype != result.dtype and not is_raw_bits:
         raise TypeError(f"{argument} has dtype {out.dtype}; the result's is {result.dtype}")

@@ -31,7 +31,7 @@ def arranged(op: Op, inputs: Arrays, options: Any) -> tuple[dict[str, Any], Shap
         arrays["x"], arrays["up"] = unpack(arrays["x"], options.packing)
     if op is not GROUP_NORM:
         return arrays, row
-    axis = options.batch + 1 if options.channel_axis == 1 else ndim - 1
+    axis = ndim - 1 if options.channel_axis == -1 else options.batch + options.channel_axis
     for name, array in arrays.items():
         before, channels, after = array.shape[:axis], array.shape[axis], array.shape[axis + 1 :]
         arrays[name] = array.reshape(*before, options.groups, channels // options.groups, *after)

@@ -9,13 +9,21 @@ from typing import Any, NamedTuple
 _MAJOR, _OLDEST_MINOR, _NEWEST_MINOR = 0, 3, 4
 _METADATA_EXTENSION, _EXECUTE_STAGE, _COMMAND_BUFFER_COMPATIBLE, _UNKNOWN_ERROR = 1, 3, 1, 2
 _DTYPES = {
+    2: "int8",
+    3: "int16",
+    4: "int32",
+    5: "int64",
     6: "uint8",
+    7: "uint16",
+    8: "uint32",
+    9: "uint64",
     10: "float16",
     11: "float32",
     12: "float64",
     16: "bfloat16",
     19: "float8_e5m2",
     20: "float8_e4m3fn",
+    33: "float8_e8m0fnu",
 }
 
 

@@ -91,3 +91,10 @@ inline u32 float16_pair(float low, float high) { return round_pair<5, 10, 0x7c00
 inline u32 bfloat16_pair(float low, float high) { return soft_bfloat16_pair(low, high); }
 inline u32 e4m3_pair(float low, float high) { return soft_e4m3_pair(low, high); }
 inline u32 e5m2_pair(float low, float high) { return soft_e5m2_pair(low, high); }
+inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+inline float saturate(float x) { return x > 1 ? 1 : x > 0 ? x : 0; }
+inline float e4m3_to_float(u32 code) {
+  return 256 * float16_to_float((code & 0x7f) == 0x7f ? 0x7e00 : code << 7);
+}
+constexpr bool HAS_E2M1 = false;
+u32 e2m1_pair(float low, float high);
