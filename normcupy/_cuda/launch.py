@@ -18,10 +18,21 @@ _ATTRIBUTE = struct.Struct("I4x3I52x")
 _COOPERATIVE, _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 4, 6
 _NO_CONTEXT = (201, 400)  # CUDA_ERROR_INVALID_CONTEXT and _INVALID_HANDLE
 _DOES_NOT_FIT = (720, 912)  # CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE and _INVALID_CLUSTER_SIZE
+_SWITCH = "NORMCUPY_PDL"
 
 
 def dependent_launch_allowed() -> bool:
-    return os.environ.get("NORMCUPY_PDL", "1") != "0"
+    return os.environ.get(_SWITCH, "1") != "0"
+
+
+def write_switch_guard(code: CodeBuilder) -> None:
+    """Guards `dependent_launch_allowed`. A look-up in `os.environ` would add a tenth to a call's
+    host time, so this looks in the dict behind it, unless a program has put a plain one there."""
+    environ: Any = os.environ
+    plain = not hasattr(environ, "_data")
+    variables, key = (environ, _SWITCH) if plain else (environ._data, environ.encodekey(_SWITCH))
+    found = f"{code.bind('environ', variables)}.get({code.bind('switch', key)})"
+    code.require(f"{found} == {code.bind('switch_value', variables.get(key))}")
 
 
 class _Configs(dict[int, bytes]):

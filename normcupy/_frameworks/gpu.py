@@ -19,6 +19,7 @@ class GpuRunner(ABC):
     """A subclass says how to guard, describe and allocate its framework's arrays."""
 
     address: Callable[[Any], int]  # of an array that this runner has allocated
+    allocates_results = True  # if not, the code that precedes `write_work` has them already
 
     def __init__(self) -> None:
         self._launchers = BoundedCache()
@@ -124,7 +125,10 @@ class GpuRunner(ABC):
             code.require(f"{code.bind('partition_sizes', self.partition_sizes)}[stream] == {share}")
             if share:
                 plan = op.plan(specs, options, self.device(ordinal).partition(share))
-        allocators = {name: self.allocator(result, ordinal) for name, result in fresh.items()}
+        if options.dependent_launch:
+            launch.write_switch_guard(code)
+        allocated = fresh if self.allocates_results else {}
+        allocators = {name: self.allocator(result, ordinal) for name, result in allocated.items()}
         if plan.scratch_bytes:
             allocators["scratch"] = self.scratch_allocator(plan.scratch_bytes, ordinal)
         code.bind("address", self.address)

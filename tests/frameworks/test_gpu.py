@@ -239,23 +239,22 @@ def test_a_dependent_chain_is_as_when_serialised(rows):
     assert torch.equal(run(True), run(False))
 
 
-@pytest.mark.parametrize(
-    ("asked", "variable", "expected"), [(None, "1", 1), (False, "1", 0), (True, "0", 0)]
-)
-def test_dependent_launch_is_real(monkeypatch, asked, variable, expected):
-    monkeypatch.setenv("NORMCUPY_PDL", variable)
-    x, graph = (
-        torch.ones(5 + int(variable), 24, device="cuda"),
-        torch.cuda.CUDAGraph(keep_graph=True),
-    )
-    with torch.cuda.graph(graph):
-        for _ in range(2):
-            flashinfer.rmsnorm(x, None, out=x, enable_pdl=asked)
-    api = driver.api()
-    _, _, _, (edge,), _ = getattr(api, "cuGraphGetEdges_v2", api.cuGraphGetEdges)(
-        graph.raw_cuda_graph(), 1
-    )
-    assert edge.type == expected * (driver.device_facts(0).capability >= 90)
+def test_dependent_launch_is_real_and_follows_the_variable(monkeypatch):
+    x, api = torch.ones(5, 24, device="cuda"), driver.api()
+    for asked, variable, expected in [
+        (None, "1", 1),
+        (None, "0", 0),
+        (False, "1", 0),
+        (True, "1", 1),
+    ]:
+        monkeypatch.setenv("NORMCUPY_PDL", variable)
+        graph = torch.cuda.CUDAGraph(keep_graph=True)
+        with torch.cuda.graph(graph):
+            for _ in range(2):
+                flashinfer.rmsnorm(x, None, out=x, enable_pdl=asked)
+        edges_of = getattr(api, "cuGraphGetEdges_v2", api.cuGraphGetEdges)
+        _, _, _, (edge,), _ = edges_of(graph.raw_cuda_graph(), 1)
+        assert edge.type == expected * (driver.device_facts(0).capability >= 90)
 
 
 def needs_gigabytes(count):

@@ -5,7 +5,9 @@ backward op, take the formula in torch's own ops (`plain`). A Function's `jvp` w
 outer forward mode takes what that returns for a constant.
 """
 
+import contextlib
 import functools
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -25,7 +27,7 @@ _LIBRARY = torch.library.Library("normcupy", "DEF")
 _run = (QuickRunner if private.PRESENT else Runner)().run
 
 
-def _operator(op: Op) -> Any:
+def operator_of(op: Op) -> Any:
     return getattr(torch.ops.normcupy, op.name).default
 
 
@@ -39,7 +41,17 @@ def _compute(op: Op, *arguments: Any) -> list[torch.Tensor]:
     return [result for result in results if result is not None]
 
 
+def _offer_to_inductor(op: Op) -> None:
+    """Inductor takes seconds to import, so this waits until it is loaded and traces the op."""
+    if private.PRESENT and "torch._inductor.compile_fx" in sys.modules:
+        with contextlib.suppress(ImportError):
+            from normcupy._frameworks.torch import inductor
+
+            inductor.register(op, operator_of(op))
+
+
 def _fake(op: Op, *arguments: Any) -> list[torch.Tensor]:
+    _offer_to_inductor(op)
     return [
         storage.empty(result, arguments[0].device) for result in _described(op, arguments).values()
     ]
@@ -56,7 +68,9 @@ def _batched(op: Op, info: Any, in_dims: Sequence[int | None], *arguments: Any) 
         else tensor.movedim(dim, 0)
         for tensor, dim in zip(tensors, in_dims, strict=False)
     ]
-    results = _operator(op)(*stacked, op.encode(options._replace(batch=options.batch + 1), wanted))
+    results = operator_of(op)(
+        *stacked, op.encode(options._replace(batch=options.batch + 1), wanted)
+    )
     return tuple(results), 0
 
 
@@ -79,7 +93,7 @@ def _check_varied(op: Op, varies: Iterable[Any]) -> None:
 
 def _wrap_autograd(op: Op, key: str) -> None:
     """Wraps the kernel from `register_autograd`, which would silently drop tangents."""
-    operator = _operator(op)
+    operator = operator_of(op)
     torchs_kernel = torch.library.get_kernel(operator, key).call_boxed
     own_key = getattr(torch.DispatchKey, key)
 
@@ -105,7 +119,7 @@ def _wrap_autograd(op: Op, key: str) -> None:
 def _wrap_transforms(op: Op, function: Any) -> None:
     """Sees a call before torch.func does, which takes gradients only from a Function."""
     key = "FuncTorchDynamicLayerFrontMode"
-    torchs_kernel = torch.library.get_kernel(_operator(op), key).call_boxed
+    torchs_kernel = torch.library.get_kernel(operator_of(op), key).call_boxed
 
     def kernel(keys: Any, *arguments: Any) -> Any:
         tensors = (each for each in arguments[:-1] if each is not None)
@@ -171,7 +185,7 @@ def _register(op: Op) -> None:
     methods = {
         # A generated rule would lose the marks on the statistics.
         "vmap": staticmethod(functools.partial(_batched, op)),
-        "forward": staticmethod(lambda *arguments: tuple(_operator(op)(*arguments))),
+        "forward": staticmethod(lambda *arguments: tuple(operator_of(op)(*arguments))),
         "setup_context": staticmethod(setup_context),
         "backward": staticmethod(lambda ctx, *cotangents: backward(ctx, cotangents)),
         "jvp": staticmethod(jvp),
@@ -193,7 +207,7 @@ def call(op: Op, tensors: Sequence[Any], options: Any, wanted: Names) -> dict[st
         return onnx.call(op, inputs, options, needed)
     if any(storage.is_transformed(tensor) or tensor.is_neg() for tensor in inputs.values()):
         check_storages(inputs)  # torch handles these before our kernel can check them
-    return by_name(tuple(results), _operator(op)(*arguments))
+    return by_name(tuple(results), operator_of(op)(*arguments))
 
 
 def run_backward(op: Op, inputs: Arrays, options: Any, wanted: Names) -> Arrays:

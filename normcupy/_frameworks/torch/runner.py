@@ -38,6 +38,11 @@ class Runner(GpuRunner):
     def write_addresses(self, code: CodeBuilder, names: Iterable[str]) -> None:
         exchange.write_addresses(code, torch.Tensor, names)
 
+    def write_data_pointers(self, code: CodeBuilder, names: Iterable[str]) -> None:
+        """`write_addresses` for tensors that come from torch itself, in less time than DLPack."""
+        for name in names:
+            code.add(f"{name}_at = {code.bind('address', self.address)}({name})")
+
     def write_work(
         self,
         code: CodeBuilder,
@@ -56,7 +61,7 @@ class Runner(GpuRunner):
             views = {name: storage.view(name, t) for name, t in zip(specs, tensors, strict=True)}
             numpy.fill(op, views, fresh, options)
 
-        for name, result in fresh.items():
+        for name, result in fresh.items() if self.allocates_results else ():
             allocate = code.bind(f"allocate_{name}", partial(storage.empty, result, device))
             code.add(f"{name} = {allocate}()")
         code.add(f"{code.bind('fill', fill)}{listed(specs)}")

@@ -1,6 +1,6 @@
 """The autograd node of an eager call, and the launchers of its backward pass."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from normcupy._code_builder import CodeBuilder, listed
@@ -31,11 +31,8 @@ def _backward(ctx: Any, *cotangents: Any) -> Any:
 
 
 class _BackwardRunner(EagerRunner):
-    def write_addresses(self, code: CodeBuilder, names: Iterable[str]) -> None:
-        """Uses `data_ptr`, not DLPack: these tensors come from autograd, not from the caller, and
-        its thread has just woken, so every extra step is slow."""
-        for name in names:
-            code.add(f"{name}_at = {code.bind('address', self.address)}({name})")
+    # Autograd's thread has just woken, so every extra step is slow.
+    write_addresses = EagerRunner.write_data_pointers
 
     def prepare_backward(
         self, rule: Rule, saved: Sequence[Any], cotangents: Sequence[Any], needs: Sequence[bool]
