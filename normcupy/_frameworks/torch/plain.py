@@ -70,6 +70,9 @@ class TorchLibrary:
     def stack(self, arrays: Sequence[Tensor], axis: int) -> Tensor:
         return torch.stack([*arrays], axis)
 
+    def concatenate(self, arrays: Sequence[Tensor], axis: int) -> Tensor:
+        return torch.cat([*arrays], axis)
+
     def broadcast_to(self, x: Any, shape: Shape, like: Tensor) -> Tensor:
         return x.expand(shape) if isinstance(x, Tensor) else like.new_full(shape, x)
 

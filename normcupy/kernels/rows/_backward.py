@@ -225,7 +225,8 @@ def _plan_pass(
     # keep the usual one, so that a new row count compiles nothing.
     spares_partials = splits == 1 and bool(segment_axes or math.isfinite(builder.scratch_limit))
     by_column = formula.only(formula.sums).only(views)
-    is_simple = len(by_column.sums) <= _MOST_COLUMN_SUMS and not by_column.reductions()
+    is_local = not by_column.reductions() and not by_column.pairing()
+    is_simple = len(by_column.sums) <= _MOST_COLUMN_SUMS and is_local
     has_column_blocks = tiling.blocks_per_row == 1 and not segment_axes and is_simple
     column_vec = math.gcd(tiling.vec, 2)
     column_lanes = min(

@@ -55,19 +55,21 @@ INLINE void store_partial(const ThreadCoord& coord, Target target, i64 split, co
     real* mine = slots[coord.row % ROWS_PER_BLOCK] + coord.thread * VEC;
 #pragma unroll
     for (int vector = 0; vector < VECTORS; vector += CHUNK_VECTORS) {
-      const int first = vector * THREADS * VEC,
-                count = math::min(CHUNK_VECTORS, VECTORS - vector);
+      const int count = math::min(CHUNK_VECTORS, VECTORS - vector);
       sync_block();
 #pragma unroll
       for (int i = 0; i < CHUNK_VECTORS * VEC; ++i)
         if (i < count * VEC) mine[i / VEC * THREADS * VEC + i % VEC] = sums[vector * VEC + i];
       sync_block();
 #pragma unroll 1
-      for (int i = threadIdx.x; i < count * THREADS * VEC && first + i < WIDTH; i += BLOCK) {
+      for (int i = threadIdx.x; i < count * THREADS * VEC; i += BLOCK) {
+        const ThreadCoord owner(0, i / VEC % THREADS);
+        const int held = vector + i / (THREADS * VEC);
+        if (!owner.in_bounds(held)) continue;
         real sum = 0;
 #pragma unroll 4
         for (int slot = 0; slot < ROWS_PER_BLOCK; ++slot) sum += slots[slot][i];
-        target.set(first + i, sum);
+        target.set(owner.column(held) + i % VEC, sum);
       }
     }
   }
