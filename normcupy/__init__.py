@@ -1,6 +1,8 @@
 """Normalisation and gated-activation kernels for NVIDIA GPUs, on any framework's arrays."""
 
-import importlib as _importlib
+import importlib.util as _import_util
+import typing as _typing
+from importlib import import_module as _import_module
 
 from normcupy import math, nn
 from normcupy._explain import explain
@@ -33,9 +35,22 @@ __all__ = [
     "vjp",
 ]
 
+# Submodules that are imported on first use, and the package that each needs.
+_LAZY = {"compat": "numpy", "jax": "jax", "torch": "torch"}
 
-def __getattr__(name: str) -> object:
-    """`nc.torch` and its like work with no import of their own, and cost nothing until used."""
-    if name in ("compat", "jax", "torch"):
-        return _importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if _typing.TYPE_CHECKING:
+    from normcupy import compat as compat
+    from normcupy import jax as jax
+    from normcupy import torch as torch
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in _LAZY:
+            return _import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    """`help` reads every name, so leave out a submodule whose framework is not installed."""
+    usable = (name for name, needed in _LAZY.items() if _import_util.find_spec(needed))
+    return sorted({*globals(), *usable})

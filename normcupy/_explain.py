@@ -136,8 +136,14 @@ def _fake(name: str, value: Any, explanation: Explanation) -> Any:
 def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanation:
     """Shows the kernels that `fn(*args, **options)` would launch, and runs none.
 
-    `fn` is one of normcupy's functions, a fused one, or a function that only chains them. For host
-    arrays the plan is an H100's.
+    `fn` is one of normcupy's functions or layers, a fused function, or a function that only chains
+    them. For host arrays the plan is an H100's.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> plan = nc.explain(nc.rms_norm, np.ones((1024, 4096), "float16"))
+        >>> len(plan.steps), plan.bytes_moved
+        (1, 16777216)
     """
     explanation = Explanation(H100.name, on_gpu=False)
     fn(

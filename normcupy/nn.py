@@ -1,39 +1,51 @@
-"""Layers with `forward` and `backward`, for training on CuPy or NumPy arrays with no framework."""
+"""Layers for CuPy and NumPy arrays. Pass them to `nc.grad`, or call `forward` and `backward`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from normcupy import activations, norms
 from normcupy._arguments import integer
+from normcupy._frameworks import registry
 from normcupy.autodiff import vjp
-from normcupy.autodiff._arrays import array_module, is_plain_array
-from normcupy.autodiff._traced import Traced, untraced
+from normcupy.autodiff._arrays import is_plain_array, on_device
+from normcupy.autodiff._rules import transfer
+from normcupy.autodiff._traced import Traced, apply, untraced
+from normcupy.autodiff._trees import Layer
 
 __all__ = ["GeGLU", "Gradients", "GroupNorm", "LayerNorm", "RMSNorm", "SwiGLU"]
 
 
+_Array = TypeVar("_Array")
+
+
 class Gradients(NamedTuple):
-    """None stands for a parameter that the layer lacks."""
+    """What a layer's `backward` returns. None stands for a parameter that the layer lacks.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> layer = nc.nn.LayerNorm(2)
+        >>> y = layer(np.array([[1, 3]], "float32"))
+        >>> layer.backward(np.ones_like(y)).bias_grad
+        array([1., 1.], dtype=float32)
+    """
 
     input_grad: Any
     weight_grad: Any
     bias_grad: Any
 
 
-def _on_device_of(x: Any, parameter: Any) -> Any:
-    if parameter is None or isinstance(parameter, Traced):
+def _moved(parameter: Any, device: Any) -> Any:
+    if not isinstance(parameter, Traced):
+        return None if parameter is None else on_device(parameter, device)
+    if str(parameter.device) == str(device):
         return parameter
-    xp = array_module(x)
-    if xp is np:
-        return parameter if array_module(parameter) is np else parameter.get()
-    with x.device:
-        return xp.asarray(parameter)
+    return apply(transfer(parameter.device, device), parameter)
 
 
-class _Layer(ABC):
+class _Layer(Layer, ABC):
     """While `training`, `forward` keeps its own copy of what `backward` needs."""
 
     def __init__(self, weight: Any = None, bias: Any = None) -> None:
@@ -44,20 +56,42 @@ class _Layer(ABC):
     @abstractmethod
     def _function(self, x: Any, weight: Any, bias: Any) -> Any: ...
 
-    def __call__(self, x: Any) -> Any:
+    @abstractmethod
+    def _arguments(self) -> str:
+        """The constructor's, apart from the dtype."""
+
+    def __repr__(self) -> str:
+        is_default = self.weight is None or self.weight.dtype == np.float32
+        dtype = "" if is_default else f", dtype={self.weight.dtype.name!r}"
+        return f"{type(self).__name__}({self._arguments()}{dtype})"
+
+    def __call__(self, x: _Array) -> _Array:
         return self.forward(x)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pullback": None}
 
-    def forward(self, x: Any) -> Any:
+    def parameters(self) -> list[Any]:
+        """The weight and the bias, where the layer has them. Update them in place to train it."""
+        return [parameter for parameter in (self.weight, self.bias) if parameter is not None]
+
+    def to(self, x: Any) -> Self:
+        """Moves the parameters to the device of the array x, and returns the layer."""
+        self.weight, self.bias = (_moved(each, x.device) for each in (self.weight, self.bias))
+        return self
+
+    def forward(self, x: _Array) -> _Array:
+        """The layer's result. The parameters move to x's device if they are elsewhere."""
         if not is_plain_array(untraced(x)):
+            adapter = registry.known_adapter(type(x))
+            if adapter and adapter.takes_any_array:  # `explain`'s stand-in for an array
+                return self._function(x, self.weight, self.bias)
             raise TypeError(
                 f"x is a {type(x).__name__}; these layers take CuPy or NumPy arrays. "
-                "normcupy.torch has modules for torch"
+                "normcupy.torch has modules for torch, and normcupy.flax for JAX"
             )
-        self.weight, self.bias = (_on_device_of(untraced(x), p) for p in (self.weight, self.bias))
-        operands = (x, self.weight, self.bias)
+        self.to(x)
+        operands: tuple[Any, ...] = (x, self.weight, self.bias)
         self._pullback = None
         if not self.training or any(isinstance(operand, Traced) for operand in operands):
             return self._function(*operands)
@@ -72,13 +106,24 @@ class _Layer(ABC):
         return Gradients(*self._pullback(dy))
 
 
+def _dim(weight: Any) -> Any:
+    return None if weight is None else weight.shape[0] if weight.ndim == 1 else weight.shape
+
+
 def _filled(name: str, dim: int | tuple[int, ...], value: float, dtype: Any) -> Any:
     sizes = dim if isinstance(dim, tuple | list) else (dim,)
     return np.full([integer(name, size, minimum=0) for size in sizes], value, dtype)
 
 
 class RMSNorm(_Layer):
-    """`rms_norm` over the last axes, of shape `dim`. The layer starts as a scaling by 1."""
+    """`rms_norm` over the last axes, of shape `dim`. The layer starts as a scaling by 1.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> layer, x = nc.nn.RMSNorm(2, eps=0), np.array([[3, -3]], "float32")
+        >>> nc.grad(lambda layer: layer(x).sum())(layer).parameters()
+        [array([ 1., -1.], dtype=float32)]
+    """
 
     def __init__(
         self,
@@ -92,6 +137,9 @@ class RMSNorm(_Layer):
         self.eps, self.weight_offset = eps, weight_offset
         self._axis = tuple(range(-self.weight.ndim, 0))
 
+    def _arguments(self) -> str:
+        return f"{_dim(self.weight)}, eps={self.eps}, weight_offset={self.weight_offset}"
+
     def _function(self, x: Any, weight: Any, bias: Any) -> Any:
         return norms.rms_norm(
             x, weight, bias, axis=self._axis, eps=self.eps, weight_offset=self.weight_offset
@@ -99,7 +147,13 @@ class RMSNorm(_Layer):
 
 
 class LayerNorm(_Layer):
-    """`layer_norm` over the last axes, of shape `dim`."""
+    """`layer_norm` over the last axes, of shape `dim`.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.nn.LayerNorm(2, eps=0)(np.array([[1, 3]], "float32"))
+        array([[-1.,  1.]], dtype=float32)
+    """
 
     def __init__(
         self,
@@ -114,12 +168,21 @@ class LayerNorm(_Layer):
         self.eps = eps
         self._axis = tuple(range(-weight.ndim, 0))
 
+    def _arguments(self) -> str:
+        return f"{_dim(self.weight)}, eps={self.eps}, bias={self.bias is not None}"
+
     def _function(self, x: Any, weight: Any, bias: Any) -> Any:
         return norms.layer_norm(x, weight, bias, axis=self._axis, eps=self.eps)
 
 
 class GroupNorm(_Layer):
-    """`group_norm` with a weight and a bias for each channel."""
+    """`group_norm` with a weight and a bias for each channel.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.nn.GroupNorm(4, 16, activation="silu")(np.ones((2, 16, 8, 8), "float32")).shape
+        (2, 16, 8, 8)
+    """
 
     def __init__(
         self,
@@ -140,6 +203,12 @@ class GroupNorm(_Layer):
         self.num_groups, self.eps = num_groups, eps
         self.activation, self.channel_axis = activation, channel_axis
 
+    def _arguments(self) -> str:
+        return (
+            f"{self.num_groups}, {_dim(self.weight)}, eps={self.eps}, "
+            f"activation={self.activation!r}, channel_axis={self.channel_axis}"
+        )
+
     def _function(self, x: Any, weight: Any, bias: Any) -> Any:
         return norms.group_norm(
             x,
@@ -153,22 +222,40 @@ class GroupNorm(_Layer):
 
 
 class GeGLU(_Layer):
-    """`geglu` of a packed input."""
+    """`geglu` of a packed input.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.nn.GeGLU()(np.ones((2, 16), "float32")).shape
+        (2, 8)
+    """
 
     def __init__(self, approximate: Any = "tanh", packing: Any = "gate_up") -> None:
         super().__init__()
         self.approximate, self.packing = approximate, packing
+
+    def _arguments(self) -> str:
+        return f"approximate={self.approximate!r}, packing={self.packing!r}"
 
     def _function(self, x: Any, weight: Any, bias: Any) -> Any:
         return activations.geglu(x, approximate=self.approximate, packing=self.packing)
 
 
 class SwiGLU(_Layer):
-    """`swiglu` of a packed input."""
+    """`swiglu` of a packed input.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.nn.SwiGLU()(np.ones((2, 16), "float32")).shape
+        (2, 8)
+    """
 
     def __init__(self, packing: Any = "gate_up") -> None:
         super().__init__()
         self.packing = packing
+
+    def _arguments(self) -> str:
+        return f"packing={self.packing!r}"
 
     def _function(self, x: Any, weight: Any, bias: Any) -> Any:
         return activations.swiglu(x, packing=self.packing)

@@ -8,7 +8,19 @@ import numpy as np
 
 def array_module(*arrays: Any) -> Any:
     cupy = sys.modules.get("cupy")
-    return cupy.get_array_module(*arrays) if cupy else np
+    if cupy:
+        for array in arrays:
+            if isinstance(array, cupy.ndarray):
+                return cupy
+    return np
+
+
+def on_device(array: Any, device: Any) -> Any:
+    """`device` is a NumPy or CuPy array's. An array that is there already is not copied."""
+    if isinstance(device, str):
+        return array if array_module(array) is np else array.get()
+    with device:
+        return sys.modules["cupy"].asarray(array)
 
 
 def is_plain_array(value: Any) -> bool:

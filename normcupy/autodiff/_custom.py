@@ -20,7 +20,15 @@ _POSITIONAL_ONLY = "custom_vjp takes traced values only as its ordinary position
 
 
 class custom_vjp:
-    """A function with a hand-written derivative, given by `defvjp`."""
+    """A function with a hand-written derivative, given by `defvjp`.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> arctan = nc.custom_vjp(lambda x: np.arctan(x))
+        >>> arctan.defvjp(lambda x: (np.arctan(x), x), lambda x, dy: (dy / (1 + x * x),))
+        >>> nc.grad(lambda x: arctan(x).sum())(np.array([0.0, 1.0]))
+        array([1. , 0.5])
+    """
 
     def __init__(self, f: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> None:
         functools.update_wrapper(self, f)

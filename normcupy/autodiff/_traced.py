@@ -1,21 +1,31 @@
 """The value that stands for an array inside a function being differentiated."""
 
-import functools
-from collections.abc import Sequence
-from numbers import Integral
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
-from numpy.lib.array_utils import normalize_axis_tuple
-
-from normcupy.autodiff import _rules
+from normcupy.autodiff import _rule
 from normcupy.autodiff._arrays import is_plain_array
-from normcupy.autodiff._rules import UFUNCS, Rule
+from normcupy.autodiff._rule import Rule
+from normcupy.autodiff._rules import INDEX, UFUNCS
 from normcupy.autodiff._tape import Tape, Value
 from normcupy.autodiff._views import Memory, View, require_current
+
+# NumPy's and CuPy's functions that take traced values, by name. `_functions` fills it, and gives
+# `Traced` those that are methods too.
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
 def untraced(value: Any) -> Any:
     return value._view.read().array if isinstance(value, Traced) else value
+
+
+def has_traced(values: Sequence[Any]) -> bool:
+    """Among the values, or in a list or tuple of theirs."""
+    return any(
+        Traced in map(type, value) if isinstance(value, list | tuple) else type(value) is Traced
+        for value in values
+    )
 
 
 def tape_of(values: Sequence[Any]) -> Tape | None:
@@ -46,10 +56,10 @@ def _compute(rule: Rule, *operands: Any, **options: Any) -> tuple[Tape, Value]:
     for array, _ in values:
         if not (is_plain_array(array) or isinstance(array, int | float)):
             raise TypeError(f"a traced value cannot be combined with a {type(array).__name__}")
-    return tape, _rules.apply(tape, rule, values, options)
+    return tape, _rule.apply(tape, rule, values, options)
 
 
-def _apply(rule: Rule, *operands: Any, **options: Any) -> "Traced":
+def apply(rule: Rule, *operands: Any, **options: Any) -> "Traced":
     return Traced(View(Memory(*_compute(rule, *operands, **options))))
 
 
@@ -69,20 +79,38 @@ def _operators(ufunc: str, in_place: str) -> tuple[Any, Any, Any]:
         self._view.write(value)
         return self
 
-    return lambda a, b: _apply(rule, a, b), lambda b, a: _apply(rule, a, b), update
+    return lambda a, b: apply(rule, a, b), lambda b, a: apply(rule, a, b), update
 
 
-def _reduction(rule: Rule) -> Any:
-    return lambda self, axis=None, *, keepdims=False: _apply(
-        rule, self, axis=axis, keepdims=keepdims
-    )
+def _comparison(operator: str) -> Any:
+    return lambda a, b: getattr(untraced(a), operator)(untraced(b))
 
 
-def _refuse(what: str) -> NoReturn:
+def _attribute(name: str) -> Any:
+    return property(lambda self: getattr(self._view.last_read.array, name))
+
+
+def refuse(what: str) -> NoReturn:
     raise TypeError(
-        f"{what} would lose a traced value's gradient; use normcupy's ops, + - * / ** @, indexing, "
-        "reshape, transpose, astype, sum, mean, max, exp and log, or custom_vjp or stop_gradient"
+        f"normcupy has no derivative for {what}. Give it one with nc.custom_vjp, or pass it "
+        "nc.stop_gradient(x) if it needs none; help(nc.grad) lists what has a derivative"
     )
+
+
+def _conversion(to: str) -> Any:
+    def convert(self: "Traced", *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            f"a value that is being differentiated cannot become {to}, which would lose its "
+            "gradient; convert nc.stop_gradient(x) if it needs none"
+        )
+
+    return convert
+
+
+def _call(name: str, arguments: Sequence[Any], options: Any) -> Any:
+    if name not in FUNCTIONS:
+        refuse(name)
+    return FUNCTIONS[name](*arguments, **options)
 
 
 class Traced:
@@ -92,11 +120,10 @@ class Traced:
     def __init__(self, view: View) -> None:
         self._view = view
 
-    shape = property(lambda self: self._view.last_read.array.shape)
-    dtype = property(lambda self: self._view.last_read.array.dtype)
-    ndim = property(lambda self: self._view.last_read.array.ndim)
-    size = property(lambda self: self._view.last_read.array.size)
+    shape, dtype, ndim, size = map(_attribute, ("shape", "dtype", "ndim", "size"))
+    device, itemsize, nbytes = map(_attribute, ("device", "itemsize", "nbytes"))
     T = property(lambda self: self.transpose())
+    mT = property(lambda self: self.swapaxes(-1, -2))
 
     __add__, __radd__, __iadd__ = _operators("add", "__iadd__")
     __sub__, __rsub__, __isub__ = _operators("subtract", "__isub__")
@@ -104,10 +131,23 @@ class Traced:
     __truediv__, __rtruediv__, __itruediv__ = _operators("divide", "__itruediv__")
     __pow__, __rpow__, __ipow__ = _operators("power", "__ipow__")
     __matmul__, __rmatmul__, __imatmul__ = _operators("matmul", "__imatmul__")
-    sum, mean, max = _reduction(_rules.SUM), _reduction(_rules.MEAN), _reduction(_rules.MAX)
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("__lt__", "__le__", "__gt__", "__ge__"))
+    __eq__, __ne__ = map(_comparison, ("__eq__", "__ne__"))
+    __hash__ = object.__hash__
+    __array__ = __dlpack__ = _conversion("a plain array")
+    __float__ = __int__ = item = tolist = _conversion("a Python number")
 
     def __neg__(self) -> "Traced":
-        return _apply(UFUNCS["negative"], self)
+        return apply(UFUNCS["negative"], self)
+
+    def __pos__(self) -> "Traced":
+        return apply(UFUNCS["positive"], self)
+
+    def __abs__(self) -> "Traced":
+        return apply(UFUNCS["absolute"], self)
+
+    def __bool__(self) -> bool:
+        return bool(untraced(self))
 
     def __len__(self) -> int:
         return len(self._view.last_read.array)
@@ -115,53 +155,55 @@ class Traced:
     def __repr__(self) -> str:
         return f"Traced({untraced(self)!r})"
 
+    def __format__(self, specification: str) -> str:
+        return format(untraced(self), specification) if specification else repr(self)
+
     def __copy__(self, memo: Any = None) -> "Traced":
-        return self.astype(self.dtype)
+        return FUNCTIONS["copy"](self)
 
     __deepcopy__ = __copy__
 
-    def _derive(self, rule: Rule, **options: Any) -> "Traced":
-        tape_of([self])
-        return Traced(self._view.derive(rule, options))
-
     def __getitem__(self, key: Any) -> "Traced":
-        return self._derive(_rules.INDEX, key=key)
+        return derive(INDEX, self, key=key)
 
-    def astype(self, dtype: Any) -> "Traced":
-        return _apply(_rules.ASTYPE, self, dtype=dtype)
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        refuse("item assignment (use where or concatenate)")
 
-    def reshape(self, *shape: Any) -> "Traced":
-        return self._derive(_rules.RESHAPE, sizes=shape)
+    def __iter__(self) -> Iterator["Traced"]:
+        return iter(slices(self, range(len(self))))
 
-    def transpose(self, *axes: Any) -> "Traced":
-        order = axes[0] if len(axes) == 1 and not isinstance(axes[0], Integral) else axes
-        if order is None or not len(order):
-            order = range(self.ndim)[::-1]
-        return self._derive(_rules.TRANSPOSE, axes=normalize_axis_tuple(order, self.ndim))
-
-    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> "Traced":
-        name = ufunc.__name__.removeprefix("cupy_")
-        if name not in UFUNCS or method != "__call__" or options:
-            _refuse(f"{name}{' with ' + ', '.join(options) if options else ''}")
-        return _apply(UFUNCS[name], *operands)
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        name = ufunc.__name__
+        return _call(name if method == "__call__" else f"{name}.{method}", operands, options)
 
     def __cupy_override_elementwise_kernel__(
         self, kernel: Any, *operands: Any, **options: Any
     ) -> Any:
-        return self.__array_ufunc__(kernel, "__call__", *operands, **options)
+        if not isinstance(kernel, sys.modules["cupy"].ufunc):  # its name says nothing of its code
+            refuse(f"the kernel {kernel.name}")
+        return _call(kernel.name.removeprefix("cupy_"), operands, options)
 
-    def __array_function__(self, function: Any, *_: Any) -> NoReturn:
-        _refuse(function.__name__)
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        name = f"{function.__module__}.{function.__name__}"
+        return _call(name.removeprefix("numpy."), arguments, options)
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(self._view.last_read.array, name):
             raise AttributeError(name)
-        _refuse(f".{name}")
+        refuse(f".{name}")
 
 
-for _name in ("array", "bool", "float", "int", "eq", "ne", "setitem", "dlpack"):
-    setattr(
-        Traced,
-        f"__{_name}__",
-        functools.partialmethod(lambda _, what, *a, **k: _refuse(what), f"__{_name}__"),
-    )
+def _view(value: Any) -> View:
+    if not isinstance(value, Traced):
+        refuse("an index or an option")
+    tape_of([value])
+    return value._view
+
+
+def derive(rule: Rule, value: Any, **options: Any) -> Traced:
+    """`apply` for a rule of one operand whose result may be a view of it."""
+    return Traced(_view(value).derive(rule, options))
+
+
+def slices(value: Any, keys: Sequence[Any]) -> list[Traced]:
+    return [Traced(view) for view in _view(value).slices(keys)]

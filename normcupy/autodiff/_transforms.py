@@ -2,16 +2,20 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from normcupy._arguments import Symbolic
 from normcupy.autodiff._arrays import copied, is_plain_array, owner
+from normcupy.autodiff._cupy_dispatch import dispatching
 from normcupy.autodiff._tape import CONSTANT, Node, Tape, sweep
 from normcupy.autodiff._traced import Traced, tape_of, untraced, value_of
 from normcupy.autodiff._trees import leaves, matched, tree_map, with_leaves
 from normcupy.autodiff._views import Memory, View, require_current
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 def _argument(array: Any) -> Any:
@@ -33,7 +37,14 @@ def vjp(f: Callable[..., Any], *arrays: Any, has_aux: bool = False) -> tuple[Any
     """Returns `(f(*arrays), pullback)`, and f's second result last if `has_aux`.
 
     `pullback(dy)` gives a tuple with a gradient for each argument, and may be called again. An
-    argument may be a dict, list or tuple of arrays. They must not change until the last pullback.
+    argument is an array or a layer of `nc.nn`, or a dict, list or tuple of them. The arrays must
+    not change until the last pullback. `grad` lists what f may do with them.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> y, pullback = nc.vjp(lambda x: x * x, np.array([1.0, 2.0]))
+        >>> pullback(np.array([1.0, 10.0]))
+        (array([ 2., 40.]),)
     """
     return _vjp(f, arrays, has_aux, others=(), once=False)
 
@@ -47,7 +58,8 @@ def _vjp(
     tape.taken.update(owner(value.array) for value in values)
     traced = [Traced(View(Memory(tape, value, borrowed=value.array))) for value in values]
     try:
-        result, aux = f(*with_leaves(arrays, traced)), None
+        with dispatching():
+            result, aux = f(*with_leaves(arrays, traced)), None
         if has_aux:
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise TypeError("with has_aux=True, f must return a pair: (result, aux)")
@@ -106,9 +118,15 @@ def _gradient(node: Node, total: Any, taken: set[int]) -> Any:
 
 
 def value_and_grad(
-    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Callable[..., Any]:
-    """As `grad`, but it gives `(value, gradient)`, or `((value, aux), gradient)`."""
+    f: Callable[_P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[_P, tuple[Any, Any]]:
+    """As `grad`, but it gives `(value, gradient)`, or `((value, aux), gradient)`.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.value_and_grad(lambda x: np.sum(x**2))(np.array([1.0, 2.0]))
+        (array(5.), array([2., 4.]))
+    """
     chosen = list(argnums) if isinstance(argnums, Sequence) else [argnums]
 
     @functools.wraps(f)
@@ -140,11 +158,27 @@ def value_and_grad(
 
 
 def grad(
-    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Callable[..., Any]:
+    f: Callable[_P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[_P, Any]:
     """A function that gives the gradient of scalar f with respect to the arguments `argnums`.
 
-    With `has_aux`, f returns `(value, aux)` and the new function `(gradient, aux)`.
+    An argument is a CuPy or NumPy array or a layer of `nc.nn`, or a dict, list or tuple of them,
+    and its gradient has the same structure. With `has_aux`, f returns `(value, aux)` and the new
+    function `(gradient, aux)`.
+
+    f may use all of normcupy, arithmetic, comparisons and indexing, and these functions of CuPy or
+    NumPy, or the methods of the same names. Any other raises TypeError.
+
+        add subtract multiply divide power negative positive reciprocal absolute square sqrt
+        exp expm1 log log1p tanh sin cos maximum minimum clip where tril triu
+        sum mean var std max min cumsum matmul dot tensordot outer einsum
+        astype copy reshape ravel flatten squeeze expand_dims broadcast_to transpose swapaxes
+        moveaxis flip roll concatenate stack split array_split repeat tile pad take take_along_axis
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.grad(lambda p: (p["w"] * np.array([3.0, 4.0])).sum())({"w": np.ones(2)})
+        {'w': array([3., 4.])}
     """
     both = value_and_grad(f, argnums, has_aux)
 
@@ -160,8 +194,14 @@ def is_jax(value: Any) -> bool:
     return type(value).__module__.startswith("jax")
 
 
-def stop_gradient(x: Any) -> Any:
-    """x (or a dict, list or tuple) with no gradient. A CuPy or NumPy array comes back as a copy."""
+def stop_gradient(x: _T) -> _T:
+    """x (or a dict, list or tuple) with no gradient. A CuPy or NumPy array comes back as a copy.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.grad(lambda x: (x * nc.stop_gradient(x)).sum())(np.array([1.0, 2.0]))
+        array([1., 2.])
+    """
 
     def stop(leaf: Any) -> Any:
         if is_jax(leaf):

@@ -1,4 +1,4 @@
-"""Nested dicts, lists and tuples of arrays."""
+"""Nested dicts, lists, tuples and layers of arrays."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -9,8 +9,26 @@ from normcupy.autodiff._arrays import is_plain_array
 from normcupy.autodiff._tape import Node
 
 
+class Layer:
+    """Its leaves are its weight and bias. The other attributes go with its structure."""
+
+    weight: Any
+    bias: Any
+
+
+def _parameters(layer: Layer) -> dict[str, Any]:
+    return {"weight": layer.weight, "bias": layer.bias}
+
+
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     """Applies a function to the leaves. None stays None."""
+    if isinstance(tree, Layer):
+        mapped = tree_map(function, _parameters(tree))
+        if mapped["weight"] is tree.weight and mapped["bias"] is tree.bias:
+            return tree
+        layer = object.__new__(type(tree))
+        vars(layer).update(vars(tree), **mapped)
+        return layer
     if isinstance(tree, dict):
         return {key: tree_map(function, value) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
@@ -34,6 +52,10 @@ def matched(tree: Any, cotangents: Any, name: str) -> Iterator[Any]:
     """The cotangent of each leaf of a tree of nodes. None stands for all the leaves below it."""
     if cotangents is None or tree is None:
         yield from [None] * len(leaves(tree))
+    elif isinstance(tree, Layer):
+        if not isinstance(cotangents, Layer):
+            raise TypeError(f"{name} must be a {type(tree).__name__}, as the value is")
+        yield from matched(_parameters(tree), _parameters(cotangents), name)
     elif isinstance(tree, dict):
         if not isinstance(cotangents, dict) or cotangents.keys() != tree.keys():
             raise TypeError(f"{name} must be a dict with the keys {list(tree)}")

@@ -4,11 +4,14 @@ An update gives a `Memory` a new value. Each `View` of it takes its part of that
 """
 
 import copy
+import functools
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
-from normcupy.autodiff._arrays import array_module, is_mutable_array, overlap
-from normcupy.autodiff._rules import Options, Rule, apply
+from normcupy.autodiff._arrays import array_module, is_mutable_array, overlap, wide
+from normcupy.autodiff._rule import Options, Rule, Shape, apply
+from normcupy.autodiff._rules import BROADCAST, INDEX, scatter_selected
 from normcupy.autodiff._tape import Tape, Value
 
 
@@ -20,6 +23,9 @@ class Path:
 
     def __deepcopy__(self, memo: Any) -> "Path":
         return self
+
+    def is_broadcast(self) -> bool:
+        return any(rule is BROADCAST for rule, _ in self.steps)
 
     def then(self, rule: Rule, options: Options) -> "Path":
         return Path((*self.steps, (rule, copy.deepcopy(options))))
@@ -52,11 +58,23 @@ def _assign(a: Any, like: Any) -> Any:
     return result
 
 
+def _to_whole(g: Any, shape: Shape, path: Path) -> Any:
+    if path.is_broadcast():
+        return scatter_selected(g, shape, path.get)
+    return path.put(array_module(g).zeros(shape, g.dtype), g)
+
+
+def _join(shape: Shape, keys: Sequence[Any], cotangents: list[Any]) -> list[Any]:
+    """The cotangent of an array, from those of its slices."""
+    given = [(key, wide(g)) for key, g in zip(keys, cotangents, strict=True) if g is not None]
+    total = array_module(given[0][1]).zeros(shape, given[0][1].dtype)
+    for key, g in given:
+        total[key] += g
+    return [total]
+
+
 _WHOLE = Path()
-_GET = Rule(
-    lambda a, path: path.get(a),
-    lambda g, shape, path: path.put(array_module(g).zeros(shape, g.dtype), g),
-)
+_GET = Rule(lambda a, path: path.get(a), _to_whole)
 _PUT = Rule(
     lambda a, b, path: path.put(a, b.astype(a.dtype, copy=False)),
     lambda g, path: path.put(g, 0),
@@ -136,6 +154,8 @@ class View:
 
     def write(self, value: Value) -> None:
         memory = self.memory
+        if self.path.is_broadcast():
+            raise TypeError("a result of broadcast_to cannot be updated in place; copy it first")
         if self.path.steps:
             value = apply(memory.tape, _PUT, [memory.whole, value], {"path": self.path})
         memory.overwrite(value)
@@ -143,9 +163,17 @@ class View:
 
     def derive(self, rule: Rule, options: Options) -> "View":
         """A rule's result, which shares this memory if it would in a plain call."""
-        memory, source = self.memory, self.read()
-        value = apply(memory.tape, rule, [source], options)
-        before, after = source.array, value.array
+        return self._view_of(apply(self.memory.tape, rule, [self.read()], options), rule, options)
+
+    def slices(self, keys: Sequence[Any]) -> list["View"]:
+        """Several slices as one step, so that their cotangents fill one array and not one each."""
+        array, node = self.read()
+        back = functools.partial(_join, node.shape, keys)
+        values = self.memory.tape.record([node], [array[key] for key in keys], back)
+        return [self._view_of(v, INDEX, {"key": k}) for k, v in zip(keys, values, strict=True)]
+
+    def _view_of(self, value: Value, rule: Rule, options: Options) -> "View":
+        memory, before, after = self.memory, self.last_read.array, value.array
         if memory.layout is not None:
             before, after = memory.layout, self.path.then(rule, options).get(memory.layout)
         if is_mutable_array(before) and array_module(before).may_share_memory(before, after):

@@ -198,17 +198,27 @@ def test_stop_gradient_and_custom_vjp():
 @pytest.mark.parametrize(
     "expression",
     [
-        "xp.tanh(x)",
+        "xp.arctan(x)",
+        "xp.sort(x)",
+        "xp.linalg.norm(x)",
+        "np.emath.sqrt(x)",
+        "np.add.reduce(x)",
         "xp.asarray(x)",
-        "xp.concatenate([x, x])",
+        "xp.concatenate([x, x], out=xp.ones(6))",
+        "xp.sum(x, 0, None, plain[0, ...])",
+        "xp.sum(x, dtype='int32')",
+        "np.sum(x, where=plain > 0)",
+        "xp.sign(plain, x)",
+        "xp.full_like(plain, x[0]) if xp is not np else xp.full_like(x, x[0])",
+        "xp.pad(x, 1, 'mean')",
+        "xp.pad(x, 1, constant_values=(x[0], 0))",
+        "xp.take_along_axis(plain, x, 0)",
+        "xp.broadcast_to(x, (2, 3)).__imul__(2)",
+        "x.reshape(3, 1, order='F')",
         "xp.exp(x, out=plain)",
         "float(x.sum())",
-        "x.copy()",
-        "x.astype('int32')",
-        "x > 0",
-        "x == 0",
-        "abs(x)",
-        "bool(x[0])",
+        "x.sum().item()",
+        "x.astype('complex64')",
         "x.__setitem__(0, 1)",
         "plain.__iadd__(x)",
         "plain.__setitem__(..., x)",
@@ -222,7 +232,7 @@ def test_anything_else_raises_so_that_no_gradient_is_lost(real_backend, expressi
     xp = __import__("cupy") if real_backend.name == "gpu" else np
     with pytest.raises(TypeError):
         nc.vjp(
-            lambda x: eval(expression, {"xp": xp, "nc": nc, "x": x, "plain": xp.ones(3)}),
+            lambda x: eval(expression, {"xp": xp, "np": np, "nc": nc, "x": x, "plain": xp.ones(3)}),
             xp.ones(3),
         )
 

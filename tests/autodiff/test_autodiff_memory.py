@@ -174,7 +174,7 @@ def repeated(step, c, count=30):
     code = compile(step, "<step>", "exec")
 
     def f(x):
-        scope = {"nc": nc, "identity": identity, "square": square, "c": c, "x": x, "h": x * 1}
+        scope = globals() | {"c": c, "x": x, "h": x * 1}
         for _ in range(count):
             exec(code, scope)
         return scope["h"].sum()
@@ -194,6 +194,8 @@ def repeated(step, c, count=30):
         ("h = h + h.mean(0) - h.sum(1) / 256", 0),
         ("h = h[list(range(256))]", 0),
         ("h = identity(h + 1)", 0),
+        ("h = np.concatenate(np.split(h, 2)[::-1])", 0),
+        ("h = np.pad(np.repeat(h, 2, 0), 1)[1:-1:2, 1:-1]", 0),
         ("unused = (h * h).sum(); h = h + 1", 0),
         ("h = h * c", 1),  # one copy of the constant
         ("h = h @ c.T / 256", 1),

@@ -111,6 +111,15 @@ UPDATES = [
     "y = identity(y); y *= x",
     "y = doubled_in_place(y); y *= x",
     "z = square(y); y *= 3; y = y + z",
+    "a, b = xp.split(y, 2); a *= b; b += a",
+    "a, b, d = xp.split(y, [3, 1], 1); a *= 2; y = y + d.sum()",
+    "z = xp.moveaxis(xp.expand_dims(y, 0), 0, 2).squeeze().swapaxes(0, 1); z *= x",
+    "z = y.ravel(); z *= 3; w = y.T.ravel(); w *= 5; v = y.flatten(); v *= 7",
+    "z = xp.flip(y, 0); z *= x; w = y.copy(); w *= 2",
+    "z = xp.broadcast_to(y[0], (4, 4)); y *= x; y = y * z",
+    "z = xp.einsum('ii->i', y); z *= 3; w = xp.einsum('ij->ji', y); y *= x; y = w",
+    "z = y.astype(y.dtype, copy=False); z *= 3",
+    "z = xp.concatenate([y]); z *= 3; w = xp.where(c > 1, y, y); w *= z; y = y + w",
     # Constants and indices that change after their use.
     "y = y * c; c += 1; y = y / c; c += 1; y = c**y; c += 1; y = y @ c.T; c += 1",
     "y = nc.layer_norm(y, c[0], gate=c); c *= 3",
@@ -119,6 +128,9 @@ UPDATES = [
     "i = xp.asarray([0, 2, 2, 1]); y = y[i]; i[...] = 3",
     "i = [0, 2, 2, 1]; y = y[:, i]; i.reverse()",
     "mask = c > 1; y = y[mask].sum(); mask[...] = True",
+    "mask = c > 1; y = xp.where(mask, y, x); mask[...] = True",
+    "y = xp.maximum(y, c); c += 1; y = xp.einsum('ij,jk', y, c); c += 1; y = y.clip(c); c += 9",
+    "i = xp.argsort(c); y = xp.take_along_axis(y, i, 1); i[...] = 0",
     "sizes = [2, 8]; z = y.reshape(sizes); sizes.reverse(); y *= x; y = z[0, :4]",
 ]
 
