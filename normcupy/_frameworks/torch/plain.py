@@ -76,6 +76,15 @@ class TorchLibrary:
     def broadcast_to(self, x: Any, shape: Shape, like: Tensor) -> Tensor:
         return x.expand(shape) if isinstance(x, Tensor) else like.new_full(shape, x)
 
+    def as_index(self, positions: Tensor) -> Tensor:
+        return positions.long()
+
+    def take_rows(self, table: Tensor, index: Tensor) -> Tensor:
+        return table.gather(1, index.expand(-1, -1, table.shape[2]))
+
+    def add_rows(self, terms: Tensor, index: Tensor, shape: Shape) -> Tensor:
+        return terms.new_zeros(shape).scatter_add(1, index.expand(terms.shape), terms)
+
     def row_sum(self, x: Tensor) -> Tensor:
         return x.sum(self.axes, keepdim=True)
 
@@ -113,7 +122,8 @@ def widened(
     """The inputs in the arithmetic's dtype, the dtypes that they had, and the arithmetic's."""
     dtypes = {name: dtype_name(tensor.dtype) for name, tensor in inputs.items()}
     real = getattr(torch, arithmetic_dtype(*dtypes.values(), *(r.dtype for r in results.values())))
-    return {name: tensor.to(real) for name, tensor in inputs.items()}, dtypes, real
+    wide = {name: t.to(real) if t.is_floating_point() else t for name, t in inputs.items()}
+    return wide, dtypes, real
 
 
 def stored(values: Tensor, result: Result) -> Tensor:
