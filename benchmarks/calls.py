@@ -7,8 +7,17 @@ import torch
 from torch.nn import functional
 
 import normcupy as nc
+from benchmarks.cases import OPS
 
-ROUNDS, CALLS = 25, 200
+ROUNDS, CALLS, NORMS_IN_A_GRAPH = 25, 200, 20
+IN_A_GRAPH = "RMSNorm inside an Inductor graph"
+
+
+def inductor_graph(norm, x, weight):
+    """The norms share no input, so that Inductor gives each a kernel of its own."""
+    pairs = [(x.clone(), weight.clone()) for _ in range(NORMS_IN_A_GRAPH)]
+    graph = torch.compile(lambda pairs: [norm(*pair) for pair in pairs], fullgraph=True)
+    return lambda: graph(pairs)
 
 
 class CallsJob:
@@ -22,6 +31,8 @@ class CallsJob:
         weight = torch.ones(4096, device="cuda", dtype=torch.bfloat16)
         arrays = [cupy.from_dlpack(tensor) for tensor in (x, weight)]
         leaves = [tensor.clone().requires_grad_() for tensor in (x, weight)]
+
+        fused = OPS["norm_silu"].ours
 
         def theirs(x, weight):
             return functional.rms_norm(x, (4096,), weight, 1e-6)
@@ -39,6 +50,11 @@ class CallsJob:
                 lambda: nc.add_rms_norm(x, residual, weight, out=x, residual_out=residual),
                 lambda: functional.rms_norm(x + residual, (4096,), weight, 1e-6),
             ),
+            "norm + SiLU as a fused function, beside torch's RMSNorm alone": (
+                lambda: fused(x, weight),
+                lambda: functional.rms_norm(x, (4096,), weight, 1e-6),
+            ),
+            IN_A_GRAPH: (inductor_graph(nc.rms_norm, x, weight), inductor_graph(theirs, x, weight)),
             "RMSNorm forward + backward": (
                 lambda: torch.autograd.grad(nc.rms_norm(*leaves), leaves, dy),
                 lambda: torch.autograd.grad(theirs(*leaves), leaves, dy),
@@ -49,21 +65,23 @@ class CallsJob:
                 call()
 
     def measure(self):
-        def once(call):
+        def once(call, norms):
             torch.cuda.synchronize()
             start = time.perf_counter()
-            for _ in range(CALLS):
+            for _ in range(CALLS // norms):
                 call()
             return (time.perf_counter() - start) / CALLS * 1e6
 
         for name, pair in self.pairs.items():
+            norms = NORMS_IN_A_GRAPH if name == IN_A_GRAPH else 1
             # In turn, against drift.
-            rounds = [[once(call) for call in pair] for _ in range(ROUNDS)]
-            ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-            yield {
-                "suite": "calls",
-                "call": name,
-                "normcupy_us": ours,
-                "torch_us": theirs,
-                "ratio": ours / theirs,
-            }
+            rounds = [[once(call, norms) for call in pair] for _ in range(ROUNDS)]
+            for variant, times in zip(
+                ("normcupy", "torch"), zip(*rounds, strict=True), strict=True
+            ):
+                yield {
+                    "suite": "calls",
+                    "case": name,
+                    "variant": variant,
+                    "host_us": statistics.median(times),
+                }

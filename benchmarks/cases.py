@@ -1,10 +1,8 @@
 """What is timed: each op as normcupy, torch and Liger compute it, and the shapes of each suite."""
 
-import csv
 import math
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -12,8 +10,10 @@ import torch
 from torch.nn import functional
 
 import normcupy as nc
+from benchmarks.targets import kernel_targets
 
 EPS, GROUPS = 1e-6, 32
+QKV_HEADS, POSITIONS = (32, 8, 8), 32768
 
 
 class Op(NamedTuple):
@@ -25,6 +25,8 @@ class Op(NamedTuple):
     units: tuple  # the fewest bytes moved forward and backward, in inputs; None for no backward
     liger: Callable | None = None
     layout: Callable = lambda x: x
+    constants: int = 0  # how many of the last arguments get no gradient
+    indices: Callable = lambda shape: []  # makes the integer arguments, which follow the others
 
 
 def liger(module, name, *constants):
@@ -81,13 +83,47 @@ def norm_silu(m, x, weight):
     return m.silu(m.rms_norm(x, weight))
 
 
+def norm_rope(m, x, weight, cos, sin):
+    return m.rope(m.rms_norm(x, weight), cos, sin)
+
+
+def rope(x, cos, sin):
+    """With a value for each channel in cos and sin, as transformers writes it."""
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+def qk_norm_rope(qkv, q_weight, k_weight, cache, positions):
+    """With a value for each pair in the cache, as vLLM keeps it."""
+    cos, sin = cache[positions].chunk(2, -1)
+
+    def turned(x):
+        a, b = x.chunk(2, -1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+    q, k, _ = qkv.split(QKV_HEADS, 1)
+    return turned(rms(q, q_weight)), turned(rms(k, k_weight))
+
+
+def our_qk_norm_rope(qkv, q_weight, k_weight, cache, positions):
+    q, k, _ = qkv.split(QKV_HEADS, 1)
+    cos, sin = cache.chunk(2, -1)
+    return nc.qk_norm_rope(q, k, q_weight, k_weight, cos, sin, positions=positions, out=(q, k))
+
+
 def formula(function, shapes, units):
     """`function` takes a namespace of ops, so that normcupy and torch run the same lines."""
-    ours = SimpleNamespace(rms_norm=nc.rms_norm, layer_norm=nc.layer_norm, silu=nc.math.silu)
+    ours = SimpleNamespace(
+        rms_norm=nc.rms_norm,
+        layer_norm=nc.layer_norm,
+        silu=nc.math.silu,
+        rope=lambda x, cos, sin: nc.rope(x, cos, sin),
+    )
     torchs = SimpleNamespace(
         rms_norm=rms,
         layer_norm=lambda x: functional.layer_norm(x, x.shape[-1:]),
         silu=functional.silu,
+        rope=rope,
     )
     return Op(shapes, nc.fuse(partial(function, ours)), partial(function, torchs), units)
 
@@ -213,6 +249,16 @@ OPS = {
     "sandwich": formula(sandwich, lambda s: (s, s, s[-1:], s[-1:]), (4, 6)),
     "gated_residual": formula(gated_residual, lambda s: (s, s, *[(s[0], 1, s[2])] * 3), (4, 6)),
     "norm_silu": formula(norm_silu, with_weight, (2, 3)),
+    "norm_rope": formula(norm_rope, lambda s: (s, s[-1:], *[(s[1], 1, s[3])] * 2), (2, 3))._replace(
+        constants=2
+    ),
+    "qk_norm_rope": Op(
+        lambda s: (s, s[-1:], s[-1:], (POSITIONS, s[-1])),
+        our_qk_norm_rope,
+        qk_norm_rope,
+        (2 * sum(QKV_HEADS[:2]) / sum(QKV_HEADS), None),
+        indices=lambda s: [torch.randint(POSITIONS, (s[0], 1), device="cuda")],
+    ),
     "rms_fp8_row": Op(
         with_weight,
         lambda x, w: nc.rms_norm(x, w, quantize=nc.FP8()),
@@ -242,6 +288,9 @@ class Case(NamedTuple):
     shape: str
     dtype: str = "bfloat16"
 
+    def __str__(self):
+        return " ".join(self)
+
     @property
     def sizes(self):
         return tuple(map(int, self.shape.split("x")))
@@ -254,13 +303,7 @@ class Case(NamedTuple):
         """Random arguments for the op, on the GPU."""
         op, dtype = OPS[self.op], getattr(torch, self.dtype)
         x, *others = (torch.randn(s, device="cuda", dtype=dtype) for s in op.shapes(self.sizes))
-        return [op.layout(x), *others]
-
-
-def targets():
-    """Each row's published figures, by (case, pass)."""
-    with (Path(__file__).parent / "targets.csv").open() as file:
-        return {(Case(r["op"], r["shape"], r["dtype"]), r["pass"]): r for r in csv.DictReader(file)}
+        return [op.layout(x), *others, *op.indices(self.sizes)]
 
 
 def rows_of(op, widths, dtype="bfloat16"):
@@ -281,11 +324,13 @@ DIFFUSION = (
     "1x512x128x128",
     "1x256x512x512",
 )
+TARGETED = list(dict.fromkeys(Case(*case.split()) for case, _ in kernel_targets()))
+FORMULAS = ("sandwich", "gated_residual", "norm_rope", "norm_silu")
 SUITES = {
-    "targets": list(dict.fromkeys(case for case, _ in targets())),
+    "targets": [case for case in TARGETED if case.op not in FORMULAS],
     "sweep": [
-        *rows_of("rms", (64, 256, 768, 1152, 2880, 3584, 7168, 11008, 32768, 65536, 262144)),
-        *rows_of("rms", (500, 2048), "float16"),
+        *rows_of("rms", (64, 256, 768, 1152, 2304, 2880, 3584, 7168, 11008, 32768, 65536, 262144)),
+        *rows_of("rms", (500, 2048, 3584), "float16"),
         *rows_of("layer", (64, 1152, 3001, 12288), "float16"),
         *rows_of("layer", (768, 8192, 32768), "float32"),
         *rows_of("add_rms", (2880, 7168)),
@@ -305,9 +350,15 @@ SUITES = {
         Case("gn_silu_nhwc", "1x128x3240x3240"),
     ],
     "formulas": [
-        *shapes_of("sandwich", "16384x2560", "8192x5376", "32768x1152", "4096x8192"),
-        *shapes_of("gated_residual", "2x4608x3072", "1x32760x1536", "2x4096x5120", "64x256x1152"),
-        *shapes_of("norm_silu", "399360x96", "99840x384", "16384x4096"),
+        *(case for case in TARGETED if case.op in FORMULAS),
+        *shapes_of("sandwich", "32768x1152", "4096x8192"),
+        *shapes_of("gated_residual", "2x4096x5120", "64x256x1152"),
+        Case("norm_silu", "16384x4096"),
+    ],
+    "serving": [Case("qk_norm_rope", f"{tokens}x48x128") for tokens in (1, 4, 16, 64, 256)],
+    "quantised": [
+        *(Case(f"rms_fp8_{scale}", "8192x7168") for scale in ("row", "block")),
+        *(Case(f"swiglu_fp8_{scale}", "8192x28672") for scale in ("row", "block")),
     ],
     "fusions": [
         Case("per_head_qkv", "16384x32x128"),
@@ -316,8 +367,6 @@ SUITES = {
         Case("rms_gate_after", "524288x128"),
         Case("rms_gate_before", "16384x5120"),
         Case("swiglu_clamped", "16384x5760"),
-        *(Case(f"rms_fp8_{scale}", "8192x7168") for scale in ("row", "block")),
-        *(Case(f"swiglu_fp8_{scale}", "8192x28672") for scale in ("row", "block")),
         *(
             Case(f"gn_{option}_{layout}", "48x320x64x64")
             for layout in ("nchw", "nhwc")

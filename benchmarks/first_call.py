@@ -17,7 +17,8 @@ CASES = [*SUITES["targets"], *SUITES["formulas"]]
 
 
 def first_calls(case):
-    op, tensors = OPS[case.op], [tensor.requires_grad_() for tensor in case.tensors()]
+    op, tensors = OPS[case.op], case.tensors()
+    leaves = [tensor.requires_grad_() for tensor in tensors[: len(tensors) - op.constants]]
     # Torch's own first backward pass is slow too.
     torch.autograd.grad(2 * tensors[0], tensors[0], tensors[0].detach())
     torch.cuda.synchronize()
@@ -32,7 +33,7 @@ def first_calls(case):
 
     timed("import_cupy_s", lambda: importlib.import_module("cupy"))
     results = timed("fwd_s", lambda: op.ours(*tensors))
-    timed("bwd_s", lambda: torch.autograd.grad(results, tensors, results))
+    timed("bwd_s", lambda: torch.autograd.grad(results, leaves, results))
     return seconds
 
 
@@ -76,7 +77,13 @@ class FirstCallJob:
         for op in dict.fromkeys(case.op for case in cases):
             own = [seconds for seconds, case in zip(found, cases, strict=True) if case.op == op]
             slowest = {key: max(seconds[key] for seconds in own) for key in own[0]}
-            yield {"suite": "first", "op": op, "shapes": len(own), **slowest}
+            yield {
+                "suite": "first",
+                "case": op,
+                "variant": "normcupy",
+                "shapes": len(own),
+                **slowest,
+            }
 
 
 if __name__ == "__main__":

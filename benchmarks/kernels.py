@@ -2,12 +2,14 @@
 
 import functools
 import importlib.util
+import re
 import statistics
 import time
 
 import torch
 
-from benchmarks.cases import OPS, targets
+from benchmarks.cases import OPS
+from benchmarks.targets import kernel_targets
 
 REPLAYS = 9
 
@@ -66,68 +68,90 @@ def floor(bytes_moved):
     return microseconds([x.neg for x in inputs])
 
 
+def torch_call(case, function, backward, unpack=False):
+    """A function that makes one call, on inputs of its own."""
+    op, tensors = OPS[case.op], case.tensors()
+    if unpack:
+        tensors = [half.contiguous() for half in tensors[0].chunk(2, -1)]
+    if not backward:
+        return lambda: function(*tensors)
+    leaves = [tensor.requires_grad_() for tensor in tensors[: len(tensors) - op.constants]]
+    results = function(*tensors)
+    results = results if isinstance(results, tuple) else (results,)
+    cotangents = [torch.randn_like(result) for result in results]
+    if "nhwc" in case.op:
+        cotangents = [op.layout(cotangent) for cotangent in cotangents]
+    return lambda: torch.autograd.grad(results, leaves, cotangents, retain_graph=True)
+
+
 class KernelJob:
-    def __init__(self, suite, case, peers):
-        self.suite, self.case, self.peers = suite, case, peers
+    """`wanted` is a pattern for the variants to time."""
+
+    def __init__(self, suite, case, wanted=""):
+        self.suite, self.case, self.wanted = suite, case, wanted
 
     def __str__(self):
-        return " ".join(self.case)
+        return str(self.case)
 
-    def _call(self, name, backward):
-        """A function that makes one call, on inputs of its own."""
-        op, function = OPS[self.case.op], self.functions[name]
-        tensors = self.case.tensors()
-        if name == "liger" and "glu" in self.case.op:  # it takes two dense arrays: its best case
-            tensors = [half.contiguous() for half in tensors[0].chunk(2, -1)]
-        if not backward:
-            return lambda: function(*tensors)
-        results = function(*(tensor.requires_grad_() for tensor in tensors))
-        results = results if isinstance(results, tuple) else (results,)
-        cotangents = [torch.randn_like(result) for result in results]
-        if "nhwc" in self.case.op:
-            cotangents = [op.layout(cotangent) for cotangent in cotangents]
-        return lambda: torch.autograd.grad(results, tensors, cotangents, retain_graph=True)
+    def _variants(self):
+        """For each, what gives its candidates for a pass. A candidate makes one call."""
+        op, installed = OPS[self.case.op], importlib.util.find_spec
+
+        def only(function, **options):
+            return lambda backward: [
+                functools.partial(torch_call, self.case, function, backward, **options)
+            ]
+
+        yield "normcupy", only(op.ours)
+        if self.suite == "scale":
+            return
+        if op.torch:
+            yield "eager", only(op.torch)
+            yield "inductor", only(torch.compile(op.torch, dynamic=False))
+        if op.liger and installed("liger_kernel"):
+            # Its gated ops take two dense arrays, which is their best case.
+            yield "liger", only(op.liger, unpack="glu" in self.case.op)
+        if self.case.op in ("rms", "layer") and installed("cudnn"):
+            from benchmarks import cudnn_norms
+
+            yield "cudnn", functools.partial(cudnn_norms.candidates, self.case)
 
     # One formula is compiled for many shapes. Models keep the limit that users have.
     @torch._dynamo.config.patch(recompile_limit=64)
     def prepare(self):
-        op = OPS[self.case.op]
         self.passes = {
             name: units * self.case.input_bytes
-            for name, units in zip(("fwd", "bwd"), op.units, strict=True)
-            if units and (self.suite != "targets" or (self.case, name) in targets())
+            for name, units in zip(("fwd", "bwd"), OPS[self.case.op].units, strict=True)
+            if units and (self.suite != "targets" or (str(self.case), name) in kernel_targets())
         }
-        self.functions = {"normcupy": op.ours}
-        if self.peers and self.suite != "scale":
-            self.functions |= {"eager": op.torch, "compile": torch.compile(op.torch, dynamic=False)}
-            if op.liger and importlib.util.find_spec("liger_kernel"):
-                self.functions["liger"] = op.liger
-        for name in list(self.functions):
-            try:
-                for each in self.passes:
-                    self._call(name, each == "bwd")()
-            except Exception as error:
-                if name == "normcupy":
-                    raise
-                print(f"{name} cannot run {self}: {str(error)[:100]!r}")
-                del self.functions[name]
+        self.candidates = {name: {} for name in self.passes}
+        for variant, candidates_for in self._variants():
+            for name in self.passes if re.search(self.wanted, variant) else ():
+                try:
+                    candidates = candidates_for(name == "bwd")
+                    for make_call in candidates:
+                        make_call()()
+                    self.candidates[name][variant] = candidates
+                except Exception as error:
+                    if variant == "normcupy":
+                        raise
+                    print(f"{variant} cannot run {self} {name}: {str(error)[:200]!r}")
 
     def measure(self):
         for name, bytes_moved in self.passes.items():
-            row = {
-                "suite": self.suite,
-                **self.case._asdict(),
-                "pass": name,
-                "floor_us": floor(bytes_moved),
-            }
+            floor_us = floor(bytes_moved)
             if self.suite == "scale":
                 release_memory()
-            for function in self.functions:
-                calls = [self._call(function, name == "bwd") for _ in range(calls_for(bytes_moved))]
-                row[function] = microseconds(calls) / row["floor_us"]
-                del calls
-            if self.suite == "targets":
-                published = targets()[self.case, name]
-                row |= {key: float(published[key]) for key in ("best_peer", "target")}
-                row["best_peer_name"] = published["best_peer_name"]
-            yield row
+            for variant, candidates in self.candidates[name].items():
+                us = min(
+                    microseconds([make_call() for _ in range(calls_for(bytes_moved))])
+                    for make_call in candidates
+                )
+                yield {
+                    "suite": self.suite,
+                    "case": str(self.case),
+                    "pass": name,
+                    "variant": variant,
+                    "floor_us": floor_us,
+                    "over_floor": us / floor_us,
+                }

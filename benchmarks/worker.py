@@ -1,10 +1,14 @@
-"""One process: it prepares jobs beside the others, then measures them alone."""
+"""Runs many small jobs in a few processes, which prepare side by side and then measure in turn."""
 
+import contextlib
+import multiprocessing
+import queue
 import traceback
 
 import torch
 
 from benchmarks.kernels import pool_owner, release_memory
+from benchmarks.results import failure
 
 SPARE_BYTES = 20 << 30
 
@@ -31,8 +35,7 @@ def work(jobs, taken, gpu, compiled, rows):
         try:
             step()
         except Exception:
-            print(f"{job} failed:\n{traceback.format_exc(limit=-4)}", flush=True)
-            rows.append({"suite": "failed", "job": str(job)})
+            rows.put([failure(job, traceback.format_exc(limit=-4))])
             return False
         return True
 
@@ -53,12 +56,31 @@ def work(jobs, taken, gpu, compiled, rows):
             job = jobs[index]
             if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > SPARE_BYTES:
                 release_memory()
-            attempt(
-                job,
-                lambda job=job, index=index: rows.extend(
-                    [{**row, "order": index} for row in job.measure()]
-                ),
-            )
+            attempt(job, lambda job=job: rows.put(list(job.measure())))
         pool_owner.cache_clear()
         torch.cuda.empty_cache()
     compiled.wait()  # a process that exits would disturb the one that is measuring
+
+
+def run_in_workers(jobs, cores):
+    """Yields each job's rows as they come. A job has `prepare()` and `measure()`."""
+    context, count = multiprocessing.get_context("spawn"), min(cores, len(jobs))
+    rows = context.Queue()
+    shared = (jobs, context.Value("i", 0), context.RLock(), context.Barrier(count), rows)
+    workers = [context.Process(target=work, args=shared) for _ in range(count)]
+    for worker in workers:
+        worker.start()
+    try:
+        for _ in jobs:
+            yield next_rows(rows, workers)
+    finally:
+        for worker in workers:
+            worker.kill()  # torch takes seconds to exit
+            worker.join()
+
+
+def next_rows(rows, workers):
+    while not any(worker.exitcode for worker in workers):
+        with contextlib.suppress(queue.Empty):
+            return rows.get(timeout=1)
+    raise RuntimeError("a worker died")

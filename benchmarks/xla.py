@@ -1,18 +1,14 @@
 """The large rows under jax.jit, beside XLA's own compilation of the formula."""
 
-import statistics
-import tempfile
-import time
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 
 import normcupy as nc
 from benchmarks.cases import EPS, GROUPS, OPS
+from benchmarks.jax_timing import device_microseconds
 from benchmarks.kernels import floor
 
-CALLS, DISPATCHES, PAUSE_SECONDS = 6, 9, 0.005
+CALLS = 6
 
 
 def normalized(x, axes, centered):
@@ -72,43 +68,12 @@ def one_after_another(call, arguments):
     return results
 
 
-def device_microseconds(programs, arguments):
-    """For each program, the median time from its first kernel's start to its last one's end."""
-    for program in programs.values():
-        jax.block_until_ready(program(arguments))
-    device_only = jax.profiler.ProfileOptions()
-    device_only.python_tracer_level = device_only.host_tracer_level = 0
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder, profiler_options=device_only):
-            for program in [*programs.values()] * DISPATCHES:
-                jax.block_until_ready(program(arguments))
-                time.sleep(PAUSE_SECONDS)
-        (path,) = Path(folder).rglob("*.xplane.pb")
-        kernels = sorted(
-            (event.start_ns, event.start_ns + event.duration_ns)
-            for plane in jax.profiler.ProfileData.from_file(str(path)).planes
-            for line in plane.lines
-            if "GPU" in plane.name and "Stream" in line.name
-            for event in line.events
-        )
-    spans = []
-    for start, end in kernels:
-        if not spans or start - spans[-1][1] > PAUSE_SECONDS * 1e9:
-            spans.append([start, end])
-        spans[-1][1] = max(spans[-1][1], end)
-    assert len(spans) == DISPATCHES * len(programs), "the pauses did not tell dispatches apart"
-    return {
-        key: statistics.median(end - start for start, end in spans[i :: len(programs)]) / 1e3
-        for i, key in enumerate(programs)
-    }
-
-
 class XlaJob:
     def __init__(self, case):
         self.case = case
 
     def __str__(self):
-        return f"jax {' '.join(self.case)}"
+        return f"jax {self.case}"
 
     def prepare(self):
         name, op = self.case.op, OPS[self.case.op]
@@ -151,10 +116,12 @@ class XlaJob:
         units, times = OPS[self.case.op].units, device_microseconds(self.programs, arguments)
         for name, moved in {"fwd": units[0], "fwd+bwd": sum(units)}.items():
             floor_us = floor(moved * self.case.input_bytes)
-            yield {
-                "suite": "jax",
-                **self.case._asdict(),
-                "pass": name,
-                "floor_us": floor_us,
-                **{key: times[name, key] / CALLS / floor_us for key in ("normcupy", "xla")},
-            }
+            for variant in ("normcupy", "xla"):
+                yield {
+                    "suite": "jax",
+                    "case": str(self.case),
+                    "pass": name,
+                    "variant": variant,
+                    "floor_us": floor_us,
+                    "over_floor": times[name, variant] / CALLS / floor_us,
+                }

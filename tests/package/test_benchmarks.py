@@ -1,0 +1,71 @@
+"""The parts of the benchmark that need no GPU."""
+
+import time
+from typing import NamedTuple
+
+import pytest
+
+from benchmarks import results
+from benchmarks.models.job import is_heavy, split_device_time
+from benchmarks.models.pool import run_in_pool
+
+pytestmark = pytest.mark.no_gpu
+
+
+def test_new_rows_replace_their_own_and_keep_the_others(tmp_path):
+    def row(variant, run):
+        return {"suite": "models", "case": "llama", "variant": variant, "run": run}
+
+    path = tmp_path / "rows.json"
+    for run, variants in (("a", ["fused"]), ("b", ["eager", "fused"]), ("c", ["fused", "liger"])):
+        new = {"runs": {run: {"commit": run}}, "rows": [row(each, run) for each in variants]}
+        results.save(results.merged(results.load(path), new), path)
+    assert results.load(path) == {
+        "runs": {"b": {"commit": "b"}, "c": {"commit": "c"}},
+        "rows": [row("fused", "c"), row("eager", "b"), row("liger", "c")],
+    }
+
+
+def test_overlapping_kernels_are_counted_once():
+    kernels = [(0, 4000, "nvjet_tst"), (3000, 6000, "one_pass"), (4000, 5000, "sum")]
+    split = split_device_time(kernels, 1)
+    assert (split["heavy_ms"], split["glue_ms"], split["launches"]) == (4, 2, 3)
+    assert split["largest_glue"] == [["one_pass", 2, 1]]
+
+
+def test_a_kernel_named_after_a_heavy_neighbour_is_glue():
+    assert is_heavy("sm90_xmma_fprop_implicit_gemm_bf16")
+    assert is_heavy("pytorch_flash::flash_bwd_kernel")
+    assert not is_heavy("triton_poi_fused__scaled_dot_product_flash_attention_convolution_3")
+    assert not is_heavy("cudnn::engines_precompiled::nchwToNhwcKernel")
+    assert not is_heavy("convertTensor_kernel")
+
+
+class Sleeper(NamedTuple):
+    """It notes when it is running, so that a turn can be seen to be its own."""
+
+    busy_seconds: float
+    gigabytes: float = 1
+
+    def run(self, turns, scratch):
+        if self.busy_seconds < 0:
+            raise ValueError("a negative time")
+        start, ticks = turns.clock(), []
+        while turns.clock() < start + self.busy_seconds:
+            time.sleep(0.01)
+            ticks.append(time.time())
+        with turns.alone():
+            began = time.time()
+            time.sleep(0.05)
+            return {"suite": "sleep", "ticks": ticks, "turn": (began, time.time())}
+
+
+def test_no_worker_runs_during_anothers_turn():
+    jobs = [Sleeper(1.5), Sleeper(-1), Sleeper(0), Sleeper(0.1), Sleeper(0, gigabytes=9)]
+    rows = [row for (row,) in run_in_pool(jobs, 4, 4, ["benchmarks.models.job"])]
+    (failed,) = (row for row in rows if row["suite"] == "failed")
+    assert "a negative time" in failed["error"]
+    rows.remove(failed)
+    moments = [moment for row in rows for moment in (*row["ticks"], *row["turn"])]
+    assert len(rows) == 4
+    assert not any(row["turn"][0] < moment < row["turn"][1] for row in rows for moment in moments)
