@@ -38,10 +38,11 @@ lint: $(DEV_READY)
 $(VENV)/bin/python:
 	python3 -m venv $(VENV)
 
-# The demo needs CUDA's packages only where there is a GPU; the tests compile kernels anywhere.
+# The demo needs CUDA's packages only where there is a GPU, and its matrix products need cuBLAS,
+# which CuPy's `ctk` extra brings. The tests compile kernels anywhere.
 $(VENV)/demo-installed: pyproject.toml | $(VENV)/bin/python
 	$(PYTHON) -m pip install --quiet -e ".[demo]"
-	$(if $(HAS_GPU),$(PYTHON) -m pip install --quiet -e ".[$(CUDA)]")
+	$(if $(HAS_GPU),$(PYTHON) -m pip install --quiet -e ".[$(CUDA)]" "cupy-$(CUDA)x[ctk]")
 	touch $@
 
 $(VENV)/dev-installed: pyproject.toml | $(VENV)/bin/python

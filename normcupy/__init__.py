@@ -36,10 +36,11 @@ __all__ = [
 ]
 
 # Submodules that are imported on first use, and the package that each needs.
-_LAZY = {"compat": "numpy", "jax": "jax", "torch": "torch"}
+_LAZY = {"compat": "numpy", "flax": "flax", "jax": "jax", "torch": "torch"}
 
 if _typing.TYPE_CHECKING:
     from normcupy import compat as compat
+    from normcupy import flax as flax
     from normcupy import jax as jax
     from normcupy import torch as torch
 else:
