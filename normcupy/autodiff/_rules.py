@@ -155,9 +155,11 @@ def scatter(g: Any, shape: Shape, key: Any) -> Any:
 
 def _add_at_in_order(target: Any, key: Any, values: Any) -> None:
     """CuPy's add.at uses atomics, whose order varies. This sorts, then adds runs by doubling."""
-    takes_rows = hasattr(key, "dtype") and key.dtype.kind in "iu"  # as an embedding does
-    indexed = target.shape[:1] if takes_rows else target.shape
-    places = array_module(target).arange(math.prod(indexed)).reshape(indexed)[key].ravel()
+    cupy = array_module(target)
+    if hasattr(key, "dtype") and key.dtype.kind in "iu":  # whole rows, as an embedding takes
+        places = cupy.asarray(key, "int64").ravel() % len(target)
+    else:
+        places = cupy.arange(target.size).reshape(target.shape)[key].ravel()
     order = places.argsort()
     places, sums = places[order], values.reshape(places.size, -1)[order].astype(target.dtype)
     for level in range((places.size - 1).bit_length()):

@@ -40,7 +40,8 @@ def tape_of(values: Sequence[Any]) -> Tape | None:
 def read(operands: Sequence[Any]) -> tuple[Tape, list[Value]]:
     """The tape and present values of operands, of which at least one is traced."""
     tape = tape_of(operands)
-    assert tape is not None
+    if tape is None:
+        raise TypeError("a list of arrays is not an array; join them with stack or concatenate")
     return tape, [value_of(tape, operand) for operand in operands]
 
 
@@ -101,7 +102,7 @@ def _conversion(to: str) -> Any:
     def convert(self: "Traced", *_: Any, **__: Any) -> NoReturn:
         raise TypeError(
             f"a value that is being differentiated cannot become {to}, which would lose its "
-            "gradient; convert nc.stop_gradient(x) if it needs none"
+            "gradient; convert nc.stop_gradient(x) if it needs none, or join values with stack"
         )
 
     return convert
@@ -170,7 +171,10 @@ class Traced:
         refuse("item assignment (use where or concatenate)")
 
     def __iter__(self) -> Iterator["Traced"]:
-        return iter(slices(self, range(len(self))))
+        memory = self._view.memory
+        version = memory.whole.node
+        for n, row in enumerate(slices(self, range(len(self)))):
+            yield row if memory.whole.node is version else self[n]  # the loop may update self
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         name = ufunc.__name__

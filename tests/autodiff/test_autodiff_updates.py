@@ -95,6 +95,7 @@ UPDATES = [
     "z = y[[0, 1]]; z *= 3",
     "a, b = y[:2], y[2:]; a *= b; b += a",
     "for row in y: row /= row.sum()",
+    "z = y[0]\nfor each in z: z *= 1 + each / 8",
     "z = y[1, 2, ...]; z *= x[0, 0]",
     "z = y[1, 2]; z *= 3",
     "z = y.sum(); w = z; w *= 3; y = y * z + w",

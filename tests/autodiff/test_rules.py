@@ -9,6 +9,7 @@ from checks import BF16, F16, F32, F64, normal
 
 import normcupy as nc
 from normcupy.autodiff._functions import FUNCTIONS
+from normcupy.autodiff._rules import _add_at_in_order
 
 # a is (3, 4) and positive, b is (4,), c is (2, 4, 3). k is a constant like a, and i indexes a.
 EXPRESSIONS = [
@@ -50,7 +51,7 @@ EXPRESSIONS = [
     "*xp.array_split(a, 3, 1), xp.split(c, 3, -1)[2]",
     "xp.repeat(c, 2, axis=1), c.repeat(3, -1), xp.repeat(a, 2), xp.repeat(a, [2, 0, 1], 0)",
     "xp.tile(a, (2, 1, 2)), xp.roll(c, 1, -1), xp.roll(a, -2), xp.take(a, i, 1), c.take(i)",
-    "xp.take_along_axis(a, i, 1), xp.take_along_axis(a, xp.argsort(a, 0), axis=0), a.T[i], b[i]",
+    "xp.take_along_axis(a, i, 1), xp.take_along_axis(a, xp.argsort(a, 0), 0), a.T[i - 4], b[i]",
     "xp.pad(a, 1), xp.pad(c, ((0, 0), (1, 2), (2, 0)), constant_values=3), xp.pad(b, (0, 2))",
     "*(xp.pad(a, ((1, 2), (5, 0)), mode) for mode in ('edge', 'reflect', 'symmetric', 'wrap')),",
     "a[:0].sum(1), xp.repeat(a, 0, 0), a.T[i[:0]], xp.einsum('ij,j', a[:0], b), a[:0].var(1)",
@@ -175,6 +176,7 @@ def test_ties_and_corners(real_backend, expression, expected):
         (lambda x: x.prod(), r"no derivative for \.prod"),
         (lambda x: np.max(x, initial=0), "no derivative for the option initial= of max"),
         (lambda x: np.ones(2).__iadd__(x), r"write `a = a \+ b`"),
+        (lambda x: pytest.importorskip("cupy").sum([x, x]), "join them with stack"),
         (np.asarray, "cannot become a plain array"),
     ],
 )
@@ -222,3 +224,13 @@ def test_get_array_module_sees_through_a_traced_value():
         lambda *a: modules.extend(map(cupy.get_array_module, a)) or 0.0, cupy.ones(1), np.ones(1)
     )
     assert modules == [cupy, np]
+
+
+@pytest.mark.parametrize("key", [np.array([[3, -1], [0, 3]]), (slice(None), [1, 1]), np.int64(2)])
+def test_the_gpus_ordered_scatter_adds_up_repeated_indices(key):
+    """It needs nothing of CuPy's, so NumPy can run it."""
+    found, expected = np.zeros((2, 4, 3))
+    values = normal(found[key].shape, F64)
+    _add_at_in_order(found, key, values)
+    np.add.at(expected, key, values)
+    np.testing.assert_allclose(found, expected, 1e-14)
