@@ -12,7 +12,7 @@ from normcupy._cuda.plan import Kernel
 from normcupy._dtypes import NUMPY_DTYPES
 from normcupy._frameworks import registry
 from normcupy._frameworks.base import Adapter, Outs
-from normcupy._layout import Spec
+from normcupy._layout import Spec, dense_strides
 from normcupy._ops import FUSED
 from normcupy._ops.base import Names, Op, by_name
 from normcupy.formats import FP8
@@ -86,6 +86,20 @@ class _FakeArray:
     shape = property(lambda self: self.spec.shape)
     ndim = property(lambda self: self.spec.ndim)
     dtype = property(lambda self: NUMPY_DTYPES[self.spec.dtype])
+
+    # What our torch modules ask of a tensor.
+    is_nested = False
+    is_cuda = property(lambda self: self.ordinal is not None)
+
+    def stride(self, axis: int) -> int:
+        return self.spec.strides[axis]
+
+    def contiguous(self) -> "_FakeArray":
+        dense = self.spec._replace(strides=dense_strides(self.spec.shape))
+        return dataclasses.replace(self, spec=dense)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"explain follows only normcupy's own ops, and .{name} is not one")
 
 
 def _stored_bytes(spec: Spec) -> int:
