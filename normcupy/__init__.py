@@ -10,7 +10,7 @@ from normcupy._fuse.function import fuse
 from normcupy.activations import geglu, reglu, swiglu
 from normcupy.autodiff import custom_vjp, grad, stop_gradient, value_and_grad, vjp
 from normcupy.formats import FP8
-from normcupy.norms import add_layer_norm, add_rms_norm, group_norm, layer_norm, rms_norm
+from normcupy.norms import add_layer_norm, add_rms_norm, group_norm, l2_norm, layer_norm, rms_norm
 
 __version__ = "0.1.0"
 
@@ -24,6 +24,7 @@ __all__ = [
     "geglu",
     "grad",
     "group_norm",
+    "l2_norm",
     "layer_norm",
     "math",
     "nn",

@@ -63,6 +63,8 @@ def row_norm(dtypes: Dtypes, options: RowNormOptions) -> Formula:
         y = step(y + array("bias"))
     if gate and not options.gate_first:
         y = step(y * gate)
+    if options.activation:
+        y = step(activate(options.activation, y))
     numbers = {"eps": options.eps, "weight_offset": options.weight_offset}
     return Formula({"total": total, "y": y, **statistics(x_hat)}, numbers, ("weight", "bias"))
 

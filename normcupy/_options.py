@@ -30,6 +30,7 @@ class RowNormOptions(NamedTuple):
     # Normalise x + residual before it is rounded to be stored. The backward pass has only the
     # stored sum, so this is for in-place calls, which have no gradient.
     unrounded_sum: bool = False
+    activation: str | None = None
 
     def is_trailing(self, ndim: int) -> bool:
         """Whether the normalised axes are the last of an x of this rank."""
@@ -45,6 +46,11 @@ class GroupNormOptions(NamedTuple):
     dtype: str | None = None
     dependent_launch: bool = True
     batch: int = 0
+
+    @property
+    def sample_axes(self) -> int:
+        """How many leading axes count samples. With its channels first, x has none of its own."""
+        return self.batch + (self.channel_axis != 0)
 
 
 class GatedOptions(NamedTuple):

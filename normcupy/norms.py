@@ -1,15 +1,17 @@
-"""RMSNorm, LayerNorm and GroupNorm, for any framework's arrays."""
+"""RMSNorm, LayerNorm, the L2 norm and GroupNorm, for any framework's arrays."""
 
 from typing import Any
 
-from normcupy._arguments import axes, required_residual
+from normcupy._arguments import axes, float_dtype, number, required_residual
 from normcupy._frameworks.dispatch import call
+from normcupy._fuse.function import fuse
+from normcupy._fuse.symbol import Symbol
 from normcupy._ops import GROUP_NORM, ROW_NORM
 from normcupy._options import Activation, GatePosition, Rounding
 from normcupy._quantizing import call_quantized
 from normcupy.formats import FP8
 
-__all__ = ["add_layer_norm", "add_rms_norm", "group_norm", "layer_norm", "rms_norm"]
+__all__ = ["add_layer_norm", "add_rms_norm", "group_norm", "l2_norm", "layer_norm", "rms_norm"]
 
 _Axis = int | tuple[int, ...]
 
@@ -28,6 +30,7 @@ def rms_norm(
     rounding: Rounding = "once",
     gate: Any = None,
     gate_position: GatePosition = "after",
+    activation: Activation | None = None,
     quantize: FP8 | None = None,
     dtype: Any = None,
     out: Any = None,
@@ -45,6 +48,7 @@ def rms_norm(
             after each of weight, bias and gate, as eager Llama does.
         gate: An array z of x's shape.
         gate_position: "after" gives norm(x) * silu(z); "before" gives norm(x * silu(z)).
+        activation: "silu", "relu", "gelu" or "gelu_tanh". It is applied last, after any gate.
         quantize: Makes the result the pair `(values, scale)`; see `FP8`.
         dtype: The result's dtype, if not x's.
         out: Receives the result. It may be x or gate. Not allowed under differentiation.
@@ -53,9 +57,8 @@ def rms_norm(
     outs = None if out is None else (out, None)
     axis = axis if type(axis) is int else axes(axis)
     run = call if quantize is None else call_quantized
-    return run(
-        ROW_NORM, arrays, outs, (), axis, eps, weight_offset, rounding, gate_position, dtype
-    )[0]
+    options = axis, eps, weight_offset, rounding, gate_position, dtype, activation
+    return run(ROW_NORM, arrays, outs, (), *options)[0]
 
 
 def layer_norm(
@@ -69,6 +72,7 @@ def layer_norm(
     rounding: Rounding = "once",
     gate: Any = None,
     gate_position: GatePosition = "after",
+    activation: Activation | None = None,
     quantize: FP8 | None = None,
     dtype: Any = None,
     out: Any = None,
@@ -78,9 +82,8 @@ def layer_norm(
     outs = None if out is None else (out, None)
     axis = axis if type(axis) is int else axes(axis)
     run = call if quantize is None else call_quantized
-    return run(
-        ROW_NORM, arrays, outs, (), axis, eps, weight_offset, rounding, gate_position, dtype, True
-    )[0]
+    options = axis, eps, weight_offset, rounding, gate_position, dtype, activation
+    return run(ROW_NORM, arrays, outs, (), *options, True)[0]
 
 
 def add_rms_norm(
@@ -95,6 +98,7 @@ def add_rms_norm(
     rounding: Rounding = "once",
     gate: Any = None,
     gate_position: GatePosition = "after",
+    activation: Activation | None = None,
     quantize: FP8 | None = None,
     dtype: Any = None,
     out: Any = None,
@@ -109,9 +113,8 @@ def add_rms_norm(
     outs = None if out is None and residual_out is None else (out, residual_out)
     axis = axis if type(axis) is int else axes(axis)
     run = call if quantize is None else call_quantized
-    results = run(
-        ROW_NORM, arrays, outs, (), axis, eps, weight_offset, rounding, gate_position, dtype
-    )
+    options = axis, eps, weight_offset, rounding, gate_position, dtype, activation
+    results = run(ROW_NORM, arrays, outs, (), *options)
     return results[0], results[1]
 
 
@@ -127,6 +130,7 @@ def add_layer_norm(
     rounding: Rounding = "once",
     gate: Any = None,
     gate_position: GatePosition = "after",
+    activation: Activation | None = None,
     quantize: FP8 | None = None,
     dtype: Any = None,
     out: Any = None,
@@ -137,10 +141,26 @@ def add_layer_norm(
     outs = None if out is None and residual_out is None else (out, residual_out)
     axis = axis if type(axis) is int else axes(axis)
     run = call if quantize is None else call_quantized
-    results = run(
-        ROW_NORM, arrays, outs, (), axis, eps, weight_offset, rounding, gate_position, dtype, True
-    )
+    options = axis, eps, weight_offset, rounding, gate_position, dtype, activation
+    results = run(ROW_NORM, arrays, outs, (), *options, True)
     return results[0], results[1]
+
+
+@fuse
+def _l2_norm(x: Symbol, axis: _Axis, eps: Symbol, dtype: str | None) -> Symbol:
+    if eps.node.op == "number":
+        x.trace.non_negative[eps.node.detail] = "eps"
+    squares = (x * x).sum(axis, keepdims=True)
+    # The last term makes the row NaN where its sum overflows, and not silently zero.
+    y = x * (1 / (squares + eps).unary("sqrt") + squares.detach() * 0)
+    return y if dtype is None else y.astype(dtype)
+
+
+def l2_norm(
+    x: Any, *, axis: _Axis = -1, eps: float = 1e-6, dtype: Any = None, out: Any = None
+) -> Any:
+    """x / sqrt(sum(x²) + eps), which gives each row unit length. The arguments are `rms_norm`'s."""
+    return _l2_norm(x, axes(axis), number("eps", eps, minimum=0), float_dtype(dtype), out=out)
 
 
 def group_norm(
@@ -159,13 +179,13 @@ def group_norm(
     """Normalises each sample's groups of channels over all positions, then scales and activates.
 
     Args:
-        x: (N, C, ...) or, with `channel_axis=-1`, (N, ..., C). The result keeps its memory layout.
+        x: (N, C, ...), or as `channel_axis` says. The result keeps its memory layout.
         num_groups: It must divide C.
         weight: (C,), or (N, C) for one a sample.
         bias: Likewise.
         eps: Added to the variance.
         activation: Applied last.
-        channel_axis: 1 or -1.
+        channel_axis: 1; -1 for (N, ..., C); or 0 for one sample with no batch axis, (C, ...).
         pre_bias: (N, C) or (C,), added to x before the statistics are taken.
         dtype: The result's dtype, if not x's.
         out: Receives the result. It may be x. Not allowed under differentiation.

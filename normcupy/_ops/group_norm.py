@@ -25,8 +25,8 @@ def group_norm_options(
     dtype: Any = None,
 ) -> GroupNormOptions:
     """Checks a caller's options."""
-    if integer("channel_axis", channel_axis) not in (1, -1):
-        raise ValueError(f"channel_axis is {channel_axis}; use 1 or -1")
+    if integer("channel_axis", channel_axis) not in (0, 1, -1):
+        raise ValueError(f"channel_axis is {channel_axis}; use 1 or -1, or 0 for one sample")
     return GroupNormOptions(
         groups=integer("num_groups", num_groups, minimum=1),
         eps=number("eps", eps, minimum=0),
@@ -37,13 +37,15 @@ def group_norm_options(
 
 
 def _channel_axis(ndim: int, options: GroupNormOptions) -> int:
-    return options.batch + 1 if options.channel_axis == 1 else ndim - 1
+    return ndim - 1 if options.channel_axis == -1 else options.sample_axes
 
 
 def _check(inputs: Specs, options: GroupNormOptions) -> None:
     shape = own_shape(inputs["x"], options)
-    if len(shape) < 2:
-        raise ValueError(f"x has shape {shape}; group_norm needs a sample and a channel axis")
+    has_samples = options.channel_axis != 0
+    if len(shape) < 1 + has_samples:
+        needed = "a sample and a channel axis" if has_samples else "a channel axis"
+        raise ValueError(f"x has shape {shape}; group_norm needs {needed}")
     samples, channels = shape[0], shape[options.channel_axis]
     if channels % options.groups:
         raise ValueError(
@@ -55,11 +57,12 @@ def _check(inputs: Specs, options: GroupNormOptions) -> None:
             continue
         given = own_shape(inputs[name], options)
         # The rank is tested first: comparing a symbolic batch size with C would add a guard.
-        by_sample = len(given) == 2 and (given[0] == samples or given[0] == 1)
+        by_sample = has_samples and len(given) == 2 and (given[0] == samples or given[0] == 1)
         if not (len(given) == 1 or by_sample) or given[-1] != channels:
+            other = f", or {(samples, channels)}, one for each sample and channel"
             raise ValueError(
-                f"{name} has shape {given}; it must be {(channels,)}, one for each channel, "
-                f"or {(samples, channels)}, one for each sample and channel"
+                f"{name} has shape {given}; it must be {(channels,)}, one for each channel"
+                f"{other if has_samples else ''}"
             )
 
 
@@ -68,7 +71,7 @@ def _shaped_like_x(inputs: Specs, dtype: str) -> Result:
 
 
 def _statistic_shape(inputs: Specs, options: GroupNormOptions) -> Shape:
-    return (*inputs["x"].shape[: options.batch + 1], options.groups)
+    return (*inputs["x"].shape[: options.sample_axes], options.groups)
 
 
 class _GroupOp(BackendOp):
@@ -76,16 +79,24 @@ class _GroupOp(BackendOp):
     make_options = staticmethod(group_norm_options)
 
     def independent_axes(self, ndim: int, options: GroupNormOptions) -> Shape:
-        return tuple(range(options.batch + 1))
+        return tuple(range(options.sample_axes))
 
     def axis_order(self, ndim: int, options: GroupNormOptions) -> Shape:
-        front = (*range(options.batch + 1), _channel_axis(ndim, options))
+        front = (*range(options.sample_axes), _channel_axis(ndim, options))
         return (*front, *(axis for axis in range(ndim) if axis not in front))
 
     def placement(self, name: str, ndim: int, x_ndim: int, options: GroupNormOptions) -> Shape:
         if name in ("x", "y", "dy", "dx"):
             return tuple(range(x_ndim))
         return (*range(ndim - 1), _channel_axis(x_ndim, options))
+
+    def _arranged(self, arrays: Arrays, options: GroupNormOptions) -> dict[str, Any]:
+        """The back ends take a sample axis, so a lone sample gets one."""
+        arranged, ndim = super()._arranged(arrays, options), arrays["x"].ndim
+        if options.channel_axis != 0:
+            return arranged
+        order = (*range(options.batch), ndim, *range(options.batch, ndim))
+        return {name: array[..., None].transpose(order) for name, array in arranged.items()}
 
 
 class _Forward(_GroupOp):

@@ -1,4 +1,4 @@
-"""RMSNorm and LayerNorm, with the residual add, the gate and FP8 as options."""
+"""RMSNorm and LayerNorm, with the add, the gate, an activation and quantising as options."""
 
 from collections.abc import Collection
 from typing import Any, get_args
@@ -12,13 +12,14 @@ from normcupy._arguments import (
     number,
 )
 from normcupy._dtypes import arithmetic_dtype, dtype_name
+from normcupy._formula.activations import ACTIVATIONS
 from normcupy._host import ops as host
 from normcupy._layout import Result, Shape, Spec, memory_order
 from normcupy._ops.backends import BackendOp
 from normcupy._ops.base import Arrays, Names, Run, Specs, by_input, gradient_names
 from normcupy._ops.quantize import quantized
 from normcupy._ops.shapes import broadcasts, own_shape, require_shape
-from normcupy._options import GatePosition, Rounding, RowNormOptions
+from normcupy._options import Activation, GatePosition, Rounding, RowNormOptions
 from normcupy.kernels.rows._backward import plan_backward
 from normcupy.kernels.rows._forward import plan_forward
 
@@ -30,6 +31,7 @@ def row_norm_options(
     rounding: Rounding = "once",
     gate_position: GatePosition = "after",
     dtype: Any = None,
+    activation: Activation | None = None,
     centered: bool = False,
     *,
     fp8: str | None = None,
@@ -54,6 +56,7 @@ def row_norm_options(
         fp8_scale=fp8_fixed_scale(fp8_scale),
         dependent_launch=dependent_launch,
         unrounded_sum=unrounded_sum,
+        activation=choice("activation", activation, (None, *ACTIVATIONS)),
     )
 
 

@@ -36,8 +36,8 @@ def _axes(name: str, value: Any) -> tuple[int, ...]:
 
 
 def _channel_axis(name: str, value: Any) -> int:
-    if integer(name, value) not in (1, -1):
-        raise ValueError(f"{name} is {value}; it must be 1 or -1")
+    if integer(name, value) not in (0, 1, -1):
+        raise ValueError(f"{name} is {value}; it must be 0, 1 or -1")
     return value
 
 

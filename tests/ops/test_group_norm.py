@@ -107,3 +107,14 @@ def test_views(backend, view):
     check(backend, "group_norm", arrays, num_groups=4, dy=dy)
     arrays |= {"x": VIEWS[view](arrays["x"]), "weight": shifted(arrays["weight"])}
     check(backend, "group_norm", arrays, num_groups=4, dy=dy)
+
+
+@pytest.mark.parametrize("shape", [(12,), (12, 5), (12, 4, 6)], ids=str)
+def test_one_sample_with_no_batch_axis(backend, shape):
+    arrays = inputs("group_norm", shape, channel_axis=0) | {"pre_bias": normal(12, seed=6)}
+    check(backend, "group_norm", arrays, num_groups=3, channel_axis=0, activation="silu")
+
+
+def test_one_sample_takes_no_parameter_for_each_sample():
+    with pytest.raises(ValueError, match=r"weight has shape \(4, 4\); it must be \(4,\), [a-z ]*$"):
+        nc.group_norm(normal((4, 4)), 2, normal((4, 4)), channel_axis=0)

@@ -250,3 +250,41 @@ def test_gates(backend, name, position, wrt):
     for rows in FEW_AND_MANY:
         arrays = inputs(name, (rows, 200)) | {"gate": normal((rows, 200), BF16, 2, seed=7)}
         check(backend, name, arrays, gate_position=position, wrt=wrt)
+
+
+@pytest.mark.parametrize(
+    ("name", "activation"), list(zip(NORMS, ("silu", "relu", "gelu", "gelu_tanh"), strict=True))
+)
+def test_an_activation_comes_last(backend, name, activation):
+    for rows in FEW_AND_MANY:
+        check(backend, name, inputs(name, (rows, 96)), activation=activation)
+    arrays = inputs(name, (5, 1032), BF16) | {"gate": normal((5, 1032), BF16, seed=6)}
+    check(backend, name, arrays, activation=activation)
+
+
+def test_an_activation_takes_the_stepwise_result(backend):
+    arrays = {key: backend.put(a) for key, a in inputs("rms_norm", (5, 96), BF16).items()}
+    plain = nc.rms_norm(**arrays, rounding="stepwise")
+    activated = nc.rms_norm(**arrays, rounding="stepwise", activation="silu")
+    assert same_bits(backend.get(activated), backend.get(nc.math.silu(plain)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_l2_norm(backend, dtype):
+    for scale in (1e-3, 1, 1e3):
+        check(backend, "l2_norm", {"x": normal((5, 72), dtype, scale)})
+
+
+def test_l2_norms_options(backend):
+    x = normal((2, 6, 5), BF16)
+    check(backend, "l2_norm", {"x": x}, axis=(0, 1), eps=2, dtype=F32)
+    expected, placed = nc.l2_norm(backend.put(x), axis=1), backend.put(x)
+    assert nc.l2_norm(placed, axis=1, out=placed) is placed
+    assert same_bits(backend.get(placed), backend.get(expected))
+    with pytest.raises(ValueError, match="eps must be at least 0"):
+        nc.l2_norm(placed, eps=-1)
+
+
+def test_l2_norm_gives_nan_where_the_sum_overflows(backend):
+    y = backend.get(nc.l2_norm(backend.put(np.array([[3e20, 1], [3, 4]], F32))))
+    np.testing.assert_allclose(y, [[np.nan, np.nan], [0.6, 0.8]], rtol=1e-6)

@@ -38,7 +38,7 @@ OUT_OF_RANGE = {
     "activation": "none",
     "axis": [],
     "batch": -1,
-    "channel_axis": 0,
+    "channel_axis": 2,
     "dtype": "uint8",
     "eps": -1.0,
     "fp8_block": 0,

@@ -99,8 +99,12 @@ def term_sizes(name, arrays, options, dy=None, dtotal=None):
     slope by 1. A sum's roundings are independent, so its terms count by their L2 norm. For
     add + norm, `arrays["x"]` is the total.
     """
-    if not name.endswith("norm"):
+    if not name.endswith("norm") or name == "l2_norm":
         return {}
+    if options.get("channel_axis") == 0:
+        arrays, dy = arrays | {"x": arrays["x"][None]}, None if dy is None else dy[None]
+        sizes = term_sizes(name, arrays, options | {"channel_axis": 1}, dy)
+        return sizes | {key: sizes[key][0] for key in sizes.keys() & {"x", "y"}}
     given = {key: array.detach() for key, array in arrays.items()}
     normalized = oracle.evaluate(name, given, options)[1]
     arrays, restore = given | {"dy": dy}, lambda values: values

@@ -19,9 +19,9 @@ ACTIVATIONS = {
 class Normalized:
     """(v - mean) / deviation over some axes, with what the accuracy guarantee refers to."""
 
-    def __init__(self, v, axes, eps, centered):
+    def __init__(self, v, axes, eps, centered, total=torch.mean):
         mean = v.mean(axes, keepdim=True) if centered else torch.zeros(())
-        self.rstd = (((v - mean) ** 2).mean(axes, keepdim=True) + eps) ** -0.5
+        self.rstd = (total((v - mean) ** 2, axes, keepdim=True) + eps) ** -0.5
         self.n = (v - mean) * self.rstd
         self.mean, self.source = mean, v
 
@@ -32,7 +32,7 @@ class Normalized:
 
 def row_norm(
     x, weight=None, bias=None, gate=None, *, centered, eps, axis=-1, weight_offset=0.0,
-    gate_position="after",
+    gate_position="after", activation=None,
 ):  # fmt: skip
     if gate is not None and gate_position == "before":
         x = x * ACTIVATIONS["silu"](gate)
@@ -44,13 +44,22 @@ def row_norm(
         y = y + bias
     if gate is not None and gate_position == "after":
         y = y * ACTIVATIONS["silu"](gate)
-    return y, normalized
+    return ACTIVATIONS[activation](y), normalized
+
+
+def l2_norm(x, *, axis=-1, eps=1e-6):
+    normalized = Normalized(x, axis, eps, centered=False, total=torch.sum)
+    return normalized.n, normalized
 
 
 def group_norm(
     x, weight=None, bias=None, pre_bias=None, *, num_groups, eps=1e-5, activation=None,
     channel_axis=1,
 ):  # fmt: skip
+    if channel_axis == 0:
+        options = {"num_groups": num_groups, "eps": eps, "activation": activation}
+        y, normalized = group_norm(x[None], weight, bias, pre_bias, **options)
+        return y[0], normalized
     x = x.movedim(channel_axis, 1)
 
     def per_channel(parameter):
@@ -82,6 +91,8 @@ def evaluate(name, arrays, options):
     options = {k: v for k, v in options.items() if k not in ("dtype", "rounding", "quantize")}
     if name == "group_norm":
         return group_norm(**arrays, **options)
+    if name == "l2_norm":
+        return l2_norm(**arrays, **options)
     if name.endswith("norm"):
         centered = "layer" in name
         return row_norm(
