@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
+INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 FP8_DTYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 FP8_LARGEST = {"e4m3": 448.0, "e5m2": 57344.0}
 
@@ -16,7 +17,7 @@ NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
     "float64": np.dtype(np.float64),
     "float8_e4m3fn": np.dtype(ml_dtypes.float8_e4m3fn),
     "float8_e5m2": np.dtype(ml_dtypes.float8_e5m2),
-    "uint8": np.dtype(np.uint8),
+    **{name: np.dtype(name) for name in INTEGERS},
 }
 ITEMSIZE = {name: dtype.itemsize for name, dtype in NUMPY_DTYPES.items()}
 _NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}

@@ -12,6 +12,9 @@ from normcupy._ops.base import OUT_ARGUMENTS, Op, Specs
 
 # A made-up address, far enough from zero for any negative stride. Nothing is ever read there.
 _ORIGIN = 1 << 50
+# Two slots, the bounds of the distances at which they may clash, and some at which they do not.
+_Pair = tuple[int, int, int, int, set[int]]
+_DISTANCES_KEPT = 16
 
 
 def _fake_array(spec: Spec, offset: int = 0) -> np.ndarray[Any, Any]:
@@ -64,7 +67,7 @@ class OverlapCheck:
         The inputs in `replaced` are the same objects as outputs, so only those outputs are checked.
         """
         self._op, self._specs, self._names = op, specs, list(specs)
-        self._pairs: list[tuple[int, int, int, int, bool]] = []
+        self._pairs: list[_Pair] = []
         earlier: list[str] = []
         for name, spec in specs.items():
             if spec.size == 0 or name in replaced:
@@ -78,22 +81,24 @@ class OverlapCheck:
                 self._pairs += [self._pair(name, other) for other in earlier]
             earlier.append(name)
 
-    def _pair(self, name: str, other_name: str) -> tuple[int, int, int, int, bool]:
+    def _pair(self, name: str, other_name: str) -> _Pair:
         out, other = self._specs[name], self._specs[other_name]
         (out_low, out_high), (other_low, other_high) = _byte_range(out), _byte_range(other)
-        in_place_ok = other_name in self._op.overwritable and _same_layout(out, other)
-        slot = self._names.index
-        return slot(name), slot(other_name), out_low - other_high, out_high - other_low, in_place_ok
+        in_place_ok = self._op.may_overwrite(name, other_name) and _same_layout(out, other)
+        slot, safe = self._names.index, {0} if in_place_ok else set()
+        return slot(name), slot(other_name), out_low - other_high, out_high - other_low, safe
 
     def check(self, addresses: Sequence[int]) -> None:
-        for out, other, low, high, in_place_ok in self._pairs:
+        for out, other, low, high, safe in self._pairs:
             distance = addresses[other] - addresses[out]
-            if low < distance < high and (distance or not in_place_ok):
+            if low < distance < high and distance not in safe:
                 self._refuse_if_shared(self._names[out], self._names[other], distance)
+                if len(safe) < _DISTANCES_KEPT:  # slices of one buffer interleave at every call
+                    safe.add(distance)
 
     def _refuse_if_shared(self, name: str, other: str, distance: int) -> None:
         if _collide(self._specs[name], self._specs[other], distance):
-            overwritable = [each for each in self._op.overwritable if each in self._specs]
+            overwritable = [each for each in self._specs if self._op.may_overwrite(name, each)]
             raise ValueError(
                 f"{OUT_ARGUMENTS[name]} overlaps {OUT_ARGUMENTS.get(other, other)}; an output must "
                 f"be exactly {' or '.join(overwritable)}, or share no memory with the "

@@ -71,6 +71,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "limit": partial(number, minimum=0),
     "numbers": _numbers,
     "packing": partial(choice, allowed=PACKINGS),
+    "rotary_dim": partial(integer, minimum=2),
     "up_offset": number,
     "weight_offset": number,
 }
