@@ -8,9 +8,9 @@ from torch.nn import functional
 
 import normcupy as nc
 from benchmarks.cases import OPS
+from benchmarks.targets import BOTH_PASSES, FUSED_FUNCTION, IN_A_GRAPH, NAMED_OP
 
 ROUNDS, CALLS, NORMS_IN_A_GRAPH = 25, 200, 20
-IN_A_GRAPH = "RMSNorm inside an Inductor graph"
 
 
 def inductor_graph(norm, x, weight):
@@ -38,7 +38,7 @@ class CallsJob:
             return functional.rms_norm(x, (4096,), weight, 1e-6)
 
         self.pairs = {
-            "RMSNorm, torch tensors": (
+            NAMED_OP: (
                 lambda: nc.rms_norm(x, weight),
                 lambda: functional.rms_norm(x, (4096,), weight, 1e-6),
             ),
@@ -50,12 +50,12 @@ class CallsJob:
                 lambda: nc.add_rms_norm(x, residual, weight, out=x, residual_out=residual),
                 lambda: functional.rms_norm(x + residual, (4096,), weight, 1e-6),
             ),
-            "norm + SiLU as a fused function, beside torch's RMSNorm alone": (
+            FUSED_FUNCTION: (
                 lambda: fused(x, weight),
                 lambda: functional.rms_norm(x, (4096,), weight, 1e-6),
             ),
             IN_A_GRAPH: (inductor_graph(nc.rms_norm, x, weight), inductor_graph(theirs, x, weight)),
-            "RMSNorm forward + backward": (
+            BOTH_PASSES: (
                 lambda: torch.autograd.grad(nc.rms_norm(*leaves), leaves, dy),
                 lambda: torch.autograd.grad(theirs(*leaves), leaves, dy),
             ),

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 import normcupy as nc
-from benchmarks.targets import kernel_targets
+from benchmarks.targets import FORMULAS, kernel_targets
 
 EPS, GROUPS = 1e-6, 32
 QKV_HEADS, POSITIONS = (32, 8, 8), 32768
@@ -325,7 +325,6 @@ DIFFUSION = (
     "1x256x512x512",
 )
 TARGETED = list(dict.fromkeys(Case(*case.split()) for case, _ in kernel_targets()))
-FORMULAS = ("sandwich", "gated_residual", "norm_rope", "norm_silu")
 SUITES = {
     "targets": [case for case in TARGETED if case.op not in FORMULAS],
     "sweep": [

@@ -2,6 +2,8 @@
 
 import inspect
 import pickle
+import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -276,3 +278,25 @@ def test_a_sharded_batch_is_not_gathered(api, name):
         program = jax.jit(apply).lower(parameters, x).compile()
         assert "all-gather" not in program.as_text()
         np.testing.assert_allclose(program(parameters, x), expected, 1e-5, 1e-5)
+
+
+@EACH_LAYER
+def test_the_docs_recipe_for_equinox(on_device, name, tmp_path):
+    eqx = pytest.importorskip("equinox")
+    page = (Path(__file__).parents[2] / "docs/jax.md").read_text()
+    recipe = {"nc": normcupy, "jax": jax, "jnp": jnp}
+    exec(re.search(r"```python\n(import equinox.*?)```", page, re.DOTALL)[1], recipe)
+    arguments = (GROUPS, 12) if name == "GroupNorm" else ((12, 5),)
+    theirs = getattr(eqx.nn, name)(*arguments)
+    theirs = jax.tree.map(lambda leaf: jnp.asarray(normal(leaf.shape)), theirs)
+    eqx.tree_serialise_leaves(tmp_path / "weights", theirs)
+    ours = eqx.tree_deserialise_leaves(tmp_path / "weights", recipe[f"Equinox{name}"](*arguments))
+
+    x = jnp.asarray(normal((3, 12, 5), scale=1e-2))  # so small that eps shows
+    found, expected = (
+        jax.tree.leaves(with_gradients(lambda layer, x: jax.vmap(layer)(x), each, x))
+        for each in (ours, theirs)
+    )
+    assert len(found) == 4
+    for a, b in zip(found, expected, strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-5 * float(abs(b).max()))

@@ -1,5 +1,6 @@
 """The parts of the benchmark that need no GPU."""
 
+import re
 import time
 from typing import NamedTuple
 
@@ -8,6 +9,8 @@ import pytest
 from benchmarks import results
 from benchmarks.models.job import is_heavy, split_device_time
 from benchmarks.models.pool import run_in_pool
+from benchmarks.report import with_tables
+from benchmarks.report.sections import SECTIONS
 
 pytestmark = pytest.mark.no_gpu
 
@@ -39,6 +42,30 @@ def test_a_kernel_named_after_a_heavy_neighbour_is_glue():
     assert not is_heavy("triton_poi_fused__scaled_dot_product_flash_attention_convolution_3")
     assert not is_heavy("cudnn::engines_precompiled::nchwToNhwcKernel")
     assert not is_heavy("convertTensor_kernel")
+
+
+def page(rows, *sections):
+    run = {"device": "H100", "cores": 16, "commit": "abc", "versions": {"torch": "2"}}
+    recorded = {"runs": {"run": run}, "rows": [row | {"run": "run"} for row in rows]}
+    spans = "".join(f"<!-- {name} -->\nstale 9.99\n<!-- end -->\n" for name in sections)
+    return " ".join(with_tables(spans, recorded).split())
+
+
+def test_the_report_shows_no_figure_without_a_row():
+    assert not re.search(r"\d\.\d", page([], *SECTIONS))
+
+
+def test_the_report_holds_fused_blocks_to_the_better_of_inductors_two_ways():
+    glue = {"inductor": 4.0, "inductor_blocks": 2.0, "fused": 1.8, "fused_inductor": 3.0}
+    others = dict.fromkeys(("wall_ms", "heavy_ms", "peak_mb", "first_step_s"), 1.0)
+    rows = [
+        {"suite": "models", "case": "llama_train", "variant": variant, "glue_ms": ms, **others}
+        for variant, ms in glue.items()
+    ]
+    text = page(rows, *SECTIONS)
+    assert "| 0.90 (**missed** 0.85) | 0.75 (met 0.85) |" in text
+    assert "torch.compile's least. Llama, training, 0.90 (0.85)." in text
+    assert "glue over Liger's | not measured" in text
 
 
 class Sleeper(NamedTuple):

@@ -1,0 +1,60 @@
+"""What the docs call the data file's cases and variants."""
+
+OPS = {
+    "rms": "RMSNorm",
+    "rms_qkv": "RMSNorm of a QKV slice",
+    "add_rms": "add + RMSNorm",
+    "layer": "LayerNorm",
+    "geglu": "GeGLU",
+    "swiglu": "SwiGLU",
+    "swiglu_clamped": "clamped SwiGLU",
+    "gn_nchw": "GroupNorm NCHW",
+    "gn_silu_nchw": "GroupNorm + SiLU NCHW",
+    "gn_silu_nhwc": "GroupNorm + SiLU NHWC",
+    "gn_time_nchw": "bias + GroupNorm + SiLU NCHW",
+    "gn_time_nhwc": "bias + GroupNorm + SiLU NHWC",
+    "gn_modulated_nchw": "modulated GroupNorm + SiLU NCHW",
+    "gn_modulated_nhwc": "modulated GroupNorm + SiLU NHWC",
+    "per_head_qkv": "RMSNorm with a weight a head",
+    "ada_layer": "adaptive LayerNorm",
+    "channel_layer": "LayerNorm over channels",
+    "rms_gate_after": "RMSNorm, then gate",
+    "rms_gate_before": "gate, then RMSNorm",
+    "sandwich": "sandwich norm",
+    "gated_residual": "gated residual + adaLN",
+    "norm_rope": "RMSNorm + RoPE",
+    "norm_silu": "RMSNorm + SiLU",
+    "qk_norm_rope": "QK norm + RoPE",
+    "rms_fp8_row": "RMSNorm to FP8 by row",
+    "rms_fp8_block": "RMSNorm to FP8 by block",
+    "swiglu_fp8_row": "SwiGLU to FP8 by row",
+    "swiglu_fp8_block": "SwiGLU to FP8 by block",
+}
+MODELS = {
+    "llama_train": "Llama, training",
+    "qwen3_train": "Qwen3, training",
+    "gemma3_train": "Gemma 3, training",
+    "qwen3_decode": "Qwen3, decoding",
+    "vit_train": "ViT, training",
+    "convnext_train": "ConvNeXt, training",
+    "flux_train": "Flux, training",
+    "flux_infer": "Flux",
+    "wan_infer": "Wan",
+    "sdxl_infer": "SDXL's UNet",
+    "wan_vae": "Wan's VAE",
+    "sd_vae": "SD's VAE",
+}
+VARIANTS = {
+    "normcupy": "normcupy",
+    "eager": "torch eager",
+    "inductor": "torch.compile",
+    "liger": "Liger",
+    "cudnn": "cuDNN",
+    "xla": "XLA",
+}
+PASSES = {"fwd": "forward", "bwd": "backward", "fwd+bwd": "forward and backward"}
+
+
+def kernel_name(case):
+    op, shape, dtype = case.split()
+    return f"{OPS[op]} {shape.replace('x', '×')}" + f" {dtype}" * (dtype != "bfloat16")

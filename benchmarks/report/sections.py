@@ -1,0 +1,328 @@
+"""The text and tables that hold the docs' measured figures."""
+
+import textwrap
+from statistics import geometric_mean
+
+from benchmarks.report import names
+from benchmarks.report.checks import all_checks
+from benchmarks.report.views import cases_of, kernels, least, models, ratio
+from benchmarks.tables import table as full_table
+from benchmarks.targets import TOLERANCE, glue_over_inductor, model_targets
+
+NOT_MEASURED = "This has not been measured."
+COMPILED = ("inductor", "inductor_blocks")
+
+
+def table(lines):
+    return full_table(lines) if lines else NOT_MEASURED
+
+
+def paragraph(*sentences, indent=""):
+    text = " ".join(filter(None, sentences)) or NOT_MEASURED
+    return textwrap.fill(
+        text, 100, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False
+    )
+
+
+def listed(items):
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def mean_of(ratios):
+    ratios = [each for each in ratios if each is not None]
+    return geometric_mean(ratios) if ratios else None
+
+
+def model_comparison(results, variant, subject):
+    def speed_up(figure, *peers):
+        ratios = [
+            ratio(least(rows, figure, *peers), least(rows, figure, variant))
+            for rows in models(results).values()
+        ]
+        return mean_of(ratios), sum(each is not None for each in ratios)
+
+    clauses, counts = [], []
+    for peer, keys in {"eager": ["eager"], "torch.compile": COMPILED, "Liger": ["liger"]}.items():
+        mean, count = speed_up("wall_ms", *keys)
+        if mean:
+            counts.append(count)
+            fewer = f" (on {count} of them)" * (count != counts[0])
+            clauses.append(f"{mean:.2f} times as fast as {peer}{fewer}")
+    return clauses and f"Over {counts[0]} models, a step with {subject} is {listed(clauses)}."
+
+
+def first_step(results):
+    pairs = [
+        (rows["fused"]["first_step_s"], rows["inductor"]["first_step_s"])
+        for rows in models(results).values()
+        if "fused" in rows and "inductor" in rows
+    ]
+    if not pairs:
+        return None
+    ours, theirs = map(geometric_mean, zip(*pairs, strict=True))
+    return f"The first step takes {ours:.0f} s, against torch.compile's {theirs:.0f} s."
+
+
+def kernel_comparison(found):
+    """A clause for the best peer, and for each peer that this benchmark times."""
+    best = mean_of(k.peers[k.best_peer] / k.ours for k in found if k.peers)
+    several = len({peer for k in found for peer in k.peers}) > 1
+    clauses = [f"{best:.2f} times as fast as the best peer of each"] if several else []
+    for peer in ("torch.compile", "torch eager", "XLA"):
+        if mean := mean_of(ratio(k.peers.get(peer), k.ours) for k in found):
+            clauses.append(f"{mean:.2f} times as fast as {peer}")
+    return clauses and f"Over {len(found)} cases, normcupy is {listed(clauses)}."
+
+
+def headline(results):
+    (device,) = {run["device"] for run in results["runs"].values()}
+    on_kernels = kernel_comparison(kernels(results, "targets"))
+    return paragraph(
+        f"These are geometric means, measured on an {device}.",
+        model_comparison(results, "fused", "`patch(model, blocks=True)`"),
+        first_step(results),
+        on_kernels and on_kernels.replace("cases", "cases of single ops"),
+    )
+
+
+def model_summary(results):
+    return paragraph(
+        model_comparison(results, "fused", "`patch(model, blocks=True)`"),
+        first_step(results),
+        model_comparison(results, "fused_inductor", '`backend="normcupy_inductor"`'),
+        model_comparison(results, "patched", "plain `patch(model)`"),
+    )
+
+
+def model_table(figure, columns):
+    def section(results):
+        return table(
+            [
+                {"Model": name, **{key: least(rows, figure, *of) for key, of in columns.items()}}
+                for name, rows in models(results).items()
+            ]
+        )
+
+    return section
+
+
+def model_glue(results):
+    def against_target(rows, variant):
+        found = glue_over_inductor(rows, variant)
+        if found is None:
+            return None
+        target = model_targets()[rows[variant]["case"]][variant]
+        verdict = f"**missed** {target:.2f}" if found > TOLERANCE * target else f"met {target:.2f}"
+        return f"{found:.2f} ({verdict})"
+
+    return table(
+        [
+            {
+                "Model": name,
+                "Heavy, eager": least(rows, "heavy_ms", "eager"),
+                "Glue, eager": least(rows, "glue_ms", "eager"),
+                "Glue, torch.compile": least(rows, "glue_ms", *COMPILED),
+                "Glue, `blocks=True`": least(rows, "glue_ms", "fused"),
+                "Ratio, `blocks=True`": against_target(rows, "fused"),
+                "Ratio, `normcupy_inductor`": against_target(rows, "fused_inductor"),
+            }
+            for name, rows in models(results).items()
+        ]
+    )
+
+
+def model_costs(results):
+    return table(
+        [
+            {
+                "Model": name,
+                **{
+                    f"{heading}, {label}": least(rows, figure, *of)
+                    for heading, figure in (("Seconds", "first_step_s"), ("MiB", "peak_mb"))
+                    for label, of in (
+                        ("eager", ["eager"]),
+                        ("torch.compile", COMPILED),
+                        ("`blocks=True`", ["fused"]),
+                    )
+                },
+            }
+            for name, rows in models(results).items()
+        ]
+    )
+
+
+def spread(found, subject):
+    def of_pass(direction):
+        times = [k.ours for k in found if k.direction == direction]
+        return times and (
+            f"{min(times):.2f} to {max(times):.2f} times the floor {names.PASSES[direction]}"
+        )
+
+    clauses = list(filter(None, map(of_pass, names.PASSES)))
+    return clauses and f"{subject} takes {', and '.join(clauses)}."
+
+
+def kernel_summary(*suites):
+    def section(results):
+        found = kernels(results, *suites)
+        comparison = kernel_comparison(found)
+        return paragraph(comparison, spread(found, "It" if comparison else "normcupy"))
+
+    return section
+
+
+def against_cudnn(results):
+    found = [k for k in kernels(results, "targets", "sweep") if "cuDNN" in k.peers]
+
+    def of_pass(direction):
+        ratios = [k.ours / k.peers["cuDNN"] for k in found if k.direction == direction]
+        behind = sum(each > TOLERANCE for each in ratios)
+        ahead = sum(each < 1 / TOLERANCE for each in ratios)
+        return ratios and (
+            f"Of {len(ratios)} {names.PASSES[direction]} passes of row norms, normcupy is ahead of "
+            f"cuDNN in {ahead}, level with it in {len(ratios) - ahead - behind} and behind it in "
+            f"{behind}."
+        )
+
+    return paragraph(of_pass("fwd"), of_pass("bwd"))
+
+
+def serving(results):
+    return table(
+        [
+            {
+                "Tokens": k.case.split()[1].split("x")[0],
+                **{who: time * k.floor_us for who, time in {"normcupy": k.ours, **k.peers}.items()},
+            }
+            for k in kernels(results, "serving")
+        ]
+    )
+
+
+def quantised(results):
+    return table(
+        [
+            {"Op and shape": names.kernel_name(k.case), "normcupy": k.ours, **k.peers}
+            for k in kernels(results, "quantised")
+        ]
+    )
+
+
+def calls(results):
+    return table(
+        [
+            {
+                "Call": call,
+                "normcupy": (ours := rows["normcupy"]["host_us"]),
+                "torch": (theirs := rows["torch"]["host_us"]),
+                "Ratio": ours / theirs,
+            }
+            for (call, _), rows in cases_of(results, "calls").items()
+        ]
+    )
+
+
+def first(results):
+    rows = [variants["normcupy"] for variants in cases_of(results, "first").values()]
+
+    def span(figure):
+        seconds = [row[figure] for row in rows]
+        return " to ".join(dict.fromkeys(f"{each(seconds):.2f}" for each in (min, max))) + " s"
+
+    return paragraph(
+        rows
+        and f"A first forward pass takes {span('fwd_s')}, depending on the op, and a first "
+        f"backward pass {span('bwd_s')}. Importing CuPy takes {span('import_cupy_s')}."
+    )
+
+
+def flax(results):
+    return table(
+        [
+            {
+                "Block": block,
+                "Pass": names.PASSES[direction],
+                "Flax's layers, µs": (theirs := rows["flax"]["block_us"]),
+                "Ours, µs": (ours := rows["normcupy"]["block_us"]),
+                "Ratio": ours / theirs,
+            }
+            for (block, direction), rows in sorted(cases_of(results, "flax").items())
+        ]
+    )
+
+
+def scorecard(results):
+    def score(checks):
+        met = sum(not check.missed for check in checks)
+        if not checks:
+            return "not measured"
+        return f"{met} of {len(checks)}" if met == len(checks) else f"**{met} of {len(checks)}**"
+
+    return table([{"Target": key, "Met": score(of)} for key, of in all_checks(results).items()])
+
+
+def missed(results):
+    def bullet(target, checks):
+        misses = (f"{c.what}, {c.value:.2f} ({c.limit:.2f})" for c in checks if c.missed)
+        return (text := "; ".join(misses)) and paragraph(f"- {target}. {text}.", indent="  ")
+
+    bullets = [bullet(*each) for each in all_checks(results).items()]
+    return "\n".join(filter(None, bullets)) or "No target that was measured is missed."
+
+
+def runs(results):
+    def measured_in(run):
+        def described(suite):
+            rows = [row for row in results["rows"] if row["suite"] == suite]
+            own = [row for row in rows if row["run"] == run]
+            return suite if own == rows else own and f"{suite} ({len(own)} of {len(rows)} rows)"
+
+        suites = dict.fromkeys(row["suite"] for row in results["rows"])
+        return ", ".join(filter(None, map(described, suites)))
+
+    every = dict(sorted(results["runs"].items()))
+    machines = sorted(
+        {f"an {run['device']} with {run['cores']} CPU cores" for run in every.values()}
+    )
+    versions = sorted({f"{k} {v}" for run in every.values() for k, v in run["versions"].items()})
+    lines = [
+        {"Run": name, "Commit": run["commit"] or "not recorded", "Suites": measured_in(name)}
+        for name, run in every.items()
+    ]
+    machine = paragraph(f"The machine was {listed(machines)}. It had {listed(versions)}.")
+    return f"{machine}\n\n{table(lines)}"
+
+
+SECTIONS = {
+    "headline": headline,
+    "model_summary": model_summary,
+    "model_steps": model_table(
+        "wall_ms",
+        {
+            "Eager": ["eager"],
+            "Liger": ["liger"],
+            "torch.compile": COMPILED,
+            "`patch(model)`": ["patched"],
+            "`blocks=True`": ["fused"],
+            "`normcupy_inductor`": ["fused_inductor"],
+        },
+    ),
+    "model_glue": model_glue,
+    "model_costs": model_costs,
+    "named_ops": kernel_summary("targets"),
+    "cudnn": against_cudnn,
+    "sweep": kernel_summary("sweep"),
+    "scale": kernel_summary("scale"),
+    "fusions": kernel_summary("fusions"),
+    "formulas": kernel_summary("formulas"),
+    "serving": serving,
+    "quantised": quantised,
+    "calls": calls,
+    "first": first,
+    "jax": kernel_summary("jax"),
+    "flax": flax,
+    "scorecard": scorecard,
+    "missed": missed,
+    "runs": runs,
+}
