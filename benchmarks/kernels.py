@@ -84,6 +84,12 @@ def torch_call(case, function, backward, unpack=False):
     return lambda: torch.autograd.grad(results, leaves, cotangents, retain_graph=True)
 
 
+def cudnn_candidates(case, backward):
+    from benchmarks import cudnn_norms
+
+    return cudnn_norms.candidates(case, backward)
+
+
 class KernelJob:
     """`wanted` is a pattern for the variants to time."""
 
@@ -112,9 +118,7 @@ class KernelJob:
             # Its gated ops take two dense arrays, which is their best case.
             yield "liger", only(op.liger, unpack="glu" in self.case.op)
         if self.case.op in ("rms", "layer") and installed("cudnn"):
-            from benchmarks import cudnn_norms
-
-            yield "cudnn", functools.partial(cudnn_norms.candidates, self.case)
+            yield "cudnn", functools.partial(cudnn_candidates, self.case)
 
     # One formula is compiled for many shapes. Models keep the limit that users have.
     @torch._dynamo.config.patch(recompile_limit=64)
