@@ -11,6 +11,7 @@ from normcupy.activations import geglu, reglu, swiglu
 from normcupy.autodiff import custom_vjp, grad, stop_gradient, value_and_grad, vjp
 from normcupy.formats import FP8
 from normcupy.norms import add_layer_norm, add_rms_norm, group_norm, l2_norm, layer_norm, rms_norm
+from normcupy.rotary import qk_norm_rope, rope
 
 __version__ = "0.1.0"
 
@@ -28,8 +29,10 @@ __all__ = [
     "layer_norm",
     "math",
     "nn",
+    "qk_norm_rope",
     "reglu",
     "rms_norm",
+    "rope",
     "stop_gradient",
     "swiglu",
     "value_and_grad",

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -28,7 +28,8 @@ __all__ = [
     "where",
 ]
 
-
+_Array = TypeVar("_Array")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _NOT_ARRAYS = (int, float, str, type(None), np.generic)
 
 
@@ -36,7 +37,7 @@ def _as_array(value: Any) -> Any:
     return value if value is None or isinstance(value, str) else np.array(value, np.float64)
 
 
-def _elementwise(definition: Callable[..., Any]) -> Callable[..., Any]:
+def _elementwise(definition: _Function) -> _Function:
     """Of Python numbers alone, it gives a float."""
     fused = fuse(definition)
 
@@ -47,7 +48,11 @@ def _elementwise(definition: Callable[..., Any]) -> Callable[..., Any]:
                 return fused(*args, **kwargs)
         return float(fused(*map(_as_array, args), **{k: _as_array(v) for k, v in kwargs.items()}))
 
-    return function
+    return cast(_Function, function)
+
+
+def _unary(x: Any, *step: str) -> Any:
+    return x.unary(*step)
 
 
 def _some(*operands: Any) -> Symbol:
@@ -55,70 +60,136 @@ def _some(*operands: Any) -> Symbol:
 
 
 @_elementwise
-def silu(x: Any) -> Any:
-    """x * sigmoid(x)."""
-    return x.unary("activate", "silu")
+def silu(x: _Array) -> _Array:
+    """x * sigmoid(x).
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.silu(np.array([0.0, 100.0]))
+        array([  0., 100.])
+    """
+    return _unary(x, "activate", "silu")
 
 
 @_elementwise
-def gelu(x: Any, approximate: str = "tanh") -> Any:
-    """GELU in its tanh form, or with `approximate="none"`, exactly."""
+def gelu(x: _Array, approximate: str = "tanh") -> _Array:
+    """GELU in its tanh form, or with `approximate="none"`, exactly.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.gelu(np.array([0.0, 1.0]))
+        array([0.        , 0.84119199])
+    """
     is_exact = choice("approximate", approximate, ("tanh", "none")) == "none"
-    return x.unary("activate", "gelu" if is_exact else "gelu_tanh")
+    return _unary(x, "activate", "gelu" if is_exact else "gelu_tanh")
 
 
 @_elementwise
-def relu(x: Any) -> Any:
-    """max(x, 0), whose slope at 0 is 0."""
-    return where(x <= 0, 0, x)
+def relu(x: _Array) -> _Array:
+    """max(x, 0), whose slope at 0 is 0.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.relu(np.array([-1.0, 2.0]))
+        array([0., 2.])
+    """
+    return where(cast(Any, x) <= 0, 0, x)
 
 
 @_elementwise
-def sigmoid(x: Any) -> Any:
-    """1 / (1 + exp(-x))."""
-    return x.unary("sigmoid")
+def sigmoid(x: _Array) -> _Array:
+    """1 / (1 + exp(-x)).
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.sigmoid(np.array([0.0]))
+        array([0.5])
+    """
+    return _unary(x, "sigmoid")
 
 
 @_elementwise
-def tanh(x: Any) -> Any:
-    """The hyperbolic tangent."""
-    return x.unary("tanh")
+def tanh(x: _Array) -> _Array:
+    """The hyperbolic tangent.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.tanh(np.array([0.0, 100.0]))
+        array([0., 1.])
+    """
+    return _unary(x, "tanh")
 
 
 @_elementwise
-def softplus(x: Any) -> Any:
-    """log(1 + exp(x)), with no overflow."""
-    return x.unary("softplus")
+def softplus(x: _Array) -> _Array:
+    """log(1 + exp(x)), with no overflow.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.softplus(np.array([1000.0]))
+        array([1000.])
+    """
+    return _unary(x, "softplus")
 
 
 @_elementwise
-def exp(x: Any) -> Any:
-    """e to the power x."""
-    return x.unary("exp")
+def exp(x: _Array) -> _Array:
+    """e to the power x.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.exp(np.array([0.0]))
+        array([1.])
+    """
+    return _unary(x, "exp")
 
 
 @_elementwise
-def log(x: Any) -> Any:
-    """The natural logarithm."""
-    return x.unary("log")
+def log(x: _Array) -> _Array:
+    """The natural logarithm.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.log(np.array([1.0]))
+        array([0.])
+    """
+    return _unary(x, "log")
 
 
 @_elementwise
-def sqrt(x: Any) -> Any:
-    """The square root."""
-    return x.unary("sqrt")
+def sqrt(x: _Array) -> _Array:
+    """The square root.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.sqrt(np.array([9.0]))
+        array([3.])
+    """
+    return _unary(x, "sqrt")
 
 
 @_elementwise
-def rsqrt(x: Any) -> Any:
-    """1 / sqrt(x)."""
-    return 1 / x.unary("sqrt")
+def rsqrt(x: _Array) -> _Array:
+    """1 / sqrt(x).
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.rsqrt(np.array([4.0]))
+        array([0.5])
+    """
+    return 1 / _unary(x, "sqrt")
 
 
 @_elementwise
-def abs(x: Any) -> Any:
-    """The absolute value, whose slope at 0 is 0."""
-    return x.unary("abs")
+def abs(x: _Array) -> _Array:
+    """The absolute value, whose slope at 0 is 0.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.abs(np.array([-2.0, 3.0]))
+        array([2., 3.])
+    """
+    return _unary(x, "abs")
 
 
 @_elementwise
@@ -129,27 +200,52 @@ def _choose(a: Any, b: Any, condition: Any) -> Any:
 
 def where(condition: Any, a: Any, b: Any) -> Any:
     """a where the condition holds, else b. The other branch gets no gradient, even where it is not
-    finite."""
+    finite.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.where(np.array([True, False]), np.array([1.0, 2.0]), 0.0)
+        array([1., 0.])
+    """
     return _choose(a, b, condition)
 
 
 @_elementwise
 def maximum(a: Any, b: Any) -> Any:
-    """The larger, or NaN if either is. At a tie each gets half of the gradient."""
+    """The larger, or NaN if either is. At a tie each gets half of the gradient.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.maximum(np.array([1.0, 3.0]), 2.0)
+        array([2., 3.])
+    """
     return where(a < b, b, where(b < a, a, 0.5 * a + 0.5 * b))
 
 
 @_elementwise
 def minimum(a: Any, b: Any) -> Any:
-    """The smaller, or NaN if either is. At a tie each gets half of the gradient."""
+    """The smaller, or NaN if either is. At a tie each gets half of the gradient.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.minimum(np.array([1.0, 3.0]), 2.0)
+        array([1., 2.])
+    """
     return where(a < b, a, where(b < a, b, 0.5 * a + 0.5 * b))
 
 
 @_elementwise
-def clip(x: Any, low: Any = None, high: Any = None) -> Any:
-    """x within bounds, either of which may be None. At a bound, x gets the whole gradient."""
+def clip(x: _Array, low: Any = None, high: Any = None) -> _Array:
+    """x within bounds, either of which may be None. At a bound, x gets the whole gradient.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.clip(np.array([-9.0, 1.0, 9.0]), -2.0, 2.0)
+        array([-2.,  1.,  2.])
+    """
+    y: Any = x
     if low is not None:
-        x = where(x >= low, x, where(x < low, low, x + low))
+        y = where(y >= low, y, where(y < low, low, y + low))
     if high is not None:
-        x = where(x <= high, x, where(x > high, high, x + high))
-    return x
+        y = where(y <= high, y, where(y > high, high, y + high))
+    return y

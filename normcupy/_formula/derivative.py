@@ -9,6 +9,7 @@ from normcupy._formula.graph import (
     apply,
     array,
     in_order,
+    partner,
     row_mean,
     substituted,
     where,
@@ -46,6 +47,8 @@ def vjp(cotangents: Iterable[tuple[Node, Node]], arrays: Results) -> dict[str, N
             for each, term in zip(node.inputs, rule(node, totals[node]), strict=False):
                 if term and node in in_branch and not PRIMITIVES[node.op].passes_zero:
                     size = apply("abs", totals[node])
+                    if node.op == "rotate":
+                        size += partner(size, node.detail)
                     term = where((row_mean(size) if node.op == "normalize" else size) <= 0, 0, term)
                 add(each, term)
     return {name: totals[node] for name, node in arrays.items() if node in totals}

@@ -23,6 +23,22 @@ class Pairing(NamedTuple):
     period: int
 
 
+class Rotation(NamedTuple):
+    """How RoPE pairs the last axis, before its length is known."""
+
+    interleaved: bool = False
+    rotary_dim: int | None = None
+
+    def pairing(self, width: int) -> Pairing:
+        span = self.rotary_dim or width
+        if span % 2 or span > width:
+            raise ValueError(
+                f"cannot rotate {span} of the last axis's {width} channels; rotary_dim must be "
+                "even, and no more than that axis"
+            )
+        return Pairing(1 if self.interleaved else max(int(span) // 2, 1), int(span), int(width))
+
+
 class Node:
     """One value. Equal nodes are the same object, so `is` and `==` compare whole subgraphs."""
 
@@ -75,7 +91,7 @@ Results = Mapping[str, Node]
 _nodes: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 REDUCTIONS = ("statistics", "row_mean", "row_sum")
-PAIRED = ("partner", "is_first")
+PAIRED = ("partner", "is_first", "is_paired", "rotate")
 
 
 def _node(op: str, inputs: tuple[Node, ...], detail: Any, varies: Varies) -> Node:
@@ -107,7 +123,7 @@ def apply(op: str, *inputs: Value, detail: Any = None) -> Node:
     if op == "partner" and nodes[0].varies != Varies.BY_ELEMENT:
         return nodes[0]
     varies = Varies.BY_ROW if op in REDUCTIONS else max(node.varies for node in nodes)
-    varies = Varies.BY_ELEMENT if op in ("each_element", "is_first") else varies
+    varies = Varies.BY_ELEMENT if op in ("each_element", *PAIRED) else varies
     return _node(op, nodes, detail, varies)
 
 
@@ -142,6 +158,11 @@ def partner(x: Node, pairing: Pairing) -> Node:
 def is_first(x: Node, pairing: Pairing) -> Node:
     """A condition that holds on each pair's first element. x gives only the shape."""
     return apply("is_first", x, detail=pairing)
+
+
+def rotate(x: Node, cos: Node, sin: Node, pairing: Pairing) -> Node:
+    """Each pair (a, b) becomes (a * cos - b * sin, b * cos + a * sin). The rest pass through."""
+    return apply("rotate", x, cos, sin, detail=pairing)
 
 
 def pairing_of(roots: Iterable[Node]) -> Pairing | None:

@@ -49,8 +49,14 @@ class WithPairs:
         return self._joined(second, first, x[..., span:], pairing).reshape(shape)
 
     def is_first(self, x: Any, pairing: Pairing) -> Any:
+        return self._pattern(x, pairing, 0.0)
+
+    def is_paired(self, x: Any, pairing: Pairing) -> Any:
+        return self._pattern(x, pairing, 1.0)
+
+    def _pattern(self, x: Any, pairing: Pairing, on_second: float) -> Any:
         (shape, periods), (distance, span, period) = self._shapes(x, pairing), pairing
         run, rest = (*periods, span // (2 * distance), distance), (*periods, period - span)
-        parts = ((1.0, run), (0.0, run), (0.0, rest))
+        parts = ((1.0, run), (on_second, run), (0.0, rest))
         first, second, others = (self._library.broadcast_to(*part, x) for part in parts)
         return self._joined(first, second, others, pairing).reshape(shape) > 0

@@ -7,9 +7,11 @@ from normcupy._formula.activations import value_and_slope
 from normcupy._formula.graph import (
     ROW_WIDTH,
     Node,
+    Pairing,
     Results,
     apply,
     fma,
+    is_first,
     partner,
     rewritten,
     row_mean,
@@ -23,7 +25,7 @@ class Library(Protocol):
 
     To reduce, it also needs `row_mean(x)`, `row_sum(x)` and `normalize(x, eps, centered)`, or if
     that is lowered, `statistics(x, eps, centered)`, which gives the mean and rstd. For
-    pairs it needs `partner(x, pairing)` and `is_first(x, pairing)`, which `pairs.WithPairs` adds.
+    pairs it needs what `pairs.WithPairs` adds.
     """
 
     def where(self, condition: Any, a: Any, b: Any) -> Any: ...
@@ -60,6 +62,29 @@ def _normalize_vjp(x_hat: Node, g: Node) -> tuple[Node]:
     along = row_mean(g * x_hat)
     correction = fma(x_hat, along, row_mean(g)) if x_hat.detail else x_hat * along
     return (statistics(x_hat)["rstd"] * (g - correction),)
+
+
+def _quarter_turn(x: Node, pairing: Pairing) -> Node:
+    other = partner(x, pairing)
+    return where(is_first(x, pairing), -other, other)
+
+
+def _if_paired(node: Node, value: Node, otherwise: Node | float) -> Node:
+    if node.detail.span == node.detail.period:
+        return value
+    return where(apply("is_paired", node.inputs[0], detail=node.detail), value, otherwise)
+
+
+def _rotated(node: Node) -> Node:
+    x, cos, sin = node.inputs
+    return _if_paired(node, fma(_quarter_turn(x, node.detail), sin, x * cos), x)
+
+
+def _rotate_vjp(node: Node, g: Node) -> tuple[Node, ...]:
+    (x, cos, sin), pairing = node.inputs, node.detail
+    back = fma(-_quarter_turn(g, pairing), partner(sin, pairing), g * cos)
+    by_table = (_if_paired(node, g * each, 0) for each in (x, _quarter_turn(x, pairing)))
+    return _if_paired(node, back, g), *by_table
 
 
 def _where_vjp(node: Node, g: Node) -> tuple[Node | None, ...]:
@@ -129,6 +154,7 @@ PRIMITIVES = {
         lambda n, g: (partner(g, n.detail),),
         passes_zero=True,
     ),
+    "rotate": Primitive(vjp=_rotate_vjp, lower=_rotated),
     "activate": Primitive(
         vjp=lambda n, g: (g * value_and_slope(n)[1],), lower=lambda n: value_and_slope(n)[0]
     ),
@@ -139,6 +165,7 @@ PRIMITIVES = {
     "less": Primitive("({} < {})", lambda _, a, b: a < b),
     "less_equal": Primitive("({} <= {})", lambda _, a, b: a <= b),
     "is_first": Primitive("coord.is_first(i)", lambda xp, *given: xp.is_first(*given)),
+    "is_paired": Primitive("coord.is_paired(i)", lambda xp, *given: xp.is_paired(*given)),
     "gaussian": Primitive("gaussian({})", lambda xp, x: xp.exp(x * x * -0.5)),
     "normal_cdf": Primitive("normal_cdf({})", lambda xp, x: xp.normal_cdf(x)),
     "each_element": Primitive("{}"),  # to store a value of the row in each of its elements

@@ -21,6 +21,7 @@ from normcupy._formula.graph import (
     number,
     pairing_of,
     rewritten,
+    rotate,
     row_mean,
     statistics,
 )
@@ -112,6 +113,10 @@ class Sized:
     def _for_this_call(self, node: Node, inputs: list[Node], sizes: Mapping[Node, Shape]) -> Node:
         if node.op == "array":
             return self._array(node.detail)
+        if node.op == "rope":
+            x, cos, sin, *positions = inputs
+            y = rotate(x, cos, sin, node.detail.pairing(self.shape[-1]))
+            return y * positions[0] if positions else y
         if node.op == "row_sum" and (count := self._width(sizes[node.inputs[0]])) < self._width(
             self.shape
         ):  # a kernel would add each term more than once

@@ -5,6 +5,9 @@ is the position of an earlier step:
 
     1;array:0;number:0;normalize:rms 0 1;array:1;multiply 2 3;result:bfloat16 4
 
+`rope:half,64 x cos sin [positions]` rotates 64 channels, or with no number, all; `interleaved` may
+take the place of `half`. The arrays that cos and sin come from are tables, and have no other use.
+
 The text may come from a file, so parsing takes nothing from it but known words and numbers.
 """
 
@@ -16,9 +19,9 @@ from typing import Any, NamedTuple
 from normcupy._dtypes import FLOATS
 from normcupy._formula.activations import ACTIVATIONS
 from normcupy._formula.graph import (
-    PAIRED,
     Node,
     Pairing,
+    Rotation,
     Varies,
     apply,
     array,
@@ -36,16 +39,19 @@ ARRAYS = ("x", *(f"a{place}" for place in range(1, MOST_ARRAYS)))
 NUMBERS = tuple(f"n{place}" for place in range(MOST_NUMBERS))
 RESULTS = tuple(f"y{place}" for place in range(MOST_RESULTS))
 CONDITIONS = ("less", "less_equal", "is_first")
+_PAIRED = ("partner", "is_first")
 OVER_ROW = ("normalize", "row_mean", "row_sum")
 
+_SIZE = "[1-9][0-9]{0,17}"
 _UNARY = "negative abs exp log sqrt tanh sigmoid softplus stop_gradient round row_mean row_sum"
 _BINARY = "add subtract multiply divide power less less_equal normalize"
 _INPUT_COUNTS = {
     **dict.fromkeys(("array", "number", "constant"), (0,)),
-    **dict.fromkeys((*_UNARY.split(), *PAIRED, "result"), (1,)),
+    **dict.fromkeys((*_UNARY.split(), *_PAIRED, "result"), (1,)),
     **dict.fromkeys(_BINARY.split(), (2,)),
     "activate": (1, 2),
     "where": (3,),
+    "rope": (3, 4),
 }
 _DETAILS: dict[str, Mapping[str, Any]] = {
     "array": {str(place): name for place, name in enumerate(ARRAYS)},
@@ -65,11 +71,28 @@ class Program(NamedTuple):
     numbers: tuple[str, ...]
     reductions: tuple[Node, ...]
     sources: Mapping[str, tuple[str, ...]]  # the arrays that each result depends on
+    rotation: Rotation | None = None  # of every rope
+    tables: Mapping[str, str | None] = {}  # and the positions that index each
+
+    @property
+    def positions(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(filter(None, self.tables.values())))
 
 
 def check_limit(count: int, most: int, what: str) -> None:
     if count > most:
         raise ValueError(f"the formula has more than {most} {what}; split it in two")
+
+
+def _word(node: Node) -> str:
+    if node.op == "constant":
+        return f":{node.detail!r}"
+    if node.op in _PAIRED:
+        return f":{','.join(map(str, node.detail))}"
+    if node.op == "rope":
+        interleaved, size = node.detail
+        return f":{'interleaved' if interleaved else 'half'}{f',{size}' if size else ''}"
+    return {value: f":{w}" for w, value in _DETAILS.get(node.op, {}).items()}.get(node.detail, "")
 
 
 def write(results: Sequence[tuple[Node, str]]) -> str:
@@ -78,16 +101,18 @@ def write(results: Sequence[tuple[Node, str]]) -> str:
     check_limit(len(order), MOST_STEPS, "steps")
     places, steps = {node: str(place) for place, node in enumerate(order)}, [_VERSION]
     for node in order:
-        words = {value: f":{word}" for word, value in _DETAILS.get(node.op, {}).items()}
-        detail = f":{node.detail!r}" if node.op == "constant" else words.get(node.detail, "")
-        detail = f":{','.join(map(str, node.detail))}" if node.op in PAIRED else detail
-        steps.append(" ".join([node.op + detail, *(places[each] for each in node.inputs)]))
+        steps.append(" ".join([node.op + _word(node), *(places[each] for each in node.inputs)]))
     return ";".join([*steps, *(f"result:{dtype} {places[node]}" for node, dtype in results)])
 
 
-def _pairing(word: str) -> dict[str, Pairing]:
-    """Empty unless the word names one."""
-    if not re.fullmatch(r"[1-9][0-9]{0,17}(,[1-9][0-9]{0,17}){2}", word):
+def _details(op: str, word: str) -> Mapping[str, Any]:
+    """What words mean after this op. They include `word`, if that is valid."""
+    if op == "rope":
+        found = re.fullmatch(f"(half|interleaved)(?:,({_SIZE}))?", word)
+        return {word: Rotation(found[1] != "half", int(found[2] or 0) or None)} if found else {}
+    if op not in _PAIRED:
+        return _DETAILS.get(op, {"": None})
+    if not re.fullmatch(f"{_SIZE},{_SIZE},{_SIZE}", word):
         return {}
     pairing = Pairing(*map(int, word.split(",")))
     is_valid = pairing.span % (2 * pairing.distance) == 0 and pairing.span <= pairing.period
@@ -97,7 +122,7 @@ def _pairing(word: str) -> dict[str, Pairing]:
 def _step(text: str, earlier: Mapping[str, Node]) -> tuple[str, Any, list[Node]]:
     head, *places = text.split(" ")
     op, _, word = head.partition(":")
-    details = _pairing(word) if op in PAIRED else _DETAILS.get(op, {"": None})
+    details = _details(op, word)
     if len(places) not in _INPUT_COUNTS.get(op, ()) or not (op == "constant" or word in details):
         raise ValueError(f"the formula has an unknown step, {text!r:.60}")
     if not all(place in earlier for place in places):
@@ -111,11 +136,34 @@ def _step(text: str, earlier: Mapping[str, Node]) -> tuple[str, Any, list[Node]]
     if (
         misplaced
         or (takes_number and inputs[1].varies != Varies.NEVER)
-        or (op in (*OVER_ROW, *PAIRED, "result") and inputs[0].varies == Varies.NEVER)
+        or (op in (*OVER_ROW, *_PAIRED, "result") and inputs[0].varies == Varies.NEVER)
+        or (op == "rope" and any(each.varies == Varies.NEVER for each in inputs))
+        or (op == "rope" and any(each.op != "array" for each in inputs[3:]))
         or (op == "activate" and len(inputs) == 2 and word != "silu")
     ):
         raise ValueError(f"the formula's step {text!r:.60} takes the wrong kind of value")
     return op, float(word) if op == "constant" else details[word], inputs
+
+
+def _ropes(results: Sequence[Node]) -> tuple[Rotation | None, dict[str, str | None]]:
+    """A program's rotation and tables."""
+    ropes = leaves(results, "rope")
+    rotations = {node.detail for node in ropes}
+    if len(rotations) > 1:
+        raise ValueError("all of a formula's rotations must pair channels alike; split it in two")
+    roles: set[tuple[str, str | None]] = set()
+    for node in ropes:
+        positions = next((each.detail for each in node.inputs[3:]), None)
+        if any(each.op in (*OVER_ROW, *_PAIRED, "rope") for each in in_order(node.inputs[1:3])):
+            raise ValueError("a formula cannot normalise, sum or rotate cos and sin")
+        roles |= {(each.detail, positions) for each in leaves(node.inputs[1:3], "array")}
+    tables = dict(sorted(roles, key=lambda role: role[0]))
+    reached = in_order([*results, *(node.inputs[0] for node in ropes)], ropes)
+    ordinary = {"x", *(node.detail for node in reached if node.op == "array")}
+    indices = {*tables.values()}
+    if len(tables) < len(roles) or ordinary & {*tables, *indices} or indices & {*tables}:
+        raise ValueError("the formula has another use for one of its tables or positions")
+    return next(iter(rotations), None), tables
 
 
 @functools.lru_cache(1024)
@@ -145,7 +193,7 @@ def parse(text: str) -> Program:
     )
     sources = {n: tuple(a.detail for a in leaves([y], "array")) for n, y in results.items()}
     names = ARRAYS[: len(arrays)], NUMBERS[: len(numbers)]
-    program = Program(results, dtypes, *names, reductions, sources)
+    program = Program(results, dtypes, *names, reductions, sources, *_ropes([*results.values()]))
     if not results or (arrays, numbers) != (set(program.arrays), set(program.numbers)):
         raise ValueError("the formula has no result, or skips an argument")
     return program

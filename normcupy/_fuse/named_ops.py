@@ -1,18 +1,30 @@
 """The named ops inside a formula: each adds its own definition to the graph."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from normcupy import _definitions
 from normcupy._dtypes import dtype_name
-from normcupy._formula.graph import Node, Varies, array, in_order, number, rounded, substituted
+from normcupy._formula.graph import (
+    Node,
+    Rotation,
+    Varies,
+    apply,
+    array,
+    in_order,
+    leaves,
+    number,
+    rounded,
+    substituted,
+)
 from normcupy._formula.text import OVER_ROW
 from normcupy._frameworks import registry
 from normcupy._frameworks.base import Adapter, Outs
 from normcupy._fuse.symbol import Symbol
-from normcupy._ops import GATED, ROW_NORM
+from normcupy._ops import GATED, ROPE, ROW_NORM
 from normcupy._ops.base import Names, Op, by_name
 
+TABLE, POSITIONS = "table", "positions"  # the roles that may end an array's path
 _ANY_NUMBER = 2.0  # no definition has a special case for it
 
 
@@ -20,9 +32,10 @@ def _halves(packed: Node, packing: str) -> list[Node]:
     """The gate and up, computed from those halves of each array. An array's name is a path: the
     argument's position, and then the halves to take."""
     order = in_order([packed])
-    if any(node.op in OVER_ROW for node in order):
+    if any(node.op in (*OVER_ROW, "rope") for node in order):
         raise ValueError(
-            "a formula cannot split what it has normalised or summed; pass `up` apart from the gate"
+            "a formula cannot split what it has normalised or summed or rotated; pass `up` apart "
+            "from the gate"
         )
     arrays = [node for node in order if node.op == "array"]
     return [
@@ -31,21 +44,53 @@ def _halves(packed: Node, packing: str) -> list[Node]:
     ]
 
 
+def _in_role(value: Node, *role: Any) -> Node:
+    """With arrays of its own, whose paths end in this role."""
+    arrays = {each: array((*each.detail, role)) for each in leaves([value], "array")}
+    return substituted({"": value}, arrays)[""]
+
+
+def _rope(x: Any, cos: Any, sin: Any, positions: Any, rotation: Rotation) -> Symbol:
+    some = next(each for each in (x, cos, sin, positions) if isinstance(each, Symbol))
+    value, *tables = map(some.value_of, (x, cos, sin))
+    if any(each.varies == Varies.NEVER for each in (value, *tables)):
+        raise TypeError("RoPE's x, cos and sin must be arrays")
+    index = [] if positions is None else [some.value_of(positions)]
+    if any(each.op != "array" for each in index):
+        raise TypeError("positions must be one of the formula's arguments, as it was passed")
+    if (positions.ndim + 1 if index else max(cos.ndim, sin.ndim)) > x.ndim:
+        raise ValueError("cos and sin, or the positions, have more leading axes than x")
+    tables = [_in_role(each, TABLE, *(i.detail for i in index)) for each in tables]
+    index = [_in_role(each, POSITIONS) for each in index]
+    return x.step(apply("rope", value, *tables, *index, detail=rotation))
+
+
 class _SymbolAdapter(Adapter):
     takes_any_array = True
+
+    def _ropes(self, arrays: Sequence[Any], options: Any) -> Iterator[Symbol | None]:
+        rotation = Rotation(options.interleaved, options.rotary_dim)
+        half = len(arrays) // 2
+        for x, weight, cos, sin, positions in (arrays[:half], arrays[half:]):
+            if x is not None and weight is not None:
+                given = [{"x": x, "weight": weight}.get(name) for name in ROW_NORM.inputs]
+                x = self.call(ROW_NORM, given, options.norm(), (), None)[0]
+            yield None if x is None else _rope(x, cos, sin, positions, rotation)
 
     def call(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> list[Any]:
+        if op is ROPE and not wanted and not outs:
+            return [*self._ropes(arrays, options), None, None]
         if op not in (GATED, ROW_NORM) or wanted or outs or options.fp8:
             raise TypeError(
-                "a formula can hold row norms and gated ops, with no out= and no quantize="
+                "a formula can hold row norms, gated ops and RoPE, with no out= and no quantize="
             )
         given = by_name(op.inputs, arrays)
         some = next(each for each in given.values() if isinstance(each, Symbol))
-        leaves = {array(name): some.value_of(each) for name, each in given.items()}
+        inputs = {array(name): some.value_of(each) for name, each in given.items()}
         x = given["x"]
-        if leaves[array("x")].varies == Varies.NEVER:
+        if inputs[array("x")].varies == Varies.NEVER:
             raise TypeError("x is a number; it must be an array")
         symbols = {k: v for k, v in options._asdict().items() if isinstance(v, Symbol)}
         options = options._replace(**dict.fromkeys(symbols, _ANY_NUMBER))
@@ -60,14 +105,14 @@ class _SymbolAdapter(Adapter):
         if op is GATED:
             formula = _definitions.gated(options)
             if "up" not in given:
-                leaves[array("x")], leaves[array("up")] = _halves(x.node, options.packing)
+                inputs[array("x")], inputs[array("up")] = _halves(x.node, options.packing)
         else:
             x.trace.reduce_over(options.axis, x.ndim)
             formula = _definitions.row_norm(own, options)
             stored["total"] = own.get("residual")
             stored["y"] = options.dtype or (own["x"] if options.stepwise else None)
-        leaves |= {number(k): some.value_of(v) for k, v in {**formula.numbers, **symbols}.items()}
-        results = substituted(formula.only(("y", "total")).results, leaves)
+        inputs |= {number(k): some.value_of(v) for k, v in {**formula.numbers, **symbols}.items()}
+        results = substituted(formula.only(("y", "total")).results, inputs)
         if getattr(options, "dtype", None) and not options.stepwise:
             results["y"] = rounded(results["y"], options.dtype)
         ndim = max(getattr(each, "ndim", 0) for each in given.values())

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from normcupy._dtypes import FLOATS, dtype_name
+from normcupy._dtypes import FLOATS, INTEGERS, dtype_name
 from normcupy._formula import text
 from normcupy._formula.graph import Node, Varies, array, leaves, number, substituted
-from normcupy._fuse import named_ops  # noqa: F401 - registers its adapter
+from normcupy._fuse.named_ops import POSITIONS, TABLE
 from normcupy._fuse.symbol import Symbol, Trace
 
 _CONSTANTS = (
@@ -25,7 +25,8 @@ _CONSTANTS = (
     types.FunctionType,
     functools.partial,
 )
-NUMBER = "number"
+# The kinds of floats. As a cache key -0.0 is 0.0, so it is traced as the negation of that.
+NUMBER, NEGATIVE_ZERO = "number", "negative zero"
 
 
 class ArrayKind(NamedTuple):
@@ -47,10 +48,13 @@ class Traced(NamedTuple):
 
 
 def constant_key(value: Any) -> Any:
-    """It holds types too, since 1 == True. A mutable value could change behind the trace."""
+    """It holds types too, since 1 == True, and signs, since 0.0 == -0.0.
+    A mutable value could change behind the trace."""
     if isinstance(value, tuple):
         return type(value), *map(constant_key, value)
-    if isinstance(value, (*_CONSTANTS, float, np.generic)) or type(value).__name__ == "dtype":
+    if isinstance(value, float | np.floating):
+        return type(value), float(value).hex()
+    if isinstance(value, (*_CONSTANTS, np.generic)) or type(value).__name__ == "dtype":
         return type(value), value
     raise TypeError(
         f"a fused function cannot take a {type(value).__name__}; it takes arrays, floats, and "
@@ -74,27 +78,36 @@ def _at_users_line(error: Exception) -> Exception:
     return (ValueError if isinstance(error, ValueError) else TypeError)(message)
 
 
+def _wrong_dtype(place: int, dtype: Any) -> TypeError:
+    return TypeError(
+        f"argument {place + 1} has dtype {dtype_name(dtype)}; use bool or one of "
+        f"{', '.join(FLOATS)}, and integers for RoPE's positions alone"
+    )
+
+
+def _role(path: tuple[Any, ...]) -> str | None:
+    return path[-1][0] if path[1:] and path[-1][0] in (TABLE, POSITIONS) else None
+
+
 def _symbols(values: Sequence[Any], kinds: Sequence[Any]) -> tuple[list[Any], list[int]]:
     dtypes = {p: kind.dtype for p, kind in enumerate(kinds) if isinstance(kind, ArrayKind)}
     masks = [place for place, dtype in dtypes.items() if dtype_name(dtype) == "bool"]
     for place, dtype in dtypes.items():
-        if place not in masks and dtype_name(dtype) not in FLOATS:
-            raise TypeError(
-                f"argument {place + 1} has dtype {dtype_name(dtype)}; use bool or one of "
-                f"{', '.join(FLOATS)}"
-            )
+        if dtype_name(dtype) not in ("bool", *FLOATS, *INTEGERS):
+            raise _wrong_dtype(place, dtype)
     if not dtypes:
         raise TypeError("a fused function needs an array among its arguments")
-    typed = {p: d for p, d in dtypes.items() if p not in masks and not kinds[p].is_weak}
-    floats = [*typed.values(), *(d for place, d in dtypes.items() if place not in masks)]
-    trace = Trace(floats[0] if floats else np.dtype(np.float32))
+    floats = {place: dtype for place, dtype in dtypes.items() if dtype_name(dtype) in FLOATS}
+    typed = {place: dtype for place, dtype in floats.items() if not kinds[place].is_weak}
+    trace = Trace([*typed.values(), *floats.values(), np.dtype(np.float32)][0])
     symbols = list(values)
     for place, kind in enumerate(kinds):
         if place in dtypes:
             promoted = dtype_name(typed[place]) if place in typed else None
             symbols[place] = Symbol(trace, array((place,)), kind.ndim, promoted)
-        elif kind == NUMBER:
-            symbols[place] = Symbol(trace, number(place), 0, None)
+        elif kind in (NUMBER, NEGATIVE_ZERO):
+            node = number(place) if kind == NUMBER else -number(place)
+            symbols[place] = Symbol(trace, node, 0, None)
     return symbols, masks
 
 
@@ -124,7 +137,10 @@ def trace(
         )
     nodes = {str(place): some.value_of(each) for place, each in enumerate(results)}
     paths = [node.detail for node in leaves(nodes.values(), "array")]
-    paths.sort(key=lambda path: (-kinds[path[0]].ndim, path[0] in masks, path))
+    paths.sort(key=lambda p: (bool(_role(p)), -kinds[p[0]].ndim, p[0] in masks, p))
+    for path in paths:
+        if (dtype_name(kinds[path[0]].dtype) in INTEGERS) != (_role(path) == POSITIONS):
+            raise _wrong_dtype(path[0], kinds[path[0]].dtype)
     numbers = [node.detail for node in leaves(nodes.values(), "number")]
     text.check_limit(len(paths), text.MOST_ARRAYS, "arrays")
     text.check_limit(len(numbers), text.MOST_NUMBERS, "float arguments")
@@ -136,7 +152,7 @@ def trace(
     return Traced(
         formula,
         axis or (-1,),
-        tuple(paths),
+        tuple(path[:-1] if _role(path) else path for path in paths),
         tuple(numbers),
         tuple(masks),
         tuple(some.trace.non_negative.items()),

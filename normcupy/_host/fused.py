@@ -27,10 +27,14 @@ def value_of(node: Node, numbers: Mapping[str, float]) -> float:
     return float(found[""])
 
 
+def real_dtype(arrays: Mapping[str, Array]) -> Any:
+    return NUMPY_DTYPES[arithmetic_dtype(*(dtype_name(each.dtype) for each in arrays.values()))]
+
+
 def fill(arrays: Mapping[str, Array], sized: Sized, leading: int, *, backward: bool) -> None:
     """A row is all but the `leading` axes. It works on copies, since a result may be an input."""
     arrays = dict(arrays)
-    real = NUMPY_DTYPES[arithmetic_dtype(*(dtype_name(each.dtype) for each in arrays.values()))]
+    real = real_dtype(arrays)
     if "statistics" in arrays:
         arrays |= {s: arrays["statistics"][..., k : k + 1] for k, s in enumerate(sized.statistics)}
     formula = (sized.backward(arrays) if backward else sized.forward()).only(arrays).lowered()

@@ -42,6 +42,17 @@ class NumpyLibrary:
     def concatenate(self, arrays: Any, axis: int) -> Array:
         return np.concatenate(arrays, axis)
 
+    def as_index(self, positions: Array) -> Array:
+        return positions.astype(np.int64)
+
+    def take_rows(self, table: Array, index: Array) -> Array:
+        return table[np.arange(len(table))[:, None], index[..., 0]]
+
+    def add_rows(self, terms: Array, index: Array, shape: Any) -> Array:
+        sums = np.zeros(shape)
+        np.add.at(sums, (np.arange(len(sums))[:, None], index[..., 0]), terms)
+        return sums
+
     def row_sum(self, x: Array) -> Array:
         """Summed pairwise, whatever the number of rows."""
         outer = x.shape[: self._leading]

@@ -7,7 +7,7 @@ from typing import Any
 
 from normcupy._cuda.device import Device
 from normcupy._cuda.plan import Plan
-from normcupy._dtypes import FLOATS
+from normcupy._dtypes import FLOATS, INTEGERS
 from normcupy._formula.text import RESULTS
 from normcupy._layout import Result, Shape, Spec
 from normcupy._ops import stored
@@ -61,6 +61,17 @@ class Op(ABC):
         """The axis of x that each axis of an operand lines up with."""
         return (*range(options.batch), *range(x_ndim - ndim + options.batch, x_ndim))
 
+    def integer_inputs(self, options: Any) -> Names:
+        return ()
+
+    def leader(self, name: str) -> str:
+        """The input that an operand is sharded with. Only an op of two calls has another than x."""
+        return "x"
+
+    def alone(self, name: str) -> str:
+        """A forward operand's name in a call of only those that have its leader."""
+        return name
+
     def may_overwrite(self, output: str, name: str) -> bool:
         """Whether this output may be the very memory of that input."""
         return name in self.overwritable
@@ -70,6 +81,13 @@ class Op(ABC):
     ) -> tuple[dict[str, Any], Any]:
         """The arrays and options that `vjp` needs. `results` must include the statistics."""
         return {}, options
+
+    def save_inputs(
+        self, inputs: Arrays, results: Arrays, options: Any
+    ) -> tuple[dict[str, Any], Any]:
+        """A `save_for_backward` that keeps the inputs and the statistics."""
+        saved = {name: inputs[name] for name in self.inputs if name in inputs}
+        return saved | {name: results[name] for name in self.statistics if name in results}, options
 
     def vjp(
         self, run: Run, saved: Arrays, options: Any, cotangents: Arrays, needed: Collection[str]
@@ -89,8 +107,9 @@ class Op(ABC):
         if inputs["x"].ndim < options.batch:
             raise ValueError(f"x has shape {inputs['x'].shape}, but {options.batch} mapped axes")
         for name, spec in inputs.items():
-            if spec.dtype not in FLOATS:
-                raise TypeError(f"{name} has dtype {spec.dtype}; use one of {', '.join(FLOATS)}")
+            dtypes = INTEGERS if name in self.integer_inputs(options) else FLOATS
+            if spec.dtype not in dtypes:
+                raise TypeError(f"{name} has dtype {spec.dtype}; use one of {', '.join(dtypes)}")
         found = self._results(inputs, options, wanted)
         return {name: found[name] for name in self.outputs if name in found}
 
@@ -125,7 +144,7 @@ class Op(ABC):
     def shard_labels(
         self, shapes: Mapping[str, Shape], options: Any
     ) -> dict[str, tuple[int | None, ...]]:
-        """For each axis of each operand, the axis of x that it is sharded with, or None."""
+        """For each axis of each operand, the axis of its leader that it is cut with, or None."""
         x = shapes["x"]
         cuttable = self.shard_axes(shapes, options)
         return {

@@ -1,18 +1,22 @@
 """A user's formula. Its arrays fill the slots x, a1, a2... and x is one of the highest rank."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from normcupy._dtypes import arithmetic_dtype
+from normcupy._formula.graph import leaves, pairing_of
 from normcupy._formula.listing import listed
 from normcupy._formula.sized import Sized, broadcast, shapes_of, statistic_count
+from normcupy._formula.tables import Tables, find_tables
 from normcupy._formula.text import ARRAYS, RESULTS, parse
 from normcupy._host import fused as host
+from normcupy._host.library import NumpyLibrary
 from normcupy._layout import Result, Shape, Spec, memory_order
 from normcupy._ops.backends import BackendOp, Planning, Views
-from normcupy._ops.base import Arrays, Names, Run, Specs, by_input, gradient_names
+from normcupy._ops.base import Arrays, Names, Op, Run, Specs, by_input, gradient_names
 from normcupy._ops.shapes import own_shape
 from normcupy._options import FusedOptions
 from normcupy.kernels.rows import _fused as kernels
@@ -27,6 +31,25 @@ def fused_options(
 ) -> FusedOptions:
     """The tracer has made these, so there is nothing to check."""
     return FusedOptions(formula, numbers, axis, dependent_launch)
+
+
+def _shapes(arrays: Arrays) -> dict[str, Shape]:
+    return {name: tuple(array.shape) for name, array in arrays.items()}
+
+
+def _expanded_views(views: Views, tables: Tables) -> Views:
+    """Tables and positions take the shapes that they expand to, and a note of what they are."""
+    views, shapes = dict(views), tables.shapes(_shapes(views))
+    for name, rows in tables.positions.items():
+        views[name] = replace(views[name][..., None], table_rows=rows)
+    for name, table in tables.with_gradients(views).items():
+        strides = views[name].strides
+        if table.positions:
+            *mapped, row_stride, step = strides
+            table = table._replace(row_stride=row_stride)
+            strides = (*mapped, *[0] * (len(shapes[name]) - len(mapped) - 1), step)
+        views[name] = replace(views[name].restrided(shapes[name], strides), table=table)
+    return views
 
 
 class _FusedOp(BackendOp):
@@ -50,20 +73,37 @@ class _FusedOp(BackendOp):
 
     def _padded(self, shapes: Mapping[str, Shape], options: FusedOptions) -> dict[str, Shape]:
         """With x's rank."""
-        ndim, batch = len(shapes["x"]), options.batch
-        return {
-            name: (*shape[:batch], *[1] * (ndim - len(shape)), *shape[batch:])
-            for name, shape in shapes.items()
-        }
+        ndim, padded = len(shapes["x"]), {}
+        for name, shape in shapes.items():
+            sizes = dict(zip(self.placement(name, len(shape), ndim, options), shape, strict=True))
+            padded[name] = tuple(sizes.get(axis, 1) for axis in range(ndim))
+        return padded
+
+    def integer_inputs(self, options: FusedOptions) -> Names:
+        return parse(options.formula).positions
+
+    def tables(self, arrays: Arrays, options: FusedOptions) -> Tables:
+        return find_tables(parse(options.formula), _shapes(arrays), options.batch)
+
+    def shard_labels(
+        self, shapes: Mapping[str, Shape], options: FusedOptions
+    ) -> dict[str, tuple[int | None, ...]]:
+        tables = find_tables(parse(options.formula), shapes, options.batch)
+        labels = super().shard_labels(tables.shapes(shapes), options)
+        labels |= {name: labels[name][:-1] for name in tables.positions}
+        gathered = (name for name, t in tables.with_gradients(shapes).items() if t.positions)
+        return labels | {name: (*labels[name][: options.batch], None, None) for name in gathered}
 
     def shard_axes(self, shapes: Mapping[str, Shape], options: FusedOptions) -> Shape:
-        """Not those that a result lacks: each shard would count the whole of its cotangent."""
+        """Not those that a result lacks: each shard would count the whole of its cotangent. Tables
+        have been expanded."""
         program, ndim = parse(options.formula), len(shapes["x"])
         padded, row = self._padded(shapes, options), self.row_axes(ndim, options)
         found = shapes_of(program, padded, row)
         whole = broadcast(padded[name] for name in program.arrays)
         spanning = [padded["x"], *(found[node] for node in program.results.values())]
-        axes = self.independent_axes(ndim, options) if program.reductions else range(ndim)
+        has_rows = program.reductions or program.rotation or pairing_of(found)
+        axes = self.independent_axes(ndim, options) if has_rows else range(ndim)
         return tuple(a for a in axes if all(shape[a] == whole[a] for shape in spanning))
 
     def _result_order(self, x: Spec, options: FusedOptions) -> Shape | None:
@@ -78,18 +118,28 @@ class _FusedOp(BackendOp):
         ):
             raise ValueError("the call's arrays and numbers are not those that its formula takes")
         arrays = {name: inputs[name] for name in program.arrays}
-        shapes = self._padded({name: spec.shape for name, spec in arrays.items()}, options)
-        if not all(options.batch <= spec.ndim <= x.ndim for spec in arrays.values()):
+        expanded = self.tables(arrays, options).shapes(_shapes(arrays))
+        if not all(options.batch <= len(shape) <= x.ndim for shape in expanded.values()):
             raise ValueError("a formula's first array must be one of the highest rank")
+        shapes = self._padded(expanded, options)
         whole, row = broadcast(shapes.values()), self.row_axes(x.ndim, options)
         if any(n != 1 and n != m for s in shapes.values() for n, m in zip(s, whole, strict=True)):
             listed = ", ".join(str(own_shape(spec, options)) for spec in arrays.values())
             raise ValueError(f"the arrays' shapes do not broadcast against each other: {listed}")
 
         found, results = shapes_of(program, shapes, row), {}
+        for rope in leaves(program.results.values(), "rope"):
+            widths = [found[each][axis] for each in rope.inputs[3:] for axis in row]
+            if x.ndim - 1 not in row or any(n != 1 for n in widths):
+                raise ValueError(
+                    "a formula with RoPE must reduce over the last axis, and over none along which "
+                    "the positions vary; split it in two"
+                )
+            if found[rope.inputs[0]][-1] != whole[-1]:
+                raise ValueError("what RoPE rotates must have the formula's whole last axis")
         order = self._result_order(x, options)
         for name, node in program.results.items():
-            rank = max(arrays[each].ndim for each in program.sources[name])
+            rank = max(len(expanded[each]) for each in program.sources[name])
             shape = found[node][: options.batch] + found[node][x.ndim - rank + options.batch :]
             if any(n == 0 for n in whole) and all(n != 0 for n in shape):
                 raise ValueError(f"an array is empty, but a result has shape {shape}")
@@ -102,8 +152,7 @@ class _FusedOp(BackendOp):
         return results
 
     def sized(self, arrays: Arrays, options: FusedOptions, row: Shape) -> Sized:
-        shapes = {name: tuple(array.shape) for name, array in arrays.items()}
-        return Sized(parse(options.formula), options.numbers, shapes, row, host.value_of)
+        return Sized(parse(options.formula), options.numbers, _shapes(arrays), row, host.value_of)
 
     def _prepared(self, arrays: Arrays, options: FusedOptions) -> tuple[Arrays, Sized, int]:
         """The arrays in `axis_order`, their formula, and how many axes precede the row's."""
@@ -112,15 +161,28 @@ class _FusedOp(BackendOp):
         return arranged, self.sized(arranged, options, tuple(range(leading, ndim))), leading
 
     def run_on_host(self, arrays: Arrays, options: FusedOptions) -> None:
+        tables, real = self.tables(arrays, options), host.real_dtype(arrays)
+        library = NumpyLibrary(0, real)
+        expanded = tables.expanded(arrays, library)
+        wanted = [name for name in tables.tables if f"d{name}" in arrays]
+        expanded |= {f"d{name}": np.empty(expanded[name].shape, real) for name in wanted}
         with np.errstate(all="ignore"):
-            host.fill(*self._prepared(arrays, options), backward=self is FUSED_BACKWARD)
+            host.fill(*self._prepared(expanded, options), backward=self is FUSED_BACKWARD)
+            for name in wanted:
+                terms = expanded[f"d{name}"]
+                arrays[f"d{name}"][...] = tables.gradient(name, terms, arrays, library)
+
+    def kernel_call(self, views: Views, options: FusedOptions) -> tuple[Views, kernels.Call]:
+        expanded = _expanded_views(views, self.tables(views, options))
+        row = self.row_axes(views["x"].ndim, options)
+        return kernels.call_of(*self._prepared(expanded, options), row, self is FUSED_BACKWARD)
 
     def _planning(self, views: Views, options: FusedOptions) -> Planning:
-        arranged, sized, leading = self._prepared(views, options)
-        row, backward = self.row_axes(views["x"].ndim, options), self is FUSED_BACKWARD
-        views, planner = kernels.planner(arranged, sized, leading, row, backward)
-        # A forward piece could overwrite an input that later pieces share.
-        return views, planner, leading if backward else 0
+        views, call = self.kernel_call(views, options)
+        # A forward piece could overwrite an input that later pieces share. Pieces cannot add up a
+        # gradient that positions scatter.
+        scatters = any(v.table and v.table.positions for n, v in views.items() if n in self.sums)
+        return views, call.plan, call.leading if call.backward and not scatters else 0
 
 
 class _Forward(_FusedOp):
@@ -136,7 +198,7 @@ class _Forward(_FusedOp):
     def listing(self, specs: Specs, options: FusedOptions) -> str:
         """Both passes, for people to read."""
         program = parse(options.formula)
-        shapes = self._padded({name: specs[name].shape for name in program.arrays}, options)
+        shapes = self._padded(self.tables(specs, options).shapes(_shapes(specs)), options)
         row = self.row_axes(specs["x"].ndim, options)
         sized = Sized(program, options.numbers, shapes, row, host.value_of)
         arrays = ", ".join(f"{n}: {specs[n].dtype}{[*specs[n].shape]}" for n in program.arrays)
@@ -146,11 +208,7 @@ class _Forward(_FusedOp):
             [f"Formula of {arrays}:", *listed(sized.forward()), heading, *listed(backward)]
         )
 
-    def save_for_backward(
-        self, inputs: Arrays, results: Arrays, options: FusedOptions
-    ) -> tuple[dict[str, Any], FusedOptions]:
-        saved = {name: inputs[name] for name in self.inputs if name in inputs}
-        return saved | {name: results[name] for name in self.statistics if name in results}, options
+    save_for_backward = Op.save_inputs
 
     def vjp(
         self,
@@ -182,7 +240,7 @@ class _Backward(_FusedOp):
         return {
             f"d{name}": Result(spec.shape, spec.dtype, order if spec.ndim == x.ndim else None)
             for name, spec in inputs.items()
-            if name in ARRAYS and f"d{name}" in wanted
+            if name in ARRAYS and f"d{name}" in wanted and name not in self.integer_inputs(options)
         }
 
 

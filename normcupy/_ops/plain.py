@@ -8,7 +8,7 @@ from normcupy._formula.evaluate import evaluate
 from normcupy._formula.formula import Formula
 from normcupy._formula.primitives import Library, lowered
 from normcupy._layout import Shape
-from normcupy._ops import FUSED, GATED, GROUP_NORM
+from normcupy._ops import FUSED, GATED, GROUP_NORM, ROPE
 from normcupy._ops.base import Arrays, Names, Op
 from normcupy._ops.plain_fused import fused_results
 from normcupy._options import unpack
@@ -58,6 +58,15 @@ def evaluate_plainly(
     `inputs` have been widened from `dtypes` to the arithmetic's dtype, which the results have too.
     `library_over(axes)` normalises over those axes. They remain in a statistic, with length 1.
     """
+    if op is ROPE:
+        found: dict[str, Any] = {}
+        for side in ROPE.sides(dtypes, options):
+            given, wanted = side.inward(inputs), tuple(side.inward(dict.fromkeys(statistics)))
+            values = evaluate_plainly(FUSED, given, {}, side.options, library_over, wanted)
+            found |= side.outward(values)
+        return found
+    if op is FUSED:
+        inputs = FUSED.tables(inputs, options).expanded(inputs, library_over(()))
     arrays, row = arranged(op, inputs, options)
     if op is FUSED:
         return fused_results(arrays, row, options, library_over(row), bool(statistics))

@@ -1,6 +1,6 @@
 """A backward op's formula on a framework's own arrays, for the framework to differentiate."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, Protocol
 
 from normcupy import _definitions
@@ -14,6 +14,8 @@ from normcupy._ops import (
     GATED_BACKWARD,
     GROUP_NORM,
     GROUP_NORM_BACKWARD,
+    ROPE,
+    ROPE_BACKWARD,
     ROW_NORM,
     ROW_NORM_BACKWARD,
 )
@@ -26,6 +28,7 @@ FORWARD_OF: dict[Op, Op] = {
     GROUP_NORM_BACKWARD: GROUP_NORM,
     GATED_BACKWARD: GATED,
     FUSED_BACKWARD: FUSED,
+    ROPE_BACKWARD: ROPE,
 }
 
 
@@ -45,6 +48,21 @@ def saved_statistics(op: Op) -> Names:
     return FORWARD_OF[op].statistics if op in FORWARD_OF else ()
 
 
+def _of_fused(
+    inputs: Arrays, options: Any, library_over: Callable[[Shape], Any], wanted: Container[str]
+) -> dict[str, Any]:
+    tables = FUSED.tables(inputs, options)
+    expanded = tables.expanded(inputs, library_over(()))
+    arrays, row = arranged(FUSED, expanded, options)
+    found, library = {}, library_over(row)
+    for gradient, terms in fused_gradients(arrays, row, options, library, wanted).items():
+        name = gradient.removeprefix("d")
+        found[gradient] = terms.reshape(expanded[name].shape)
+        if name in tables.tables:
+            found[gradient] = tables.gradient(name, found[gradient], inputs, library)
+    return found
+
+
 def gradients_plainly(
     op: Op,
     inputs: Arrays,
@@ -54,10 +72,15 @@ def gradients_plainly(
     results: Mapping[str, Result],
 ) -> dict[str, Any]:
     """The values of these results. The other arguments are as for `evaluate_plainly`."""
-    arrays, row = arranged(FORWARD_OF[op], inputs, options)
+    if op is ROPE_BACKWARD:
+        found: dict[str, Any] = {}
+        for side in ROPE.sides(dtypes, options):
+            given, wanted = side.inward(inputs), side.inward(results)
+            found |= side.outward(_of_fused(given, side.options, library_over, wanted))
+        return found
     if op is FUSED_BACKWARD:
-        found = fused_gradients(arrays, row, options, library_over(row), results)
-        return {name: found[name].reshape(result.shape) for name, result in results.items()}
+        return _of_fused(inputs, options, library_over, results)
+    arrays, row = arranged(FORWARD_OF[op], inputs, options)
     library, forward = library_over(row), definition(FORWARD_OF[op], dtypes, options)
     given = arrays | {**forward.numbers}
     for statistics in forward.reductions():

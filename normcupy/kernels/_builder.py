@@ -18,7 +18,16 @@ _LARGEST_FLOAT32 = (2 - 2**-23) * 2**127
 _SCRATCH_ALIGNMENT = 256
 _TERMS_SHARE = 0.8  # of the scratch limit, for partial sums
 _COPY_THREADS, _COPY_ELEMENTS = 256, 4
-_ADAPTERS = "template <class Row> struct Doubled;\n"  # of an operand; see include/operand.cuh
+_PREAMBLE = '#include "include/adapter_names.cuh"\n'
+
+
+class Adapter(NamedTuple):
+    """A type of include/adapters.cuh, with its arguments after the operand that it wraps."""
+
+    name: str
+    arguments: tuple[int | str, ...] = ()
+    size: tuple[str, int] | None = None  # passed at launch; equal keys share one
+    second: "OperandLayout | None" = None
 
 
 class OperandLayout(NamedTuple):
@@ -28,7 +37,7 @@ class OperandLayout(NamedTuple):
     strides: Shape
     step: int = 0
     alignment: int = 0  # of the row's vectors, in bytes; 0 where it is read by `step`
-    is_doubled: bool = False  # whether each element of the view fills two columns
+    adapters: tuple[Adapter, ...] = ()  # the innermost first
 
 
 class Type(str):
@@ -38,10 +47,14 @@ class Type(str):
 Constants = Mapping[str, int | bool | str]
 
 
+def _literal(value: int | bool | str) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def _declare(name: str, value: int | bool | str) -> str:
     if isinstance(value, Type):
         return f"using {name} = {value};\n"
-    return f"constexpr auto {name} = {str(value).lower() if isinstance(value, bool) else value};\n"
+    return f"constexpr auto {name} = {_literal(value)};\n"
 
 
 def _fold_words(fold: Fold, itemsize: int) -> list[int]:
@@ -49,6 +62,49 @@ def _fold_words(fold: Fold, itemsize: int) -> list[int]:
     shifted (Granlund and Montgomery, 1994)."""
     shift = (fold.period - 1).bit_length()
     return [ceil_div(1 << (62 + shift), fold.period), shift, fold.jump * itemsize]
+
+
+class _PackedLayout:
+    """The `Layout` of include/operand.cuh, as operands are added to it."""
+
+    def __init__(self, extents: Shape) -> None:
+        self._extents = extents
+        self._views: list[list[int]] = []
+        self._folds: list[list[int]] = []
+        self._sizes: dict[str, int] = {}
+
+    def _add_view(self, operand: OperandLayout) -> list[int | str]:
+        view, strides = operand.view, operand.strides or (0,) * len(self._extents)
+        self._views.append([view.offset, *(n * view.itemsize for n in (operand.step, *strides))])
+        return [view.buffer, len(self._views) - 1]
+
+    def add(self, operand: OperandLayout | None) -> Type:
+        if operand is None:
+            return Type("Absent")
+        view, element = operand.view, operand.view.dtype
+        if view.table_rows:
+            element = f"Integer<{view.itemsize}, {_literal(not element.startswith('u'))}>"
+        arguments = [element, *self._add_view(operand), operand.alignment]
+        arguments += [len(self._folds), len(view.folds)] * bool(view.folds)
+        self._folds += [_fold_words(fold, view.itemsize) for fold in view.folds]
+        text = f"Operand<{', '.join(map(_literal, arguments))}>"
+        for adapter in operand.adapters:
+            arguments = [text, *adapter.arguments]
+            arguments += self._add_view(adapter.second) if adapter.second else []
+            if adapter.size:
+                self._sizes.update([adapter.size])
+                arguments.append([*self._sizes].index(adapter.size[0]))
+            text = f"{adapter.name}<{', '.join(map(_literal, arguments))}>"
+        return Type(text)
+
+    def constants(self) -> Constants:
+        counts = {"VIEWS": self._views, "RANK": self._extents, "SIZES": self._sizes}
+        return {name: len(each) for name, each in {**counts, "ALL_FOLDS": self._folds}.items()}
+
+    def words(self) -> list[int]:
+        """After the buffers' addresses."""
+        folds = itertools.chain(*self._folds or [[0, 0, 0]])
+        return [*itertools.chain(*self._views), *self._extents, *self._sizes.values(), *folds]
 
 
 class Builder:
@@ -137,45 +193,26 @@ class Builder:
             raise ValueError(
                 f"x needs {blocks} blocks, more than a grid holds; call on it in parts"
             )
-        declared: dict[str, int | bool | str] = {}
-        words: list[int] = []
-        folds: list[list[int]] = []
-        views = 0
-        for key, operand in operands.items():
-            if operand is None:
-                declared[key] = Type("Absent")
-                continue
-            view = operand.view
-            declared[key] = Type(
-                f"Operand<{view.dtype}, {view.buffer}, {views}, {operand.alignment}"
-                + (f", {len(folds)}, {len(view.folds)}>" if view.folds else ">")
-            )
-            if operand.is_doubled:
-                declared[key] = Type(f"Doubled<{declared[key]}>")
-            folds += [_fold_words(fold, view.itemsize) for fold in view.folds]
-            strides = operand.strides or (0,) * len(extents)
-            words += [view.offset, *(each * view.itemsize for each in (operand.step, *strides))]
-            views += 1
+        packed = _PackedLayout(extents)
+        declared: dict[str, int | bool | str] = {k: packed.add(v) for k, v in operands.items()}
         declared |= {
             "Real": Type(self.real),
             "BUFFERS": self._scratch_buffer + 1,
-            "VIEWS": views,
-            "RANK": len(extents),
-            "ALL_FOLDS": len(folds),
+            **packed.constants(),
             "BLOCK": threads,
             "VOLATILE_LOADS": False,
             **dict.fromkeys(("PAIR_DISTANCE", "PAIR_SPAN", "PAIR_PERIOD"), 0),
             **constants,
         }
         real_format = "d" if self.real == "float64" else "f4x"
-        values = [*words, *extents, *itertools.chain(*folds or [[0, 0, 0]]), *scalars]
+        values = [*packed.words(), *scalars]
         if self.real == "float32":  # struct refuses a float that overflows
             values = [
                 v * math.inf if isinstance(v, float) and abs(v) > _LARGEST_FLOAT32 else v
                 for v in values
             ]
         layout = "".join(real_format if isinstance(value, float) else "q" for value in values)
-        declarations = _ADAPTERS + "".join(_declare(*item) for item in declared.items())
+        declarations = _PREAMBLE + "".join(_declare(*item) for item in declared.items())
         kernel = Kernel(name, declarations, formula, skeleton)
         if not blocks:
             self._spare_kernels.append(kernel)

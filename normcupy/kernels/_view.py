@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from normcupy._dtypes import ITEMSIZE
+from normcupy._formula.tables import Table
 from normcupy._layout import Shape, Spec, alignment_of
 
 
@@ -14,6 +15,14 @@ class Fold(NamedTuple):
 
     period: int
     jump: int
+
+
+class Join(NamedTuple):
+    """Along `axis`, a view has `length` rows of its own, and then those of `second`."""
+
+    axis: int
+    length: int
+    second: "BufferView"  # whose offset is that of the row `length` before its first
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,9 @@ class BufferView:
     strides: Shape
     offset: int = 0  # bytes
     folds: tuple[Fold, ...] = ()  # of the last axis, which must then stay whole and last
+    table: Table | None = None  # if it is one of RoPE's tables, or the gradient of one
+    table_rows: int = 0  # if it holds positions, the length of the tables that they index
+    join: Join | None = None  # which no method here heeds, so it is set last
 
     def __post_init__(self) -> None:
         strides = tuple(0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True))

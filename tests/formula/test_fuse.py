@@ -383,3 +383,30 @@ def test_a_damaged_formula_is_refused_or_runs():
         numbers = options.numbers[: len(program.numbers)]
         assert nc._frameworks.dispatch.call(FUSED, given, None, (), formula, numbers, (-1,))[0].size
     assert 2000 < refused < 3000
+
+
+def test_a_float_argument_keeps_the_sign_of_zero(backend):
+    x = backend.put(np.ones(4, np.float32))
+    times, times_first = nc.fuse(lambda x, by: x * by), nc.fuse(lambda x, by: x * by[0])
+    for zero in (0.0, -0.0, 0.0, np.float32(-0.0), np.float32(0), -0.0):
+        for y in (times(x, zero), times(x, by=zero), times_first(x, (zero,))):
+            assert same_bits(backend.get(y), np.full(4, zero, np.float32))
+
+
+def test_a_repeat_call_notices_every_change_of_kind():
+    function = nc.fuse(lambda x, a=1, b=1: x * (x.ndim * a + 10 * b + 100 * (a is True)))
+    x = np.ones(2, np.float32)
+    calls = [
+        ((x,), {}, 11),
+        ((x[None],), {}, 12),
+        ((x.astype(np.float16),), {}, 11),
+        ((x, 1), {}, 11),
+        ((x, True), {}, 111),
+        ((x, 2), {}, 12),
+        ((x, 3.0), {}, 13),
+        ((x, x * 4), {}, 14),
+        ((x,), {"a": 2, "b": 3}, 32),
+        ((x,), {"b": 2, "a": 3}, 23),
+    ]
+    for args, kwargs, value in calls + calls[::-1]:
+        assert same_bits(function(*args, **kwargs), np.full_like(args[0], value))

@@ -212,20 +212,24 @@ def jax_first_order(function):
     return both
 
 
-@EACH
-def test_jax(device, name):
-    function, arrays = ours(CASES[name][0]), arrays_for(name)
-    doubles, last = [as_double(each) for each in arrays], len(arrays) - 1
-    given = jax.device_put(arrays, jax.devices(device)[0])
-    loss = loss_of(function, jax.numpy.sin)
+def in_every_jax_mode(function, given):
+    """Each mode's results, under the function that gives the same in torch."""
+    loss, last = loss_of(function, jax.numpy.sin), len(given) - 1
     stacked = [*given[:-1], jax.numpy.stack([given[-1], given[-1] / 2])]
-    for mode, found in {
+    return {
         first_order: jax.jit(jax_first_order(function))(*given),
         mapped: jax.vmap(jax.grad(loss, (0, last)), (*[None] * last, 0))(*stacked),
         forward_mode: jax.jvp(function, given, [jax.numpy.cos(each) for each in given])[1],
         hessian: [jax.jit(jax.hessian(loss, last))(*given)],
-    }.items():
-        assert_all_near(found, mode(oracle_of(name), doubles))
+    }
+
+
+@EACH
+def test_jax(device, name):
+    arrays = arrays_for(name)
+    given = jax.device_put(arrays, jax.devices(device)[0])
+    for mode, found in in_every_jax_mode(ours(CASES[name][0]), given).items():
+        assert_all_near(found, mode(oracle_of(name), [as_double(each) for each in arrays]))
 
 
 @pytest.mark.no_gpu

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import normcupy as nc
 
-NAMED = ("rms_norm", "layer_norm", "swiglu", "reglu", "stop_gradient")
+NAMED = ("rms_norm", "layer_norm", "swiglu", "reglu", "rope", "qk_norm_rope", "stop_gradient")
 OURS = SimpleNamespace(
     **{name: getattr(nc.math, name) for name in nc.math.__all__},
     **{name: getattr(nc, name) for name in NAMED},
@@ -27,6 +27,34 @@ def _norm(x, weight=None, bias=None, *, axis=-1, eps, centered):
 def _swiglu(x, up=None, *, alpha=1.0):
     x, up = x.chunk(2, -1) if up is None else (x, up)
     return x * torch.sigmoid(alpha * x) * up
+
+
+def _rope(x, cos, sin, *, interleaved=False, rotary_dim=None, positions=None):
+    """Channel by channel."""
+    size = rotary_dim or x.shape[-1]
+    if positions is not None:
+        index = torch.as_tensor(positions).long()
+        cos, sin = cos[index], sin[index]
+    channels = list(x.unbind(-1))
+    for pair in range(size // 2):
+        i, j = (2 * pair, 2 * pair + 1) if interleaved else (pair, pair + size // 2)
+        cos_i, cos_j, sin_i, sin_j = (
+            table[..., channel if table.shape[-1] == size else pair]
+            for table in (cos, sin)
+            for channel in (i, j)
+        )
+        a, b = channels[i], channels[j]
+        channels[i], channels[j] = a * cos_i - b * sin_i, b * cos_j + a * sin_j
+    return torch.stack(torch.broadcast_tensors(*channels), -1)
+
+
+def _qk_norm_rope(q, k, q_weight, k_weight, cos, sin, *, eps=1e-6, weight_offset=0.0, **options):
+    def side(x, weight):
+        if weight is not None:
+            x = _norm(x, weight + weight_offset, eps=eps, centered=False)
+        return _rope(x, cos, sin, **options)
+
+    return side(q, q_weight), side(k, k_weight)
 
 
 def _tensors(function):
@@ -46,6 +74,8 @@ ORACLE = SimpleNamespace(
     rms_norm=functools.partial(_norm, eps=1e-6, centered=False),
     layer_norm=functools.partial(_norm, eps=1e-5, centered=True),
     swiglu=_swiglu,
+    rope=_rope,
+    qk_norm_rope=_qk_norm_rope,
     reglu=lambda x, up: torch.relu(x) * up,
 )
 

@@ -1,25 +1,44 @@
 """Runs an op on JAX's arrays, as one jitted function for each request."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from normcupy._frameworks.base import Adapter, Outs, lost_gradient, not_writable
+from normcupy._frameworks.base import Adapter, Call, Outs, lost_gradient, not_writable
 from normcupy._frameworks.dlpack import views
 from normcupy._frameworks.jax import sharding
 from normcupy._frameworks.jax.derivatives import differentiable
 from normcupy._frameworks.jax.request import Request, dense_spec
 from normcupy._layout import Spec
-from normcupy._ops.base import OUT_ARGUMENTS, Names, Op, by_name
+from normcupy._ops.base import OUT_ARGUMENTS, Arrays, Names, Op, by_name
+
+# `explain` sets this, to be told of each call in a function that it traces.
+watcher: ContextVar[Call | None] = ContextVar("watcher", default=None)
+
+
+def _one_leader_at_a_time(request: Request, leaders: Iterable[str], inputs: Arrays) -> Arrays:
+    """In one shard_map, every result would count as varying wherever any input does."""
+    op = request.op
+    results: dict[str, Any] = {}
+    for leader in leaders:
+        given = {op.alone(name): a for name, a in inputs.items() if op.leader(name) == leader}
+        found = _jitted(request._replace(inputs=tuple(given)))(*given.values())
+        own = (name for name in op.outputs if op.leader(name) == leader)
+        results |= {name: found[op.alone(name)] for name in own if op.alone(name) in found}
+    return results
 
 
 @functools.lru_cache(256)
-def _jitted(request: Request) -> Callable[..., dict[str, Any]]:
-    def call(*arrays: Any) -> dict[str, Any]:
+def _jitted(request: Request) -> Callable[..., Arrays]:
+    def call(*arrays: Any) -> Arrays:
+        leaders = dict.fromkeys(map(request.op.leader, request.inputs))
+        if len(leaders) > 1 and sharding.has_explicit_cuts(arrays):
+            return _one_leader_at_a_time(request, leaders, by_name(request.inputs, arrays))
         names = tuple(request.results(arrays))
         on_shards = functools.partial(differentiable, request)
         return by_name(names, sharding.over_explicit_mesh(request, on_shards, arrays))
@@ -42,6 +61,8 @@ class JaxAdapter(Adapter):
     def call(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> list[Any]:
+        if watch := watcher.get():
+            watch(op, arrays, options, wanted, outs)
         for name in by_name(op.outputs, outs or ()):
             raise not_writable(
                 OUT_ARGUMENTS[name], "given in a call on JAX arrays, which are immutable"

@@ -60,21 +60,26 @@ def scratch_for_any_size(
     twice the most that any trial needed per unit of x, and a large one the usual scratch limit.
     """
     x = specs["x"]
-    axes = [axis for axis, size in enumerate(x.shape) if jax.export.is_symbolic_dim(size)]
-    if not axes:
+    is_symbolic = jax.export.is_symbolic_dim
+    axes = [axis for axis, size in enumerate(x.shape) if is_symbolic(size)]
+    if not any(is_symbolic(size) for spec in specs.values() for size in spec.shape):
         return scratch_bytes(op, specs, options)
     labels = op.shard_labels({name: spec.shape for name, spec in specs.items()}, options)
-    if any(labels["x"][axis] is None for axis in axes):
+    if any(
+        is_symbolic(size) and (label not in axes or size != x.shape[label])
+        for name, spec in specs.items()
+        for label, size in zip(labels[name], spec.shape, strict=True)
+    ):
         if jax.default_backend() != "gpu":
             return 0
         raise ValueError(
             f"x has shape {x.shape}; on a GPU only the axes that are not normalised or packed "
-            "(for group_norm, the samples) may have symbolic sizes"
+            "(for group_norm, the samples) may have symbolic sizes, and other arrays only x's"
         )
 
-    def at(sizes: dict[int, int], name: str) -> Spec:
+    def at(sizes: dict[Any, int], name: str) -> Spec:
         labelled = zip(labels[name], specs[name].shape, strict=True)
-        shape = tuple(size if label is None else sizes.get(label, size) for label, size in labelled)
+        shape = tuple(sizes[label] if is_symbolic(size) else size for label, size in labelled)
         return Spec(shape, dense_strides(shape), specs[name].dtype)
 
     # A unit is the part of x at one place along every symbolic axis.

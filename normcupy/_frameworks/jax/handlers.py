@@ -63,7 +63,8 @@ _launchers = BoundedCache()
 def _run_on_gpu(call: ffi.Call) -> None:
     op, names, options = parse(call.text)
     ordinal = call.ordinal()
-    key = (call.text, ordinal, *((b.shape, b.dtype, alignment_of(b.address)) for b in call.buffers))
+    layouts = ((b.shape, b.dtype, alignment_of(b.address)) for b in call.buffers)
+    key = (call.text, ordinal, launch.dependent_launch_allowed(), *layouts)
     launcher = _launchers.get(key)
     if launcher is None:
         _check_buffers(call.text, *((buffer.shape, buffer.dtype) for buffer in call.buffers))

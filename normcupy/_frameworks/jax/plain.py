@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from normcupy._dtypes import arithmetic_dtype, dtype_name
+from normcupy._dtypes import FLOATS, arithmetic_dtype, dtype_name
 from normcupy._frameworks.jax.request import Request
 from normcupy._layout import Shape
 from normcupy._ops.base import Arrays
@@ -48,6 +48,12 @@ class _JaxLibrary:
     def concatenate(self, arrays: Any, axis: int) -> Any:
         return jnp.concatenate(arrays, axis)
 
+    def as_index(self, positions: Any) -> Any:
+        return positions.astype(int)
+
+    def take_rows(self, table: Any, index: Any) -> Any:
+        return jnp.take_along_axis(table, index, 1)
+
     def row_sum(self, x: Any) -> Any:
         return x.sum(self._axes, keepdims=True)
 
@@ -82,7 +88,7 @@ class _JaxLibrary:
 def widened(arrays: Arrays, *types: Arrays) -> dict[str, Any]:
     """In the arithmetic's dtype for a call with inputs and results of these types."""
     real = arithmetic_dtype(*(dtype_name(each.dtype) for side in types for each in side.values()))
-    return {name: array.astype(real) for name, array in arrays.items()}
+    return {n: a.astype(real) if dtype_name(a.dtype) in FLOATS else a for n, a in arrays.items()}
 
 
 def formula(request: Request, input_types: Arrays, result_types: Arrays, inputs: Arrays) -> Arrays:

@@ -15,24 +15,34 @@ from normcupy._frameworks.jax.export import unless_exported
 from normcupy._frameworks.jax.request import Request
 from normcupy._frameworks.jax.x64 import in_this_x64_mode
 
-Labels = list[tuple[int | None, ...]]
+# For each operand: the input that leads it, and the axis of that one that each of its own follows.
+Labels = list[tuple[str, tuple[int | None, ...]]]
 
 
 def _labels(request: Request, arrays: Sequence[Any]) -> tuple[Labels, Labels]:
     operands = dict(zip(request.inputs, arrays, strict=True)) | request.results(arrays)
     shapes = {name: tuple(operand.shape) for name, operand in operands.items()}
-    labels = list(request.op.shard_labels(shapes, request.options).values())
+    found = request.op.shard_labels(shapes, request.options)
+    labels = [(request.op.leader(name), found[name]) for name in shapes]
     return labels[: len(arrays)], labels[len(arrays) :]
 
 
-def _specs(labels: Labels, x_spec: Any) -> tuple[PartitionSpec, ...]:
-    """Operands are cut as x is along its independent axes, and are whole along the others."""
-    cuts = dict(enumerate(x_spec))
-    return tuple(PartitionSpec(*(cuts.get(label) for label in each)) for each in labels)  # type: ignore[arg-type]
+def _specs(request: Request, labels: Labels, shardings: Sequence[Any]) -> tuple[PartitionSpec, ...]:
+    """Operands are cut as their leaders are along the independent axes, and are otherwise whole."""
+    cuts: dict[tuple[str, int | None], Any] = {
+        (name, axis): cut
+        for name, sharding in zip(request.inputs, shardings, strict=True)
+        for axis, cut in enumerate(sharding.spec if request.op.leader(name) == name else ())
+    }
+    return tuple(PartitionSpec(*(cuts.get((lead, a)) for a in axes)) for lead, axes in labels)
 
 
 def _mesh_axes(spec: Any) -> set[Any]:
     return {axis for cut in spec if cut for axis in (cut if isinstance(cut, tuple) else (cut,))}
+
+
+def has_explicit_cuts(arrays: Sequence[Any]) -> bool:
+    return any(_mesh_axes(jax.typeof(array).sharding.spec) for array in arrays)
 
 
 def _varying(array: Any) -> set[Any]:
@@ -71,7 +81,7 @@ def over_explicit_mesh(
     mesh = next((s.mesh for s in shardings if _mesh_axes(s.spec)), None)
     if mesh is None:
         return function(*arrays)
-    in_specs, out_specs = (_specs(side, shardings[0].spec) for side in _labels(request, arrays))
+    in_specs, out_specs = (_specs(request, side, shardings) for side in _labels(request, arrays))
     placed = [
         jax.sharding.reshard(array, NamedSharding(mesh, spec))
         for array, spec in zip(arrays, in_specs, strict=True)
@@ -91,10 +101,11 @@ def over_explicit_mesh(
 def _summed(
     request: Request, results: Any, shards: Any, in_specs: Any, out_specs: Any
 ) -> tuple[Any, ...]:
-    """Reduces the results that lack a mesh axis of x: psum for partial sums, pmax for copies."""
+    """Reduces the results that lack a mesh axis of their leader: psum for sums, pmax for copies."""
     complete = []
     for name, result, spec in zip(request.results(shards), results, out_specs, strict=True):
-        if lacking := tuple(sorted(_mesh_axes(in_specs[0]) - _mesh_axes(spec), key=str)):
+        leader = in_specs[request.inputs.index(request.op.leader(name))]
+        if lacking := tuple(sorted(_mesh_axes(leader) - _mesh_axes(spec), key=str)):
             result = (jax.lax.psum if name in request.op.sums else jax.lax.pmax)(result, lacking)
         complete.append(result)
     return tuple(complete)
@@ -110,11 +121,11 @@ def partitioned(request: Request, *arrays: Any) -> tuple[Any, ...]:
 
     @in_this_x64_mode
     def partition(mesh: Any, arguments: Any, _: Any) -> tuple[Any, ...]:
-        x = arguments[0].sharding
+        given = [argument.sharding for argument in arguments]
         if mesh.empty:  # no argument or result of the program names one, so there is only a gather
-            mesh = Mesh(list(x.device_set), ("all",))
-            x = NamedSharding(mesh, PartitionSpec())
-        in_specs, out_specs = (_specs(side, x.spec) for side in (inputs, results))
+            mesh = Mesh(list(given[0].device_set), ("all",))
+            given = [NamedSharding(mesh, PartitionSpec())] * len(given)
+        in_specs, out_specs = (_specs(request, side, given) for side in (inputs, results))
         shardings = (tuple(NamedSharding(mesh, s) for s in side) for side in (out_specs, in_specs))
 
         def on_shards(*shards: Any) -> tuple[Any, ...]:
@@ -128,9 +139,10 @@ def partitioned(request: Request, *arrays: Any) -> tuple[Any, ...]:
     def factors(side: Labels, prefix: str) -> str:
         return ", ".join(
             " ".join(
-                f"{prefix}{i}_{a}" if label is None else f"x{label}" for a, label in enumerate(each)
+                f"{prefix}{i}_{a}" if label is None else f"{leader}{label}"
+                for a, label in enumerate(each)
             )
-            for i, each in enumerate(side)
+            for i, (leader, each) in enumerate(side)
         )
 
     call = custom_partitioning(whole)

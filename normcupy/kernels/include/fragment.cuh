@@ -11,10 +11,11 @@ struct Fragment {
   Fragment() = default;
   INLINE Fragment(const ThreadCoord& coord, const Row& row) {
 #pragma unroll
-    for (int vector = 0; vector < VECTORS; ++vector)
-      vectors[vector] = coord.in_bounds(vector)
-                            ? row.template load<N>(coord.column(vector) * (N / VEC))
-                            : Vector{};
+    for (int vector = 0; vector < VECTORS; ++vector) {
+      if (Row::SIDES_ARE_EQUAL && vector % SIDES) vectors[vector] = vectors[vector - vector % SIDES];
+      else if (!coord.in_bounds(vector)) vectors[vector] = {};
+      else vectors[vector] = row.template load<N>(coord.column(vector) * (N / VEC));
+    }
   }
 
   INLINE real operator[](int i) const { return Row::PRESENT ? vectors[i / N][i % N] : 0; }

@@ -74,8 +74,10 @@ struct PackedFold {
 struct Layout {
   char* buffers[BUFFERS];
   ByteStrides views[VIEWS];
-  i64 extents[RANK];
+  i64 extents[RANK + SIZES];  // and then the sizes that adapters need
   PackedFold folds[math::max(ALL_FOLDS, 1)];
+
+  INLINE i64 adapter_size(int place) const { return extents[RANK + place]; }
 };
 
 struct alignas(8) Number {
@@ -115,7 +117,8 @@ struct Operand {
   using Element = T;
   template <int N>
   using Vector = AlignedVector<T, N>;
-  static constexpr bool PRESENT = BUFFER >= 0, DENSE = ALIGN > 0;
+  static constexpr bool PRESENT = BUFFER >= 0, DENSE = ALIGN > 0, SIDES_ARE_EQUAL = false;
+  static constexpr int OWN_BUFFER = BUFFER, OWN_VIEW = VIEW;
   template <int N>
   static constexpr int PIECE = DENSE ? math::min(ALIGN, N* T::BYTES) : T::BYTES;
 
@@ -178,35 +181,6 @@ struct Operand {
       for (int byte = 0; byte < vec.BYTES; byte += PIECE<N>, at += DENSE ? PIECE<N> : step)
         vec.template store<PIECE<N>>(byte, FOLDS > 0 ? address(column + byte / T::BYTES) : at);
     }
-  }
-
-  INLINE real get(i64 column = 0) const { return load<1>(column)[0]; }
-  INLINE void set(i64 column, real value) const { store<1>(column, &value); }
-};
-
-// A row that has one element for every two columns.
-template <class Row>
-struct Doubled : Row {
-  template <int N>
-  struct Vector : AlignedVector<typename Row::Element, (N + 1) / 2> {
-    using Half = AlignedVector<typename Row::Element, (N + 1) / 2>;
-    INLINE real operator[](int i) const { return Half::operator[](i / 2); }
-  };
-
-  using Row::Row;
-  INLINE char* address(i64 column) const { return Row::address(column >> 1); }
-
-  template <int N>
-  INLINE Vector<N> load(i64 column) const {
-    return {Row::template load<(N + 1) / 2>(column >> 1)};
-  }
-
-  template <int N>
-  INLINE void store(i64 column, const real* values) const {
-    real evens[(N + 1) / 2];
-#pragma unroll
-    for (int i = 0; i < N; i += 2) evens[i / 2] = values[i];
-    Row::template store<(N + 1) / 2>(column >> 1, evens);
   }
 
   INLINE real get(i64 column = 0) const { return load<1>(column)[0]; }

@@ -4,7 +4,7 @@
 // A row is spread over BLOCKS_PER_ROW blocks, with THREADS threads in each, and a thread takes
 // VECTORS vectors of VEC elements. A block of BLOCK threads holds ROWS_PER_BLOCK rows. The split
 // depends on the width and dtype alone, so a row's sums come out the same in any batch.
-#include "include/operand.cuh"
+#include "include/adapters.cuh"
 
 constexpr i64 THREADS_PER_ROW = i64(THREADS) * BLOCKS_PER_ROW;
 constexpr int ELEMENTS_PER_THREAD = VECTORS * VEC;

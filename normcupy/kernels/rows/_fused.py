@@ -1,9 +1,8 @@
 """Plans a user's formula, with the kernels of the row norms and the gated ops."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 from normcupy._dtypes import ITEMSIZE
@@ -16,11 +15,12 @@ from normcupy.kernels._builder import Builder
 from normcupy.kernels._view import BufferView
 from normcupy.kernels.elementwise._gated import elementwise_tiling
 from normcupy.kernels.rows._backward import plan_formula_backward, tile_backward
+from normcupy.kernels.rows._joined import joined
 from normcupy.kernels.rows._one_pass import launch_one_pass
 from normcupy.kernels.rows._operands import flatten_rows
 from normcupy.kernels.rows._pairs import elementwise_pairs, tile_pairs
+from normcupy.kernels.rows._tables import plan_gradients
 from normcupy.kernels.rows._tiling import WARP, RowTiling, fill_block, tile_forward
-from normcupy.kernels.utility._sum import plan_sums
 
 Views = dict[str, BufferView]
 _FORWARD_THREADS, _THREADS = 128, 256
@@ -29,16 +29,30 @@ _MOST_TRANSPOSED_BYTES = 32
 _NOT_QUANTIZED = RowNormOptions()
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     formula: Formula
     pairing: Pairing | None  # of the whole formula, so that the results asked for change no tiling
     leading: int  # how many axes precede the row's
     trailing: bool  # whether the row's axes were the caller's last
+    backward: bool
+
+    def plan(self, builder: Builder, views: Views) -> None:
+        if self.backward:
+            _backward(self, builder, views)
+        else:
+            _launch_forward(self, builder, *_forward_rows(self, builder, views))
 
 
 def planner(
     views: Mapping[str, BufferView], sized: Sized, leading: int, row: Shape, backward: bool
 ) -> tuple[Views, Callable[[Builder, Views], None]]:
+    views, call = call_of(views, sized, leading, row, backward)
+    return views, call.plan
+
+
+def call_of(
+    views: Mapping[str, BufferView], sized: Sized, leading: int, row: Shape, backward: bool
+) -> tuple[Views, Call]:
     """The planners take the call's whole shape from x, so the array in that slot becomes a0."""
     views = {**views, "a0": views["x"], "x": views["x"].restrided(sized.shape, views["x"].strides)}
     if packed := views.pop("statistics", None):
@@ -51,8 +65,7 @@ def planner(
         parameters=tuple("a0" if name == "x" else name for name in formula.parameters),
     )
     trailing = not row or row[0] == leading
-    call = _Call(formula, sized.pairing, leading, trailing)
-    return views, partial(_backward if backward else _forward, call)
+    return views, Call(formula, sized.pairing, leading, trailing, backward)
 
 
 def _rows(views: Views, leading: int, whole: list[str]) -> Views:
@@ -62,6 +75,13 @@ def _rows(views: Views, leading: int, whole: list[str]) -> Views:
         name: view.restrided(view.shape[:leading] + row, view.strides) if name in whole else view
         for name, view in views.items()
     }
+    for name, view in spread.items():
+        if view.table:  # one that all periods share needs no fold
+            outer = (
+                view.shape[leading:-1] if any(view.strides[leading:-1]) else [1] * (len(row) - 1)
+            )
+            shape = (*view.shape[:leading], *outer, view.table.width)
+            spread[name] = view.restrided(shape, view.strides)
     return flatten_rows(spread, len(row))
 
 
@@ -102,18 +122,43 @@ def _elementwise(x: BufferView, pairing: Pairing | None) -> RowTiling:
     return elementwise_pairs(tiling, pairing, _THREADS) if pairing else tiling
 
 
-def _forward(call: _Call, builder: Builder, views: Views) -> None:
-    formula, pairing, leading, trailing = call
+def _may_be_read_later(source: BufferView, result: BufferView, whole: Shape) -> bool:
+    """Whether the result may be this input, which other threads have yet to read."""
+    if source.table and source.table.positions:
+        own = (*[1] * (result.ndim - 2), source.table.rows, source.table.width)
+        return (own, source.dtype) == (result.shape, result.dtype)
+    return (source.shape, source.dtype) == (result.shape, result.dtype) and result.shape != whole
+
+
+def _forward_rows(call: Call, builder: Builder, views: Views) -> tuple[Formula, Views]:
+    formula = call.formula
     sources = [views[node.detail] for node in formula.arrays()]
     for name in formula.results:
         result = views[name]
-        is_like = any((s.shape, s.dtype) == (result.shape, result.dtype) for s in sources)
-        if is_like and result.shape != views["x"].shape and name.startswith("y"):
-            # It may be an input that other threads have yet to read.
+        clashes = any(_may_be_read_later(each, result, views["x"].shape) for each in sources)
+        if clashes and name.startswith("y"):
             views[name] = builder.staged(result, is_result=True)
     stored = [name for name, node in formula.results.items() if node.varies == Varies.BY_ELEMENT]
-    rows = _rows(views, leading, [*_by_element(formula), *stored])
-    x = rows["x"]
+    rows = _rows(views, call.leading, [*_by_element(formula), *stored])
+    return _streaming_tables(formula, rows) if call.pairing else formula, rows
+
+
+def plan_together(builder: Builder, calls: Sequence[tuple[Views, Call]]) -> None:
+    """Calls that share no results. Two forward calls of one formula share a launch if they can."""
+    if len(calls) == 2 and not calls[0][1].backward:
+        (first, rows), (second, others) = (_forward_rows(c, builder, v) for v, c in calls)
+        is_same = (first.results, first.numbers) == (second.results, second.numbers)
+        if is_same and (both := joined(rows, others)):
+            return _launch_forward(calls[0][1], builder, first, both)
+        _launch_forward(calls[0][1], builder, first, rows)
+        return _launch_forward(calls[1][1], builder, second, others)
+    for views, call in calls:
+        with builder.piece():
+            call.plan(builder, views)
+
+
+def _launch_forward(call: Call, builder: Builder, formula: Formula, rows: Views) -> None:
+    x, pairing, trailing = rows["x"], call.pairing, call.trailing
     if formula.reductions():
         tiling = tile_forward(builder, x, x.shape[-1], costly=not trailing)
         tiling = tile_pairs(builder, tiling, pairing) if pairing else tiling
@@ -128,10 +173,10 @@ def _forward(call: _Call, builder: Builder, views: Views) -> None:
     launch_one_pass(builder, name, formula, rows, tiling, _NOT_QUANTIZED, threads=threads)
 
 
-def _backward(call: _Call, builder: Builder, views: Views) -> None:
+def _backward(call: Call, builder: Builder, views: Views) -> None:
     """The kernel sums a gradient over rows, or over the whole row. Where one needs both, or a sum
     over part of the row, the kernel leaves terms in scratch."""
-    formula, pairing, leading, trailing = call
+    formula, pairing, leading, trailing, _ = call
     shape, width = views["x"].shape, math.prod(views["x"].shape[leading:])
     results, per_row, jobs = dict(formula.results), [], []
     for name, node in formula.results.items():
@@ -142,7 +187,7 @@ def _backward(call: _Call, builder: Builder, views: Views) -> None:
             stored = shape[:leading] + gradient.shape[leading:]
         else:
             stored = gradient.shape[:leading] + shape[leading:]
-        if stored != gradient.shape:
+        if stored != gradient.shape or gradient.table:
             views[name] = builder.scratch(name, stored, builder.real)
             jobs.append((views[name], gradient))
     formula = replace(formula, results=results, per_row=tuple(per_row))
@@ -161,4 +206,4 @@ def _backward(call: _Call, builder: Builder, views: Views) -> None:
         formula, tiling = replace(formula, results=by_element), _elementwise(x, pairing)
         name = "fused_backward"
         launch_one_pass(builder, name, formula, rows, tiling, _NOT_QUANTIZED, threads=_THREADS)
-    plan_sums(builder, jobs)
+    plan_gradients(builder, jobs, views)

@@ -1,11 +1,12 @@
 """Turns a call's views into rows, and those into a kernel's operands."""
 
 import itertools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from normcupy._layout import Shape
-from normcupy.kernels._builder import OperandLayout
+from normcupy.kernels._builder import Adapter, OperandLayout
 from normcupy.kernels._view import BufferView, Fold, merge_axes, slowest_first
 
 
@@ -15,19 +16,38 @@ def flatten_rows(views: Mapping[str, BufferView], row_axes: int = 1) -> dict[str
     return {name: view.flattened_from(leading) for name, view in views.items()}
 
 
-def _row_layout(view: BufferView, leading: Shape, width: int, vec: int) -> OperandLayout:
-    """A row that is broadcast over a last axis of 2, as RoPE's tables may be, is doubled."""
+def _table_adapters(name: str, view: BufferView) -> list[Adapter]:
+    table = view.table
+    assert table
+    adapters, is_doubled = [], table.is_half_width and table.pairing.distance == 1
+    if table.positions:
+        stride = (name, table.row_stride * view.itemsize)
+        adapters.append(Adapter("Gathered", (table.positions.upper(),), stride))
+    step = table.width * (1 + is_doubled) * (view.shape[-1] > table.width)
+    adapters += [Adapter("Doubled")] * is_doubled
+    return [*adapters, Adapter("Table", (table.is_half_width and not is_doubled, step))]
+
+
+def _row_layout(name: str, view: BufferView, leading: Shape, width: int, vec: int) -> OperandLayout:
+    adapters, distances = [], [*leading]
+    if view.table_rows:
+        return OperandLayout(
+            view, leading, 0, 0, (Adapter("Position", (), (name, view.table_rows)),)
+        )
     # A much shorter row holds a value for each block of columns, and those are read one at a time.
-    has_vectors = 2 * view.shape[-1] >= width
-    is_doubled = not view.strides[-1] and bool(view.folds) and view.folds[-1].period == 2
-    if is_doubled:
+    has_vectors = 2 * view.shape[-1] >= width or bool(view.table)
+    if not view.strides[-1] and view.folds and view.folds[-1].period == 2:  # a last axis of 2
         *outer, inner = view.folds
         folds = tuple(Fold(each.period // 2, each.jump) for each in outer)
         view = replace(view, strides=(*view.strides[:-1], inner.jump), folds=folds)
-        vec = max(vec // 2, 1)
+        adapters.append(Adapter("Doubled"))
+    if view.table:
+        adapters += _table_adapters(name, view)
+        distances.append(view.table.row_stride)
+    distances.append(max(vec >> adapters.count(Adapter("Doubled")), 1))
     dense = view.strides[-1] == 1 and has_vectors
-    alignment = view.alignment(itertools.chain(leading, [vec], *view.folds)) if dense else 0
-    return OperandLayout(view, leading, view.strides[-1], alignment, is_doubled)
+    alignment = view.alignment(itertools.chain(distances, *view.folds)) if dense else 0
+    return OperandLayout(view, leading, view.strides[-1], alignment, tuple(adapters))
 
 
 def row_operands(
@@ -40,12 +60,25 @@ def row_operands(
     x = views["x"]
     others = (axis for axis in range(x.ndim - 1) if axis not in first_axes)
     order = [*first_axes, *slowest_first(x, others)]
-    present = [name for name in names if name in views]
-    extents, strides = merge_axes(
+    # A table is declared after its positions.
+    names = sorted(names, key=lambda name: name in views and bool(views[name].table))
+    present = [(name, views[name]) for name in names if name in views]
+    present += [(name, view.join.second) for name, view in present if view.join]
+    # These strides keep a joined axis from merging, and show where it ends up.
+    marks = [int(bool(x.join and axis == x.join.axis)) for axis in order]
+    extents, (marks_after, *strides) = merge_axes(
         [x.shape[axis] for axis in order],
-        [[views[name].strides[axis] for axis in order] for name in present],
+        [marks, *([view.strides[axis] for axis in order] for _, view in present)],
     )
     operands: dict[str, OperandLayout | None] = dict.fromkeys(name.upper() for name in names)
-    for name, leading in zip(present, strides, strict=True):
-        operands[name.upper()] = _row_layout(views[name], leading, x.shape[-1], vec)
+    for (name, view), leading in zip(present, strides, strict=True):
+        layout = _row_layout(name, view, leading, x.shape[-1], vec)
+        if (first := operands[name.upper()]) and x.join:
+            alignments = first.alignment, layout.alignment
+            either = Adapter("Either", (marks_after.index(1),), ("join", x.join.length), layout)
+            layout = first._replace(
+                alignment=math.gcd(*alignments) if all(alignments) else 0,
+                adapters=(either, *first.adapters),
+            )
+        operands[name.upper()] = layout
     return extents, operands

@@ -1,0 +1,125 @@
+"""Turns a trace into a generated function, its caller, which passes arguments on to the op.
+
+As with a launcher, a repeat call has no time for loops over its arguments. A caller's guards check
+that they are of the kinds that were traced. If not, it returns None with nothing done.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from normcupy._code_builder import CodeBuilder, listed
+from normcupy._frameworks.dispatch import call
+from normcupy._frameworks.registry import known_adapter
+from normcupy._fuse.trace import NEGATIVE_ZERO, NUMBER, ArrayKind, Traced, constant_key
+from normcupy._ops import FUSED
+from normcupy._options import unpack
+
+# Takes the positional arguments, the keyword arguments and `out`.
+Caller = Callable[[Sequence[Any], Mapping[str, Any], Any], Any]
+
+
+def _parts(values: Sequence[Any], paths: Sequence[tuple[Any, ...]]) -> list[Any]:
+    """The op's arrays, with the halves taken of those that hold both a gate and up."""
+    arrays = [values[path[0]] for path in paths]
+    for halves in {path[1:] for path in paths} - {()}:
+        places = [place for place, path in enumerate(paths) if path[1:] == halves]
+        wide = [p for p in places if arrays[p].ndim and arrays[p].shape[-1] != 1]
+        widths = [arrays[place].shape[-1] for place in wide]
+        if not wide or widths[0] % 2 ** len(halves) or any(n != widths[0] for n in widths):
+            shapes = ", ".join(str(tuple(arrays[place].shape)) for place in places)
+            raise ValueError(
+                f"arrays of shapes {shapes} hold both gate and up, so their last axes must "
+                "broadcast to an even length"
+            )
+        for place, (packing, half) in itertools.product(wide, halves):
+            arrays[place] = unpack(arrays[place], packing)[half]
+    return arrays
+
+
+def _checked_outs(out: Any, results: int | None) -> tuple[Any, ...] | None:
+    if results is None and not isinstance(out, tuple | list):
+        return (out,)
+    if not isinstance(out, tuple | list) or len(out) != results:
+        expected = "one array" if results is None else f"a tuple of {results} arrays"
+        raise TypeError(f"out must be {expected}, as the function's result is")
+    for each in out:
+        if each is not None:
+            return tuple(out)
+    return None
+
+
+def _as_floats(mask: Any) -> Any:
+    return mask.float() if hasattr(mask, "float") else mask.astype("float32")
+
+
+def _refuse_negative(name: str, value: float) -> None:
+    raise ValueError(f"{name} must be at least 0, got {value}")
+
+
+def _write_guard(code: CodeBuilder, name: str, value: Any, kind: Any) -> None:
+    code.require(f"type({name}) is {code.bind(f'{name}_type', type(value))}")
+    if isinstance(kind, ArrayKind):
+        code.require(f"{name}.dtype == {code.bind(f'{name}_dtype', kind.dtype)}")
+        code.require(f"{name}.ndim == {code.bind(f'{name}_ndim', kind.ndim)}")
+        if not kind.ndim:
+            code.require(f"getattr({name}, 'weak_type', False) == {bool(kind.is_weak)}")
+    elif kind in (NUMBER, NEGATIVE_ZERO):
+        is_other = f"{name} or {code.bind('copysign', math.copysign)}(1, {name}) > 0"
+        code.require(is_other if kind == NUMBER else f"not ({is_other})")
+    else:
+        same = f"{code.bind('key', constant_key)}({name}) == {code.bind(f'{name}_key', kind[1])}"
+        code.require(f"{name} is {code.bind(f'{name}_value', value)} or {same}")
+
+
+def write_caller(
+    traced: Traced, values: Sequence[Any], keywords: tuple[str, ...], kinds: Sequence[Any]
+) -> Caller:
+    """`values` are a call's positional arguments, and then those of `keywords`."""
+    code = CodeBuilder("caller", ["args", "kwargs", "out"])
+    names, split = [f"v{place}" for place in range(len(values))], len(values) - len(keywords)
+    code.require(f"len(args) == {split}")
+    code.add(f"{listed(names[:split])} = args")
+    if keywords:
+        code.require(f"(*kwargs,) == {code.bind('keywords', keywords)}")
+        code.add(f"{listed(names[split:])} = kwargs.values()")
+    else:
+        code.require("not kwargs")
+    for each in zip(names, values, kinds, strict=True):
+        _write_guard(code, *each)
+
+    for place, what in traced.non_negative:
+        refuse = f"{code.bind('refuse', _refuse_negative)}({code.bind(f'what{place}', what)}"
+        code.add(f"if not v{place} >= 0: {refuse}, v{place})")
+    for place in traced.masks:
+        code.add(f"v{place} = {code.bind('as_floats', _as_floats)}(v{place})")
+    arrays = [f"v{path[0]}" for path in traced.arrays]
+    if any(path[1:] for path in traced.arrays):
+        arrays = [f"a{place}" for place in range(len(arrays))]
+        parts = (
+            f"{code.bind('parts', _parts)}({listed(names)}, {code.bind('paths', traced.arrays)})"
+        )
+        code.add(f"{listed(arrays)} = {parts}")
+    code.add(f"arrays = {listed(arrays + ['None'] * (len(FUSED.inputs) - len(arrays)))}")
+    checked = f"{code.bind('checked_outs', _checked_outs)}(out, {traced.results})"
+    code.add(f"outs = None if out is None else {checked}")
+
+    # Options are cache keys, which must be equal just when they act alike. NaN equals only itself.
+    nan = code.bind("nan", math.nan)
+    floats = (f"float(v{p}) + 0.0 if v{p} == v{p} else {nan}" for p in traced.numbers)
+    code.add(f"numbers = {listed(floats)}")
+    options = f"{code.bind('formula', traced.formula)}, numbers, {code.bind('axis', traced.axis)}"
+    results = f"{code.bind('call', call)}({code.bind('op', FUSED)}, arrays, outs, (), {options})"
+    if adapter := known_adapter(type(values[traced.arrays[0][0]])):
+        made = f"{code.bind('options_of', FUSED.cached_options)}({options})"
+        if not traced.numbers:
+            made = code.bind("options", FUSED.make_options(traced.formula, (), traced.axis))
+        directly = code.bind("directly", adapter.call_directly)
+        results = f"{directly}(op, arrays, {made}, (), outs) or {results}"
+    code.add(f"results = {results}")
+    returned = listed(f"results[{place}]" for place in range(traced.results or 0))
+    if traced.as_tuple is not tuple:
+        returned = f"{code.bind('as_tuple', traced.as_tuple)}({returned})"
+    code.add(f"return {'results[0]' if traced.results is None else returned}")
+    return code.function()
