@@ -117,7 +117,7 @@ def formula(function, shapes, units):
         rms_norm=nc.rms_norm,
         layer_norm=nc.layer_norm,
         silu=nc.math.silu,
-        rope=lambda x, cos, sin: nc.rope(x, cos, sin),
+        rope=nc.rope,
     )
     torchs = SimpleNamespace(
         rms_norm=rms,
@@ -257,7 +257,7 @@ OPS = {
         our_qk_norm_rope,
         qk_norm_rope,
         (2 * sum(QKV_HEADS[:2]) / sum(QKV_HEADS), None),
-        indices=lambda s: [torch.randint(POSITIONS, (s[0], 1), device="cuda")],
+        indices=lambda s: [torch.randint(POSITIONS, (s[0], 1))],
     ),
     "rms_fp8_row": Op(
         with_weight,
@@ -299,11 +299,11 @@ class Case(NamedTuple):
     def input_bytes(self):
         return math.prod(self.sizes) * getattr(torch, self.dtype).itemsize
 
-    def tensors(self):
-        """Random arguments for the op, on the GPU."""
+    def tensors(self, device="cuda"):
+        """Random arguments for the op."""
         op, dtype = OPS[self.op], getattr(torch, self.dtype)
-        x, *others = (torch.randn(s, device="cuda", dtype=dtype) for s in op.shapes(self.sizes))
-        return [op.layout(x), *others, *op.indices(self.sizes)]
+        x, *others = (torch.randn(s, device=device, dtype=dtype) for s in op.shapes(self.sizes))
+        return [op.layout(x), *others, *(each.to(device) for each in op.indices(self.sizes))]
 
 
 def rows_of(op, widths, dtype="bfloat16"):

@@ -5,14 +5,29 @@ import time
 from typing import NamedTuple
 
 import pytest
+import torch
 
 from benchmarks import results
+from benchmarks.cases import OPS, SUITES, Case
 from benchmarks.models.job import is_heavy, split_device_time
 from benchmarks.models.pool import run_in_pool
-from benchmarks.report import with_tables
+from benchmarks.report import names, with_tables
 from benchmarks.report.sections import SECTIONS
 
 pytestmark = pytest.mark.no_gpu
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_we_and_the_peers_are_timed_on_the_same_formula(name):
+    rank = next(len(case.sizes) for suite in SUITES.values() for case in suite if case.op == name)
+    case = Case(name, {2: "3x256", 3: "2x48x16", 4: "2x64x3x4"}[rank], "float32")
+    torch.manual_seed(0)
+    tensors = case.tensors("cpu")
+    expected = torch.utils._pytree.tree_leaves(OPS[name].torch(*tensors))
+    found = torch.utils._pytree.tree_leaves(OPS[name].ours(*tensors))
+    assert names.kernel_name(str(case))
+    for a, b in zip(found, expected, strict=True):
+        assert (a.float().flatten() - b.float().flatten()).norm() < 1e-3 * b.float().norm()
 
 
 def test_new_rows_replace_their_own_and_keep_the_others(tmp_path):
