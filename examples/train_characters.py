@@ -1,111 +1,210 @@
-"""Trains a small character model on Python's own documentation, with no framework.
+"""Trains a small transformer on Python's own documentation, with no framework.
 
-It runs on CuPy where there is a GPU and on NumPy otherwise.
+It runs on CuPy where there is a GPU and on NumPy otherwise. On a GPU it also times the same model
+with each of normcupy's ops written out in plain CuPy.
 """
 
 import argparse
 import time
 from pydoc_data.topics import topics
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
 import normcupy as nc
 
-CONTEXT, EMBEDDING, WIDTH, BLOCKS, BATCH = 12, 16, 128, 2, 256
+try:
+    import cupy as xp
+
+    GPU = xp.cuda.runtime.getDeviceProperties(0)["name"].decode()
+except (ImportError, RuntimeError):
+    xp, GPU = np, None
+
+CAP = 20.0
 
 
-def array_module():
-    try:
-        import cupy
-
-        name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
-    except (ImportError, RuntimeError):
-        print("Training on the CPU with NumPy: no GPU was found.")
-        return np
-    print(f"Training on {name} with CuPy.")
-    return cupy
+class Size(NamedTuple):
+    width: int
+    heads: int
+    blocks: int
+    context: int
+    batch: int
 
 
-def initial_parameters(xp, alphabet_size, random):
+SMALL = Size(width=96, heads=3, blocks=2, context=48, batch=16)
+LARGE = Size(width=512, heads=8, blocks=4, context=512, batch=16)
+
+
+@nc.fuse
+def capped_softmax(scores, is_visible, scale):
+    """Gemma 2's attention weights. The cap keeps exp from overflowing, so no maximum is needed."""
+    weights = nc.math.exp(CAP * nc.math.tanh(scores * (scale / CAP)))
+    weights = nc.math.where(is_visible, weights, 0)
+    return weights / weights.sum(-1, keepdims=True)
+
+
+FUSED = SimpleNamespace(
+    rms_norm=nc.rms_norm,
+    add_rms_norm=nc.add_rms_norm,
+    qk_norm_rope=nc.qk_norm_rope,
+    swiglu=nc.swiglu,
+    capped_softmax=capped_softmax,
+)
+
+
+def initial_parameters(size, alphabet_size):
+    random, width = np.random.default_rng(0), size.width
+
     def matrix(rows, columns, gain=1.0):
         return xp.asarray(random.normal(0, gain / rows**0.5, (rows, columns)), "float32")
 
     parameters = {
-        "embedding": matrix(alphabet_size, EMBEDDING, alphabet_size**0.5),
-        "inward": matrix(CONTEXT * EMBEDDING, WIDTH),
-        "outward": matrix(WIDTH, alphabet_size, 0.1),
-        "norm": xp.ones(WIDTH, "float32"),
+        "embedding": matrix(alphabet_size, width, alphabet_size**0.5),
+        "norm": xp.ones(width, "float32"),
+        "output": matrix(width, alphabet_size, 0.1),
     }
-    for block in range(BLOCKS):
-        parameters[f"norm{block}"] = xp.ones(WIDTH, "float32")
-        parameters[f"gate_up{block}"] = matrix(WIDTH, 4 * WIDTH)
-        parameters[f"down{block}"] = matrix(2 * WIDTH, WIDTH, 0.3)
+    for n in range(size.blocks):
+        parameters |= {
+            f"qkv{n}": matrix(width, 3 * width),
+            f"q_norm{n}": xp.ones(width // size.heads, "float32"),
+            f"k_norm{n}": xp.ones(width // size.heads, "float32"),
+            f"merge{n}": matrix(width, width, 0.3),
+            f"middle_norm{n}": xp.ones(width, "float32"),
+            f"gate_up{n}": matrix(width, 4 * width),
+            f"down{n}": matrix(2 * width, width, 0.3),
+            f"last_norm{n}": xp.ones(width, "float32"),
+        }
     return parameters
 
 
-def logits(p, windows):
-    """Gated blocks with a residual stream, as in Llama, over the last few characters."""
-    embedded = p["embedding"][windows].reshape(len(windows), -1)
-    residual = nc.group_norm(embedded, CONTEXT) @ p["inward"]
-    hidden = nc.layer_norm(residual, p["norm"])
-    for block in range(BLOCKS):
-        update = nc.swiglu(hidden @ p[f"gate_up{block}"]) @ p[f"down{block}"]
-        hidden, residual = nc.add_rms_norm(update, residual, p[f"norm{block}"])
-    return hidden @ p["outward"]
+def logits(p, tokens, size, ops=FUSED):
+    """A decoder as in Qwen3: attention with a QK norm and RoPE, then SwiGLU, in each block."""
+    (batch, length), head = tokens.shape, size.width // size.heads
+    positions = xp.arange(length, dtype="float32")[:, None]
+    angles = positions * 1000 ** (-xp.arange(0, head, 2, dtype="float32") / head)
+    cos, sin, is_visible = xp.cos(angles), xp.sin(angles), positions >= positions.T
+
+    residual = p["embedding"][tokens.ravel()]
+    hidden = ops.rms_norm(residual, p["norm"])
+    for n in range(size.blocks):
+        qkv = (hidden @ p[f"qkv{n}"]).reshape(batch, length, 3, size.heads, head)
+        q, k, v = qkv.transpose(2, 0, 3, 1, 4)
+        q, k = ops.qk_norm_rope(q, k, p[f"q_norm{n}"], p[f"k_norm{n}"], cos, sin)
+        weights = ops.capped_softmax(q @ k.swapaxes(-1, -2), is_visible, head**-0.5)
+        update = (weights @ v).swapaxes(1, 2).reshape(hidden.shape) @ p[f"merge{n}"]
+        hidden, residual = ops.add_rms_norm(update, residual, p[f"middle_norm{n}"])
+        update = ops.swiglu(hidden @ p[f"gate_up{n}"]) @ p[f"down{n}"]
+        hidden, residual = ops.add_rms_norm(update, residual, p[f"last_norm{n}"])
+    return hidden @ p["output"]
 
 
-def loss(parameters, xp, windows, following):
-    scores = logits(parameters, windows)
-    scores = scores - nc.stop_gradient(scores).max(-1, keepdims=True)
-    return (xp.log(xp.exp(scores).sum(-1)) - scores[xp.arange(len(windows)), following]).mean()
+def loss(parameters, batch, size, ops=FUSED):
+    """The cross-entropy of each next character."""
+    scores = logits(parameters, batch[:, :-1], size, ops)
+    scores = scores - scores.max(-1, keepdims=True)
+    chosen = xp.take_along_axis(scores, batch[:, 1:].reshape(-1, 1), -1)
+    return xp.mean(xp.log(xp.exp(scores).sum(-1, keepdims=True)) - chosen)
 
 
-def train(xp, text, steps, seconds):
-    """Adam. Returns the parameters and each step's loss."""
-    random = np.random.default_rng(0)
-    parameters = initial_parameters(xp, int(text.max()) + 1, random)
-    moments = {name: xp.zeros((2, *p.shape), "float32") for name, p in parameters.items()}
-    losses, deadline = [], time.monotonic() + seconds
-    with tqdm(range(1, steps + 1), unit="step") as progress:
+class Trainer:
+    """Adam, on random windows of the text."""
+
+    def __init__(self, text, size, ops=FUSED):
+        self.text, self.size, self.ops = text, size, ops
+        self.parameters = initial_parameters(size, int(text.max()) + 1)
+        self.moments = {n: xp.zeros((2, *p.shape), "float32") for n, p in self.parameters.items()}
+        self.random, self.steps = np.random.default_rng(0), 0
+
+    def step(self, rate):
+        size, self.steps = self.size, self.steps + 1
+        starts = self.random.integers(len(self.text) - size.context, size=(size.batch, 1))
+        batch = xp.asarray(self.text[starts + np.arange(size.context + 1)])
+        value, gradients = nc.value_and_grad(loss)(self.parameters, batch, size, self.ops)
+        rate *= (1 - 0.99**self.steps) ** 0.5 / (1 - 0.9**self.steps)
+        for name, gradient in gradients.items():
+            mean, square = self.moments[name]
+            mean += 0.1 * (gradient - mean)
+            square += 0.01 * (gradient * gradient - square)
+            self.parameters[name] -= rate * mean / (xp.sqrt(square) + 1e-8)
+        return float(value)
+
+
+def train(trainer, steps, seconds):
+    """Each step's loss. The rate falls to zero at whichever limit comes first."""
+    losses, start = [], time.monotonic()
+    with tqdm(range(steps), unit="step") as progress:
         for step in progress:
-            starts = random.integers(len(text) - CONTEXT, size=(BATCH, 1))
-            batch = xp.asarray(text[starts + np.arange(CONTEXT + 1)])
-            value, gradients = nc.value_and_grad(loss)(parameters, xp, batch[:, :-1], batch[:, -1])
-            rate = 4e-3 * min(step / 20, 1.05 - step / steps) * (1 - 0.99**step) ** 0.5
-            for name, gradient in gradients.items():
-                mean, square = moments[name]
-                mean += 0.1 * (gradient - mean)
-                square += 0.01 * (gradient * gradient - square)
-                parameters[name] -= rate * mean / (xp.sqrt(square) + 1e-8)
-            losses.append(float(value))
-            progress.set_postfix(loss=f"{np.mean(losses[-20:]):.3f}", refresh=False)
-            if time.monotonic() > deadline:
+            done = max(step / steps, (time.monotonic() - start) / seconds)
+            if done >= 1:
                 break
-    return parameters, losses
+            losses.append(trainer.step(rate=8e-3 * min((step + 1) / 20, 1 - done)))
+            progress.set_postfix(loss=f"{np.mean(losses[-20:]):.3f}", refresh=False)
+    return losses
 
 
-def sample(xp, parameters, alphabet, prompt, length):
+def sample(parameters, size, alphabet, prompt, length):
     random, written = np.random.default_rng(1), [alphabet.index(each) for each in prompt]
     for _ in range(length):
-        scores = logits(parameters, xp.asarray([written[-CONTEXT:]]))[0]
+        scores = logits(parameters, xp.asarray([written[-size.context :]]), size)[-1]
         noise = xp.asarray(random.gumbel(size=len(alphabet)))
         written.append(int((scores / 0.6 + noise).argmax()))
     return "".join(alphabet[code] for code in written)
 
 
+class Plain:
+    """The same five ops in CuPy's or NumPy's own functions, which `nc.grad` differentiates too."""
+
+    def rms_norm(self, x, weight):
+        return x / xp.sqrt(xp.mean(x * x, -1, keepdims=True) + 1e-6) * weight
+
+    def add_rms_norm(self, x, residual, weight):
+        total = x + residual
+        return self.rms_norm(total, weight), total
+
+    def qk_norm_rope(self, q, k, q_weight, k_weight, cos, sin):
+        def rope(x):
+            a, b = xp.split(x, 2, -1)
+            return xp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+
+        return rope(self.rms_norm(q, q_weight)), rope(self.rms_norm(k, k_weight))
+
+    def swiglu(self, x):
+        gate, up = xp.split(x, 2, -1)
+        return gate / (1 + xp.exp(-gate)) * up
+
+    def capped_softmax(self, scores, is_visible, scale):
+        weights = xp.where(is_visible, xp.exp(CAP * xp.tanh(scores * (scale / CAP))), 0)
+        return weights / weights.sum(-1, keepdims=True)
+
+
+def step_milliseconds(text, size, ops):
+    """The median of 15 steps. Each ends by reading the loss, which waits for the GPU."""
+    trainer, times = Trainer(text, size, ops), []
+    for _ in range(15):
+        start = time.perf_counter()
+        trainer.step(rate=1e-4)
+        times.append(time.perf_counter() - start)
+    return 1e3 * np.median(times)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1500)
-    parser.add_argument("--seconds", type=float, default=45, help="stop early after this long")
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--seconds", type=float, default=110, help="stop after this long")
     arguments = parser.parse_args()
 
     characters = " ".join(" ".join(topics.values()).split())
     alphabet, text = np.unique(list(characters), return_inverse=True)
-    xp = array_module()
-    parameters, losses = train(xp, text, arguments.steps, arguments.seconds)
+    print(f"Training on {GPU} with CuPy." if GPU else "Training with NumPy: no GPU was found.")
+    trainer = Trainer(text, SMALL)
+    losses = train(trainer, arguments.steps, arguments.seconds)
     print(f"The loss fell from {losses[0]:.2f} to {np.mean(losses[-20:]):.2f}. The model writes:\n")
-    print(sample(xp, parameters, list(alphabet), "The function ", 240))
+    print(sample(trainer.parameters, SMALL, list(alphabet), "The function ", 240), end="\n\n")
+    for size in (SMALL, LARGE) if GPU else ():
+        ours, plain = (step_milliseconds(text, size, ops) for ops in (FUSED, Plain()))
+        print(f"{size}: a step takes {ours:.1f} ms with normcupy, and {plain:.1f} in plain CuPy.")
 
 
 if __name__ == "__main__":

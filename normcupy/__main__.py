@@ -28,12 +28,19 @@ def _layer(x: Any) -> Any:
     return _rms(x - x.mean(-1, keepdims=True))
 
 
+def _turned(x: Any) -> Any:
+    a, b = np.split(x, 2, -1)
+    return np.concatenate([-b, a], -1)
+
+
 # Each op of two arrays, its float64 formula, and the arrays' worth of bytes that it moves.
 _OPS: dict[str, tuple[Callable[..., Any], Callable[..., Any], int]] = {
     "rms_norm": (lambda x, z: nc.rms_norm(x, z[0], eps=1e-5), lambda x, z: _rms(x) * z[0], 2),
     "layer_norm": (lambda x, z: nc.layer_norm(x, z[0]), lambda x, z: _layer(x) * z[0], 2),
     "add_rms_norm": (lambda x, z: nc.add_rms_norm(x, z, eps=1e-5)[0], lambda x, z: _rms(x + z), 4),
     "add_layer_norm": (lambda x, z: nc.add_layer_norm(x, z)[0], lambda x, z: _layer(x + z), 4),
+    "l2_norm": (lambda x, z: nc.l2_norm(x, eps=1e-5 * 1024), lambda x, z: _rms(x) / 32, 2),
+    "rope": (lambda x, z: nc.rope(x, z[0], z[1]), lambda x, z: x * z[0] + _turned(x) * z[1], 2),
     "group_norm": (
         lambda x, z: nc.group_norm(x.reshape(8, 128, -1), 32).reshape(x.shape),
         lambda x, z: _layer(x.reshape(8 * 32, -1)).reshape(x.shape),
@@ -87,7 +94,8 @@ def _error(xp: Any, name: str, dtype: str) -> float:
 
 def _gigabytes_a_second(cupy: Any, name: str) -> float:
     op, _, arrays = _OPS[name]
-    x, z = cupy.random.default_rng(0).standard_normal((2, 8192, 4096), "float32").astype("float16")
+    # cupy.random would need cuRAND, which nothing else of ours does.
+    x, z = cupy.sin(cupy.arange(1 << 26)).astype("float16").reshape(2, 8192, 4096)
     start, end, calls = cupy.cuda.Event(), cupy.cuda.Event(), 20
     op(x, z)
     start.record()

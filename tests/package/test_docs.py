@@ -35,7 +35,7 @@ def test_the_performance_page_shows_the_recorded_run():
 
 
 @pytest.mark.parametrize(
-    "command", ["train_characters --steps 150", "torch_training", "flax_training", "fused_block"]
+    "command", ["train_characters --steps 80", "torch_training", "flax_training", "fused_block"]
 )
 def test_an_example_learns(command):
     printed = subprocess.check_output(
@@ -65,5 +65,5 @@ def test_the_notebook_runs_with_each_cell_run_twice(monkeypatch):
 
 def test_the_self_check():
     printed = subprocess.check_output([sys.executable, "-m", "normcupy"], cwd=ROOT, text=True)
-    assert printed.count("  ok") == 8
-    assert printed.count("GB/s") == 8 * has_gpu()
+    assert printed.count("  ok") == 10
+    assert printed.count("GB/s") == 10 * has_gpu()
