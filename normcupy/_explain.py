@@ -15,6 +15,7 @@ from normcupy._frameworks.base import Adapter, Outs
 from normcupy._layout import Spec, dense_strides
 from normcupy._ops import FUSED
 from normcupy._ops.base import Names, Op, by_name
+from normcupy.autodiff._transforms import is_jax
 from normcupy.formats import FP8
 
 
@@ -147,6 +148,25 @@ def _fake(name: str, value: Any, explanation: Explanation) -> Any:
     return _FakeArray(*registry.adapter_for(name, value).layout(name, value), explanation)
 
 
+def _trace_in_jax(call: Callable[[], Any], first: _FakeArray) -> None:
+    """Flax's layers take only JAX's own arrays, and JAX can trace them without running anything."""
+    import jax
+
+    from normcupy._frameworks.jax.adapter import watcher
+
+    def watch(op: Op, arrays: Sequence[Any], *rest: Any) -> None:
+        fakes = [_fake("an argument", array, first.explanation) for array in arrays]
+        fakes[0] = dataclasses.replace(fakes[0], ordinal=first.ordinal)  # a tracer has no device
+        _FakeAdapter().call(op, fakes, *rest)
+
+    token = watcher.set(watch)
+    try:
+        with jax.disable_jit():  # a function that is compiled already would not be traced again
+            jax.eval_shape(call)
+    finally:
+        watcher.reset(token)
+
+
 def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanation:
     """Shows the kernels that `fn(*args, **options)` would launch, and runs none.
 
@@ -160,6 +180,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanatio
         (1, 16777216)
     """
     explanation = Explanation(H100.name, on_gpu=False)
+    if args and is_jax(args[0]):
+        _trace_in_jax(lambda: fn(*args, **options), _fake("x", args[0], explanation))
+        return explanation
     fn(
         *(_fake(f"argument {i + 1}", value, explanation) for i, value in enumerate(args)),
         **{name: _fake(name, value, explanation) for name, value in options.items()},

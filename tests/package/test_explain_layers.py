@@ -25,3 +25,16 @@ def test_torch_modules(device, make, call):
 def test_a_method_that_explain_cannot_follow_is_named():
     with pytest.raises(AttributeError, match=r"own ops, and \.sum is not"):
         nc.explain(lambda x: nc.rms_norm(x).sum(), torch.ones(4))
+
+
+def test_flax_layers_among_other_code_that_is_compiled_already():
+    jax, nnx = pytest.importorskip("jax"), pytest.importorskip("flax.nnx")
+    layer, x = nc.flax.LayerNorm(16, rngs=nnx.Rngs(0)), jax.numpy.ones((4, 16))
+    explanation = nc.explain(layer, x)
+    assert len(explanation.steps) == 1
+    assert explanation == nc.explain(nc.layer_norm, x, x[0], x[0])
+    assert explanation.on_gpu == (jax.default_backend() == "gpu")
+
+    block = jax.jit(lambda x: nc.swiglu(layer(x) @ x.T))
+    block(x)
+    assert len(nc.explain(block, x).steps) == 2
