@@ -1,17 +1,22 @@
 """Plans the row norms' backward pass. backward.cu says what segments and splits are."""
 
 import math
-from typing import NamedTuple
 
 from normcupy import _definitions
 from normcupy._dtypes import ITEMSIZE
 from normcupy._formula.formula import Formula
-from normcupy._formula.graph import in_order, leaves
 from normcupy._layout import Shape, dense_strides
 from normcupy._options import RowNormOptions
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._view import BufferView, ceil_div, floor_power_of_two
 from normcupy.kernels.rows._backward_code import backward_code, reductions_by_pass
+from normcupy.kernels.rows._backward_pipeline import (
+    USUAL_BLOCK,
+    choose_pipeline,
+    fits_in_registers,
+    has_special_function,
+    shared_sum_bytes,
+)
 from normcupy.kernels.rows._launch import launch_rows
 from normcupy.kernels.rows._operands import flatten_rows, row_operands
 from normcupy.kernels.rows._tiling import (
@@ -24,53 +29,13 @@ from normcupy.kernels.rows._tiling import (
 )
 from normcupy.kernels.utility._sum import plan_sums
 
-_THREADS = 256
 _ELEMENTS = 16  # for each thread, in float32 arithmetic
-# Memory runs fastest with about this many bytes in flight on each SM. With twice as many, some SMs
-# pull ahead and the others finish late.
-_BYTES_IN_FLIGHT = 32 << 10
-_OTHER_REGISTERS = 30  # addresses, indices and sums
 _MOST_ROWS_PER_THREAD = 512  # added in one register, so this bounds the rounding error
 # For the blocks that sum columns.
 _FEW_ROWS = 10  # for each thread; with more, a second launch is quicker
 _COLUMN_BLOCKS = 128  # the aim; narrow rows near it with more lanes to a column
 _MOST_COLUMN_SUMS = 3  # each takes shared memory
 _MOST_COLUMN_LANES = 4  # more would leave part of each 32-byte sector unused
-
-
-class _PipelineConfig(NamedTuple):
-    blocks_per_sm: int
-    lookahead: bool  # whether the next row is loaded into registers before this one is reduced
-    prefetch_rows: int
-
-
-def _activates(formula: Formula) -> bool:
-    return any(node.op == "sigmoid" for node in in_order(formula.results.values()))
-
-
-def _registers(
-    builder: Builder,
-    formula: Formula,
-    views: dict[str, BufferView],
-    tiling: RowTiling,
-    lookahead: bool,
-) -> float:
-    """An estimate of the fewest registers that a thread needs."""
-
-    def packed(*names: str) -> float:
-        return sum(max(views[n].itemsize * tiling.vec / 4, 1) for n in names if n in views)
-
-    words = ITEMSIZE[builder.real] // 4
-    kept = sum(name in views for name in formula.sums) + 2 * _activates(formula)
-    held = [node.detail for node in formula.only(["dx"]).arrays()]
-    loaded = packed(*formula.streamed()) * (1 + lookahead)
-    loaded += packed(*(name for name in formula.parameters if name in held))
-    return tiling.vectors * (loaded + tiling.vec * words * kept) + _OTHER_REGISTERS * words
-
-
-def _register_limit(threads: int) -> int:
-    """Each of an SM's four schedulers has 512 registers for each lane."""
-    return min(512 // ceil_div(threads, 128), 255)
 
 
 def tile_backward(
@@ -95,45 +60,14 @@ def _tile(
     """Depends on the width, x's dtype and the options alone, so that dx is batch-invariant."""
     x = views["x"]
     # An activation needs more registers than a thread of the largest block has.
-    tiling = tile_backward(builder, x, trailing, _THREADS if _activates(formula) else LARGEST_BLOCK)
-    if tiling.multi_launch and not _activates(formula):
+    tiling = tile_backward(
+        builder, x, trailing, USUAL_BLOCK if has_special_function(formula) else LARGEST_BLOCK
+    )
+    if tiling.multi_launch and not has_special_function(formula):
         fuller = tile_backward(builder, x, trailing, LARGEST_BLOCK, 2)
-        needed = _registers(builder, formula, views, fuller, False)
-        if not fuller.multi_launch and needed <= _register_limit(fuller.block):
+        if not fuller.multi_launch and fits_in_registers(builder, formula, views, fuller):
             tiling = fuller
-    return fill_block(tiling, x, _THREADS)
-
-
-def _pipeline_config(
-    builder: Builder, formula: Formula, views: dict[str, BufferView], tiling: RowTiling
-) -> _PipelineConfig:
-    awaited = [node.detail for node in leaves(formula.reductions(), "array")]
-    first_pass = [name for name in formula.streamed() if name in awaited and name in views]
-    element_bytes = sum(views[name].itemsize for name in first_pass)
-    block_bytes = tiling.rows_per_block * tiling.width // tiling.blocks_per_row * element_bytes
-
-    def fits(blocks: int, lookahead: bool) -> bool:
-        # Lookahead also takes a register for each element, to keep what both passes use.
-        needed = (
-            _registers(builder, formula, views, tiling, lookahead)
-            + lookahead * tiling.vectors * tiling.vec
-        )
-        return needed <= _register_limit(blocks * tiling.block)
-
-    # Narrow accesses are bound by instructions, not by memory, and want more warps.
-    narrow = tiling.column_major or tiling.vec * views["x"].itemsize < 8
-    # So is a long formula in a small block, if it stalls on masks or on its cluster.
-    stalls = tiling.cluster > 1 or tiling.is_ragged
-    long = len(formula.streamed()) > 3 and tiling.block < _THREADS and stalls
-    wants_two = narrow or long or 2 * block_bytes < _BYTES_IN_FLIGHT * 0.9
-    blocks_per_sm = 2 if wants_two and fits(2, False) else 1
-    lookahead = blocks_per_sm == 1 and not narrow and fits(1, True)  # a second block does as well
-    in_flight = blocks_per_sm * block_bytes / _BYTES_IN_FLIGHT  # by one row for each slot
-    if tiling.column_major or (lookahead and in_flight >= 1 and tiling.cluster <= 2):
-        return _PipelineConfig(blocks_per_sm, lookahead, 0)
-    # Large clusters leave some SMs idle, so the others need more bytes in flight.
-    too_few_bytes_in_flight = in_flight <= 0.65 or tiling.cluster > 4
-    return _PipelineConfig(blocks_per_sm, lookahead, 2 if too_few_bytes_in_flight else 1)
+    return fill_block(tiling, x, USUAL_BLOCK)
 
 
 def _segment_shape(formula: Formula, views: dict[str, BufferView]) -> Shape:
@@ -213,7 +147,7 @@ def _plan_pass(
     tiling: RowTiling,
 ) -> None:
     *leading, width = views["x"].shape
-    pipeline = _pipeline_config(builder, formula, views, tiling)
+    pipeline = choose_pipeline(builder, formula, views, tiling)
     segment_shape, splits = (
         _segment_shape(formula, views),
         _splits(builder, formula, views, tiling, pipeline.blocks_per_sm),
@@ -257,6 +191,7 @@ def _plan_pass(
         "LOOKAHEAD": pipeline.lookahead,
         "VOLATILE_LOADS": pipeline.lookahead,
         "PREFETCH_ROWS": pipeline.prefetch_rows,
+        "SHARED_SUMS": pipeline.shared_sums,
         "COLUMN_VEC": column_vec,
         "COLUMN_LANES": column_lanes,
     }
@@ -274,5 +209,6 @@ def _plan_pass(
         sums_at_once=max(map(len, passes), default=1),
         formula=backward_code(formula, has_column_blocks),
         skeleton="backward",
+        shared_bytes=pipeline.shared_sums * shared_sum_bytes(builder, tiling),
     )
     plan_sums(builder, sums, compile_only=few_rows)

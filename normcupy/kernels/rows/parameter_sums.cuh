@@ -9,6 +9,33 @@ struct BackwardArguments : Layout {
   i64 column_blocks;
 };
 
+// A thread's running sums of parameter gradient number ID. The first SHARED_SUMS gradients, for
+// which there are no registers, are in shared memory.
+template <int ID, bool IS_SHARED = (ID < SHARED_SUMS)>
+struct ParameterSum {
+  real values[ELEMENTS_PER_THREAD] = {};
+
+  INLINE real& operator[](int i) { return values[i]; }
+  INLINE real operator[](int i) const { return values[i]; }
+};
+
+template <int ID>
+struct ParameterSum<ID, true> {
+  // Threads take turns every 16 bytes, which avoids bank conflicts.
+  static constexpr int RUN = math::min(VEC, int(16 / sizeof(real)));
+  struct alignas(RUN * sizeof(real)) Run {
+    real of[RUN];
+  };
+  static constexpr int FIRST = ID * ELEMENTS_PER_THREAD / RUN * BLOCK;
+  Run* const mine = reinterpret_cast<Run*>(dynamic_shared()) + FIRST + threadIdx.x;
+
+  INLINE ParameterSum() {
+#pragma unroll
+    for (int i = 0; i < ELEMENTS_PER_THREAD; ++i) (*this)[i] = 0;
+  }
+  INLINE real& operator[](int i) const { return mine[i / RUN * BLOCK].of[i % RUN]; }
+};
+
 // COLUMN_VEC columns of each of the SUMS gradients.
 using ColumnSums = Sums<math::max(SUMS, 1) * COLUMN_VEC>;
 
@@ -45,8 +72,11 @@ INLINE void sum_columns(const Arguments& args, u32 block) {
 }
 
 // Adds up the sums of the block's row slots, and stores them as partial sum number `split`.
-template <class Target>
-INLINE void store_partial(const ThreadCoord& coord, Target target, i64 split, const real* sums) {
+template <class Target, class Sum>
+INLINE void store_partial(const ThreadCoord& coord, Target target, i64 split, const Sum& running) {
+  real sums[ELEMENTS_PER_THREAD];
+#pragma unroll
+  for (int i = 0; i < ELEMENTS_PER_THREAD; ++i) sums[i] = running[i];
   target.start += split * WIDTH * Target::Element::BYTES;
   if constexpr (ROWS_PER_BLOCK == 1) {
     store_fragment(coord, target, sums);

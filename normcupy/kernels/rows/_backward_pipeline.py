@@ -1,0 +1,110 @@
+"""Fits backward.cu to an SM: what a thread keeps in registers, and how far ahead it loads."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from normcupy._cuda.device import STATIC_SHARED_BYTES
+from normcupy._dtypes import ITEMSIZE
+from normcupy._formula.formula import Formula
+from normcupy._formula.graph import Varies, in_order, leaves
+from normcupy.kernels._builder import Builder
+from normcupy.kernels._view import BufferView, ceil_div
+from normcupy.kernels.rows._tiling import RowTiling
+
+Views = Mapping[str, BufferView]
+USUAL_BLOCK = 256
+# Memory runs fastest with about this many bytes in flight on each SM. With twice as many, some SMs
+# pull ahead and the others finish late.
+_BYTES_IN_FLIGHT = 32 << 10
+_OTHER_REGISTERS = 30  # addresses, indices and sums
+_USUAL_STREAMS = 4  # arrays that each row reads or writes, as far as those registers allow for
+_SPECIAL = ("exp", "gaussian", "log", "normal_cdf", "power", "sigmoid", "softplus", "tanh")
+
+
+class Pipeline(NamedTuple):
+    blocks_per_sm: int
+    lookahead: bool  # whether the next row is loaded into registers before this one is reduced
+    prefetch_rows: int
+    shared_sums: int = 0  # how many of the parameters' gradients are summed in shared memory
+
+
+def has_special_function(formula: Formula) -> bool:
+    return any(node.op in _SPECIAL for node in in_order(formula.results.values()))
+
+
+def _registers(
+    builder: Builder, formula: Formula, views: Views, tiling: RowTiling, lookahead: bool
+) -> float:
+    """An estimate of the fewest registers that a thread needs."""
+    formula, words = formula.only(views), ITEMSIZE[builder.real] // 4
+    loaded = 0.0
+    for node in formula.arrays():
+        copies = 1 + (lookahead and node.detail not in formula.parameters)
+        if node.varies == Varies.BY_ELEMENT:
+            loaded += copies * tiling.vectors * max(views[node.detail].itemsize * tiling.vec / 4, 1)
+    # The compiler recomputes cheap values in each pass, but keeps a special function and its slope,
+    # and both columns of a pair. With lookahead it also keeps one value that the passes share.
+    kept = 2 * has_special_function(formula) + bool(formula.pairing())
+    unpacked = tiling.vectors * tiling.vec * ((len(formula.sums) + kept) * words + lookahead)
+    streams = len(formula.streamed()) + len(formula.results) - len(formula.sums)
+    extra = max(streams - _USUAL_STREAMS, 0) * (8 if lookahead else 2)
+    return loaded + unpacked + _OTHER_REGISTERS * words + extra
+
+
+def _register_limit(threads: int) -> int:
+    """Each of an SM's four schedulers has 512 registers for each lane."""
+    return min(512 // ceil_div(threads, 128), 255)
+
+
+def fits_in_registers(
+    builder: Builder,
+    formula: Formula,
+    views: Views,
+    tiling: RowTiling,
+    blocks: int = 1,
+    lookahead: bool = False,
+) -> bool:
+    needed = _registers(builder, formula, views, tiling, lookahead)
+    return needed <= _register_limit(blocks * tiling.block)
+
+
+def shared_sum_bytes(builder: Builder, tiling: RowTiling) -> int:
+    return tiling.block * tiling.vectors * tiling.vec * ITEMSIZE[builder.real]
+
+
+def _shared_sums(builder: Builder, formula: Formula, views: Views, tiling: RowTiling) -> int:
+    """Enough to free the registers that a lone block lacks. The sums' bits stay the same."""
+    lacking = _registers(builder, formula, views, tiling, False) - _register_limit(tiling.block)
+    each = shared_sum_bytes(builder, tiling)
+    room = (builder.device.shared_bytes - STATIC_SHARED_BYTES) // each
+    wanted = math.ceil(lacking * 4 * tiling.block / each)
+    return max(min(wanted, room, len(formula.only(views).sums)), 0)
+
+
+def choose_pipeline(
+    builder: Builder, formula: Formula, views: Views, tiling: RowTiling
+) -> Pipeline:
+    awaited = [node.detail for node in leaves(formula.reductions(), "array")]
+    first_pass = [name for name in formula.streamed() if name in awaited and name in views]
+    element_bytes = sum(views[name].itemsize for name in first_pass)
+    block_bytes = tiling.rows_per_block * tiling.width // tiling.blocks_per_row * element_bytes
+
+    def fits(blocks: int, lookahead: bool) -> bool:
+        return fits_in_registers(builder, formula, views, tiling, blocks, lookahead)
+
+    # Narrow accesses are bound by instructions, not by memory, and want more warps.
+    narrow = tiling.column_major or tiling.vec * views["x"].itemsize < 8
+    # So is a long formula in a small block, if it stalls on masks or on its cluster.
+    stalls = tiling.cluster > 1 or tiling.is_ragged
+    long = len(formula.streamed()) > 3 and tiling.block < USUAL_BLOCK and stalls
+    wants_two = narrow or long or 2 * block_bytes < _BYTES_IN_FLIGHT * 0.9
+    blocks_per_sm = 2 if wants_two and fits(2, False) else 1
+    lookahead = blocks_per_sm == 1 and not narrow and fits(1, True)  # a second block does as well
+    in_flight = blocks_per_sm * block_bytes / _BYTES_IN_FLIGHT  # by one row for each slot
+    if tiling.column_major or (lookahead and in_flight >= 1 and tiling.cluster <= 2):
+        prefetch_rows = 0
+    else:  # Large clusters leave some SMs idle, so the others need more bytes in flight.
+        prefetch_rows = 2 if in_flight <= 0.65 or tiling.cluster > 4 else 1
+    shared_sums = _shared_sums(builder, formula, views, tiling)
+    return Pipeline(blocks_per_sm, lookahead, prefetch_rows, shared_sums)
