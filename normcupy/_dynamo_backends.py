@@ -1,0 +1,38 @@
+"""The backends of `torch.compile`.
+
+Dynamo registers an entry point once it has loaded it, and refuses a name twice. So these live apart
+from `normcupy.torch`, whose import registers them too.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+
+def normcupy(module: Any, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    from normcupy.torch._compile import rewrite
+
+    return rewrite(module).run
+
+
+def normcupy_inductor(
+    module: Any,
+    example_inputs: Sequence[Any],
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Callable[..., Any]:
+    import torch
+
+    from normcupy.torch._compile import rewrite
+
+    inductor = torch._TorchCompileInductorWrapper(mode, options, None)
+    rewrite(module, for_inductor=True)
+    return inductor(module, example_inputs)
+
+
+def register() -> None:
+    """For a checkout that is not installed, and so has no entry points."""
+    import torch._dynamo
+
+    for backend in (normcupy, normcupy_inductor):
+        if backend.__name__ not in torch.compiler.list_backends():
+            torch._dynamo.register_backend(backend)

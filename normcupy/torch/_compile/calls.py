@@ -1,0 +1,97 @@
+"""Which of torch's functions a node calls, however it is spelled, and what else it may do."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch.fx import Node
+from torch.nn import functional
+
+from normcupy.torch._compile.tensors import example
+from normcupy.torch._regions.nodes import mutates
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_OWNERS = (operator, torch, functional, torch.linalg, torch._C._nn)
+_NAMES: dict[Any, str] = {
+    function: name
+    for owner in _OWNERS
+    for name, function in vars(owner).items()
+    if not name.startswith("_")
+    and not isinstance(function, type)
+    and (getattr(function, "__module__", None) or "").startswith(("torch", "_operator"))
+    and callable(function)
+} | {getattr: "getattr"}
+_SYNONYMS = {
+    **dict.fromkeys(("truediv", "true_divide", "divide"), "div"),
+    **dict.fromkeys(("concat", "concatenate"), "cat"),
+    **dict.fromkeys(("swapaxes", "swapdims"), "transpose"),
+    "multiply": "mul",
+    "subtract": "sub",
+    "negative": "neg",
+    "clip": "clamp",
+    "moveaxis": "movedim",
+}
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+# These update a tensor, though their names do not say so.
+_UPDATING = ("batch_norm", "instance_norm", "embedding", "embedding_bag", "backward")
+_UPDATING += ("native_batch_norm", "cudnn_batch_norm", "fused_moving_avg_obs_fake_quant")
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def name_of(node: Any) -> str | None:
+    """None for what is not a public function or method of torch's."""
+    if not isinstance(node, Node) or node.op not in ("call_method", "call_function"):
+        return None
+    name = node.target if isinstance(node.target, str) else _NAMES.get(node.target)
+    return name and _SYNONYMS.get(name, name)
+
+
+def named(function: _F) -> _F:
+    """Makes a function of ours known, as one that has no effects."""
+    _NAMES[function] = function.__name__
+    return function
+
+
+def keywords(node: Node) -> dict[str, Any]:
+    return {_KEYWORDS.get(key, key): value for key, value in node.kwargs.items()}
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for each in value:
+            yield from tensors_in(each)
+
+
+def _is_about_numbers(node: Node) -> bool:
+    takes_tensor = any(any(True for _ in tensors_in(example(n))) for n in node.all_input_nodes)
+    asserts = "assert" in str(node.target) or "_check" in str(node.target)
+    return not takes_tensor and (isinstance(example(node), _NUMBERS) or asserts)
+
+
+def written_by(node: Node) -> list[Node]:
+    """The arguments that it may update. A function that we do not know may update any."""
+    if node.op not in ("call_function", "call_method", "call_module"):
+        return []
+    if isinstance(node.target, torch._ops.OpOverload):
+        return node.all_input_nodes if node.target._schema.is_mutable else []
+    if name_of(node) is None:
+        return node.all_input_nodes
+    if not mutates(node):
+        return []
+    if name_of(node) == "setitem" or (node.args and "out" not in node.kwargs):
+        targets: list[Node] = []
+        torch.fx.node.map_arg(node.args[0], targets.append)
+        return targets
+    return node.all_input_nodes
+
+
+def has_effects(node: Node) -> bool:
+    """Whether nothing may be moved past it: it may update a tensor, or switch a mode or stream."""
+    if node.op in ("placeholder", "get_attr", "output") or _is_about_numbers(node):
+        return False
+    is_known = name_of(node) or isinstance(node.target, torch._ops.OpOverload)
+    gives_nothing = example(node) is None and not node.users
+    return not is_known or gives_nothing or name_of(node) in _UPDATING or bool(written_by(node))

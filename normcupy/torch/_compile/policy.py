@@ -1,0 +1,84 @@
+"""Where our kernels beat what would run otherwise, and how a region reads in a report."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from torch.fx import Node
+
+from normcupy._formula import graph
+from normcupy.torch._compile.arithmetic import Arithmetic
+from normcupy.torch._compile.calls import name_of
+from normcupy.torch._compile.lowering import Piece
+from normcupy.torch._compile.movement import Joined, Moved, Padded
+from normcupy.torch._compile.operations import Operation, shares_memory, sources
+from normcupy.torch._compile.sizes import all_same, hint, is_static
+from normcupy.torch._compile.tensors import tensor
+
+Light = Mapping[Node, Operation]
+Policy = Callable[[Node, Light, Sequence[Piece], bool], bool]
+
+_LARGE = 1 << 18  # elements; below this a kernel's time is mostly that of its launch
+_FEW_TOKENS = 16
+
+
+def _steps(pieces: Sequence[Piece]) -> list[graph.Node]:
+    return graph.in_order(piece.result for piece in pieces)
+
+
+def _grows(node: Node, operation: Operation) -> bool:
+    """Whether it appends a few tokens to a cache. Each call would then need a new plan."""
+    if not isinstance(operation, Joined) or is_static(tensor(node).shape[operation.axis]):
+        return False
+    lengths = [tensor(each).shape[operation.axis] for each in operation.sources]
+    return any(is_static(length) and length <= _FEW_TOKENS for length in lengths)
+
+
+def _is_slow_alone(node: Node, operation: Operation, pieces: Sequence[Piece]) -> bool:
+    """torch's kernels are at the memory floor only for dense tensors of one shape and layout."""
+    if isinstance(operation, Arithmetic):
+        own, given = tensor(node), map(tensor, sources(operation))
+        is_uniform = all(all_same(e.shape, own.shape) and e.is_dense for e in given)
+        activates = any(step.op == "activate" for step in _steps(pieces))
+        return not operation.is_copy and (activates or not is_uniform)
+    return isinstance(operation, Joined | Padded) or getattr(operation, "repeats", False)
+
+
+def beats_eager(root: Node, light: Light, pieces: Sequence[Piece], is_loose: bool) -> bool:
+    """`is_loose` says that an input may not have the model's strides, which torch would pass on."""
+    working = {n: op for n, op in light.items() if not shares_memory(n, op)}
+    computes = any(isinstance(op, Arithmetic) and not op.is_copy for op in working.values())
+    if any(_grows(*each) for each in working.items()):
+        return False
+    if not computes and not all(map(is_static, tensor(root).shape)):
+        return False
+    if len(working) > 1 or any(piece.row for piece in pieces):
+        return True
+    repeats = any(isinstance(op, Moved) and op.repeats for op in light.values())
+    is_large = hint(tensor(root).size) >= _LARGE
+    return is_large and (repeats or is_loose or _is_slow_alone(root, light[root], pieces))
+
+
+def beats_inductor(root: Node, light: Light, pieces: Sequence[Piece], is_loose: bool) -> bool:
+    """Inductor is at the floor on elementwise work, and joins small kernels that we would not."""
+    is_hard = any(piece.row or piece.pair is not None for piece in pieces)
+    return (
+        is_hard and hint(tensor(root).size) >= _LARGE and beats_eager(root, light, pieces, is_loose)
+    )
+
+
+def description(light: Light, pieces: Sequence[Piece]) -> str:
+    words = {"add": "add", "multiply": "mul", "partner": "rope", "row_sum": "sum"}
+    words |= {"row_mean": "mean", "sigmoid": "sigmoid", "tanh": "tanh"}
+    found = [
+        ("layer_norm" if step.detail else "rms_norm")
+        if step.op == "normalize"
+        else step.detail
+        if step.op == "activate"
+        else words.get(step.op)
+        for step in _steps(pieces)
+    ]
+    rotates = "rope" in found
+    moves = (Padded, Joined) if not rotates or len(pieces) > 1 else (Padded,)
+    for node, operation in light.items():
+        if isinstance(operation, moves) or getattr(operation, "repeats", False):
+            found.append(name_of(node))
+    return " + ".join(dict.fromkeys(filter(None, found))) or "copy"
