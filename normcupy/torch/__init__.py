@@ -5,7 +5,8 @@ Importing this registers the `normcupy::` operators, which loading an exported p
 
 from normcupy._frameworks.torch import library as _library  # noqa: F401
 from normcupy.torch._modules import GeGLU, GroupNorm, LayerNorm, RMSNorm, SwiGLU
-from normcupy.torch._patch import PatchReport, patch, unpatch
+from normcupy.torch._patch.report import PatchReport
+from normcupy.torch._patching import patch, unpatch
 
 __all__ = [
     "GeGLU",

@@ -40,16 +40,16 @@ def _is_resnet_block(children: dict[str, Any]) -> bool:
     return "nonlinearity" in children and all(norms)
 
 
-def _is_projection(module: nn.Module) -> bool:
+def is_projection(module: nn.Module) -> bool:
     return isinstance(getattr(module, "out_features", None), int)
 
 
 def _is_gated_mlp(module: nn.Module) -> bool:
     """Only projections, dropout and an activation, with widths that a gate would explain."""
-    projections: list[Any] = [child for child in module.children() if _is_projection(child)]
-    rest = [c for c in module.children() if not (_is_projection(c) or isinstance(c, nn.Dropout))]
+    projections: list[Any] = [child for child in module.children() if is_projection(child)]
+    rest = [c for c in module.children() if not (is_projection(c) or isinstance(c, nn.Dropout))]
     name = type(module).__name__.lower()
-    if module._parameters or len(rest) > 1 or _is_projection(module) or "attention" in name:
+    if module._parameters or len(rest) > 1 or is_projection(module) or "attention" in name:
         return False
     arguments = list(inspect.signature(type(module).forward).parameters.values())[2:]
     if any(a.default is a.empty and a.kind is a.POSITIONAL_OR_KEYWORD for a in arguments):

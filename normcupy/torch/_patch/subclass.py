@@ -1,4 +1,4 @@
-"""Puts a module's programs in place of one of its methods.
+"""Puts a stand-in, such as a module's programs, in place of one of its methods.
 
 The method goes on a subclass of the same name. One kept on the instance would have to refer to that
 instance, and would go on running its weights in every shallow copy, such as DataParallel's.
@@ -9,22 +9,31 @@ import copyreg
 import functools
 import types
 import weakref
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
+import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from normcupy.torch._patch.children import ORIGINAL, unpatched
-from normcupy.torch._patch.programs import Programs
 
 _PROGRAMS = "_normcupy_programs"
-_subclasses: weakref.WeakValueDictionary[tuple[type, str], type] = weakref.WeakValueDictionary()
+_subclasses: weakref.WeakValueDictionary[Any, type] = weakref.WeakValueDictionary()
+
+
+class StandIn(Protocol):
+    method: str
+
+    def run(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The method's result, or NotImplemented where its own code must run."""
 
 
 class _Blank:
     """Makes the instance that a copy starts from. That of a pickle is of the original class, so a
     saved model needs nothing of normcupy's."""
 
-    def __init__(self, kind: type, programs: Programs | None) -> None:
+    def __init__(self, kind: type, programs: StandIn | None) -> None:
         self._kind, self._programs = kind, programs
 
     def __call__(self) -> Any:
@@ -37,8 +46,11 @@ class _Blank:
         return functools.partial, (reconstruct, self._kind.__base__, object, None)
 
 
-def _make_subclass(original: Any, name: str) -> type:
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+def _make_subclass(original: Any, name: str, compiled: bool) -> type:
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # The flag, since under torch 2.11's Dynamo `is_exporting()` is always true.
+        if is_dynamo_compiling() and not (compiled or torch.compiler._is_exporting_flag):
+            return getattr(original, name)(self, *args, **kwargs)
         programs = self.__dict__.get(_PROGRAMS)
         result = NotImplemented if programs is None else programs.run(self, args, kwargs)
         if result is NotImplemented:
@@ -87,9 +99,10 @@ def _change_class(module: nn.Module, kind: type, name: str) -> None:
     vars(module).update(dict.fromkeys(bound, types.MethodType(getattr(kind, name), module)))
 
 
-def install(module: nn.Module, programs: Programs) -> None:
-    key = (type(module), programs.method)
-    if unpatched(*key) is type(module):
+def install(module: nn.Module, programs: StandIn, compiled: bool) -> None:
+    """`compiled` says whether it stands in under torch.compile too."""
+    key = (type(module), programs.method, compiled)
+    if unpatched(*key[:2]) is type(module):
         subclass = _subclasses.get(key) or _subclasses.setdefault(key, _make_subclass(*key))
         _change_class(module, subclass, programs.method)
     vars(module)[_PROGRAMS] = programs

@@ -1,0 +1,100 @@
+"""One graph of a block: compiling it with Dynamo, and running it for as long as its guards hold.
+
+Each graph has a code object of its own, which is compiled once and from then on only looked up.
+So Dynamo's recompile limit never applies, its settings are ours only while it traces, and a call
+skips `torch.compile`'s wrapper, which costs as much as a small kernel's launch.
+"""
+
+import threading
+import traceback
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, set_eval_frame
+from torch.compiler import is_dynamo_compiling
+
+from normcupy.torch._blocks.caches import SYMBOLIC_SOURCES
+from normcupy.torch._compile import rewrite
+
+__all__ = ["RUN_ONLY", "CaptureFailed", "Graph", "compiling", "set_eval_frame"]
+
+RUN_ONLY = False  # as Dynamo's frame callback: use what is compiled, and compile nothing
+_SETTINGS = {
+    # By default Dynamo trusts that hooks, and a parameter's dtype and strides, stay as they were.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "skip_fsdp_guards": False,
+    "optimize_ddp": False,  # autograd sees each op, so DDP overlaps its transfers as ever
+    "record_runtime_overhead": False,
+    "suppress_errors": False,
+}
+compiling = threading.RLock()  # the settings are shared between threads
+
+
+class CaptureFailed(Exception):
+    """Nothing of the block has run. The message says why."""
+
+
+def _forward(kind: Any, module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if not is_dynamo_compiling():  # so no compiled code's guards held
+        return NotImplemented
+    return kind.forward(module, *args, **kwargs)
+
+
+def _summary(error: BaseException) -> str:
+    if isinstance(inner := getattr(error, "inner_exception", None), CaptureFailed):
+        return str(inner)
+    cause = inner or error
+    first_line = str(cause).strip().partition("\n")[0][:200]
+    if inner:
+        return f"rewriting its graph raised {type(cause).__name__}: {first_line}"
+    stack = getattr(error, "real_stack", None)
+    place = f" (in {stack[-1].name}, line {stack[-1].lineno})" if stack else ""
+    return f"Dynamo could not capture it{place}: {first_line or type(cause).__name__}"
+
+
+class Graph:
+    """Under RUN_ONLY, `run(kind, module, args, kwargs)` gives the result of `kind.forward`, or
+    NotImplemented if a guard fails."""
+
+    def __init__(self, name: str) -> None:
+        """Dynamo makes a size symbolic once it has seen two values of it under one name."""
+        # Dynamo stores what it compiles in the function's globals.
+        names = ("__name__", "__builtins__", "is_dynamo_compiling")
+        namespace = {each: globals()[each] for each in names}
+        self.run = types.FunctionType(_forward.__code__.replace(co_name=name), namespace)
+        self.fused: tuple[str, ...] = ()
+        self.left: tuple[str, ...] = ()
+
+    def is_compiled(self) -> bool:
+        """`torch.compiler.reset` drops its code."""
+        return bool(_debug_get_cache_entry_list(self.run.__code__))
+
+    def _backend(self, module: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
+        checkpoint = torch.ops.higher_order.tag_activation_checkpoint
+        if any(node.target is checkpoint for node in module.graph.nodes):
+            raise CaptureFailed("it checkpoints its parts")
+        rewritten = rewrite(module)
+        self.fused, self.left = tuple(rewritten.fused), tuple(rewritten.left)
+        return rewritten.run
+
+    def compile_and_run(self, *arguments: Any) -> Any:
+        sources = filter(None, (torch.compiler.config.dynamic_sources, SYMBOLIC_SOURCES))
+        try:
+            with (
+                torch._dynamo.config.patch(_SETTINGS),
+                torch.compiler.config.patch(dynamic_sources=",".join(sources)),  # type: ignore[attr-defined]
+            ):
+                result = torch.compile(self.run, backend=self._backend, fullgraph=True)(*arguments)
+        except Exception as error:
+            frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+            if self.is_compiled() and any(f.f_globals is self.run.__globals__ for f in frames):
+                raise  # from running it
+            raise CaptureFailed(_summary(error)) from None
+        if result is NotImplemented:
+            raise CaptureFailed("Dynamo is switched off")
+        return result
