@@ -139,14 +139,15 @@ def test_copying_saving_and_unpatching():
     assert not any("forward" in vars(module) for module in model.modules())
 
 
-def assert_compiles_whole(model, run):
+def assert_compiles_whole(model, run, ours=False):
+    """Only GroupNorm stays `ours`, since Inductor does as well on the rest."""
     torch.compiler.reset()
     graphs = []
     compiled = torch.compile(
         model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
     )
     assert_near(run(compiled), run(model), 1e-3)
-    assert "call_in_graph" in graphs[0].code
+    assert ("call_in_graph" in graphs[0].code) == ours
 
 
 def test_a_patched_model_compiles(device):
@@ -161,7 +162,7 @@ def test_a_vae(device, diffusers):
     report = assert_patch_changes_nothing(vae.decoder, lambda decoder: decoder(latents))
     assert report.replaced["mid_block.resnets.0"] == "group_norm(activation=silu) twice"
     assert not report.left
-    assert_compiles_whole(vae.decoder, lambda decoder: decoder(latents))
+    assert_compiles_whole(vae.decoder, lambda decoder: decoder(latents), ours=True)
 
 
 @pytest.mark.parametrize("time_embedding", ["default", "scale_shift"])

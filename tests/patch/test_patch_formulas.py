@@ -1,6 +1,5 @@
 """A patched module does what its own code does: its values, dtypes, strides and side effects."""
 
-import copy
 import functools
 import itertools
 import math
@@ -9,46 +8,13 @@ import types
 
 import pytest
 import torch
-from patching import Launches, norm_class, scrambled, small_model
+from patching import Launches, assert_like, compare, norm_class, pair, scrambled, small_model
 from torch import nn
 from torch.nn import functional
 
 import normcupy.torch as nct
 
 HALF, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
-
-
-def assert_like(ours, theirs, precision=None):
-    """Each element is within a few roundings of its own size and of a typical one's."""
-    assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-    telling = [axis for axis, size in enumerate(ours.shape) if size > 1]
-    assert [ours.stride(a) for a in telling] == [theirs.stride(a) for a in telling]
-    bound = {HALF: 4e-3, BF16: 3e-2, F32: 1e-5, F64: 1e-12}[precision or ours.dtype]
-    typical = float(theirs.detach().double().square().mean().sqrt())
-    torch.testing.assert_close(ours, theirs, rtol=bound, atol=bound * typical)
-
-
-def compare(patched, plain, *tensors, precision=None):
-    """Results and gradients. Gives the names of our ops that ran."""
-    found = []
-    for module in (patched, plain):
-        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-        torch.manual_seed(0)
-        y = module(*leaves)
-        wave = torch.arange(y.numel(), device=y.device).reshape(y.shape).sin().to(y.dtype)
-        found.append((y, *torch.autograd.grad(y, [*leaves, *module.parameters()], wave)))
-    assert_like(found[0][0], found[1][0], precision)
-    for ours, theirs in list(zip(*found, strict=True))[1:]:
-        assert_like(ours.contiguous(), theirs.contiguous(), precision)
-    with Launches() as launches, torch.no_grad():
-        patched(*tensors)
-    return launches.names
-
-
-def pair(module):
-    """The module patched, a copy that is not, and the report."""
-    plain = copy.deepcopy(module)
-    return module, plain, nct.patch(module)
 
 
 class Norm(nn.Module):

@@ -125,9 +125,7 @@ def test_layers_compiled_one_by_one_share_their_graphs(device, family):
             TOKENS.to(device).repeat(1, 2)[:, :size].clone(), use_cache=False
         )[0],
     )
-    assert all(
-        graph.code.count("call_in_graph(") == (3 if family == "llama" else 7) for graph in graphs
-    )
+    assert not any("call_in_graph" in graph.code for graph in graphs)  # Inductor does as well
 
 
 @pytest.mark.no_gpu
@@ -154,7 +152,7 @@ def test_repeated_diffusion_blocks_share_their_graphs(device, diffusers):
         return model(*(torch.rand(shape, device=device) for shape in shapes))[0]
 
     graphs = assert_compiles_as_unpatched(model, lambda m: m.single_transformer_blocks, run)
-    assert all("call_in_graph" in graph.code for graph in graphs)
+    assert not any("call_in_graph" in graph.code for graph in graphs)
 
 
 def resnet_block(device):

@@ -1,5 +1,7 @@
 """Small models, and the check that patching one changes nothing."""
 
+import copy
+
 import pytest
 import torch
 
@@ -88,6 +90,42 @@ def assert_patch_changes_nothing(model, run, tolerance=1e-4):
     for a, b in zip(after, before, strict=True):
         assert_near(a, b, tolerance)
     return report
+
+
+_BOUNDS = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 1e-5, torch.float64: 1e-12}
+
+
+def assert_like(ours, theirs, precision=None):
+    """Each element is within a few roundings of its own size and of a typical one's."""
+    assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+    telling = [axis for axis, size in enumerate(ours.shape) if size > 1]
+    assert [ours.stride(a) for a in telling] == [theirs.stride(a) for a in telling]
+    bound = _BOUNDS[precision or ours.dtype]
+    typical = float(theirs.detach().double().square().mean().sqrt())
+    torch.testing.assert_close(ours, theirs, rtol=bound, atol=bound * typical)
+
+
+def compare(patched, plain, *tensors, precision=None):
+    """Results and gradients. Gives the names of our ops that ran."""
+    found = []
+    for module in (patched, plain):
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        torch.manual_seed(0)
+        y = module(*leaves)
+        wave = torch.arange(y.numel(), device=y.device).reshape(y.shape).sin().to(y.dtype)
+        found.append((y, *torch.autograd.grad(y, [*leaves, *module.parameters()], wave)))
+    assert_like(found[0][0], found[1][0], precision)
+    for ours, theirs in list(zip(*found, strict=True))[1:]:
+        assert_like(ours.contiguous(), theirs.contiguous(), precision)
+    with Launches() as launches, torch.no_grad():
+        patched(*tensors)
+    return launches.names
+
+
+def pair(module):
+    """The module patched, a copy that is not, and the report."""
+    plain = copy.deepcopy(module)
+    return module, plain, nct.patch(module)
 
 
 TOKENS = torch.arange(3, 17).reshape(2, 7)

@@ -117,7 +117,7 @@ class Block:
         name: str,
     ) -> None:
         """`programs` serve the calls that no graph does."""
-        self._original = children.unpatched(type(module), "forward")
+        self._original: Any = children.unpatched(type(module), "forward")
         self._index = caches.layer_index(module)
         self._family, self._programs, self._report, self._name = family, programs, report, name
         self._latest: Graph | None = None
@@ -137,6 +137,8 @@ class Block:
                 return NotImplemented
             if is_intercepted():
                 raise CaptureFailed("a tracer, a transform or a dispatch mode was active")
+            if children.all_have_hooks():  # which Dynamo has no guard on
+                raise CaptureFailed("every module has hooks")
             if self._index is None or not (found := caches.find_caches((*args, *kwargs.values()))):
                 return self._run_graph(module, args, kwargs)
             if reason := caches.obstacle(found, self._index):
@@ -149,11 +151,20 @@ class Block:
         except CaptureFailed as failure:
             if self._report is not None:
                 self._report.left[self._name] = f"a call was not captured: {failure}"
+            forget = failure.forget
         finally:
             set_eval_frame(outer)
-        return (
-            NotImplemented if self._programs is None else self._programs.run(module, args, kwargs)
-        )
+        try:
+            result = NotImplemented
+            if self._programs is not None:
+                result = self._programs.run(module, args, kwargs)
+            if result is NotImplemented:
+                result = self._original.forward(module, *args, **kwargs)
+        except Exception:
+            if forget:  # the input was at fault, and not the code
+                forget()
+            raise
+        return result
 
     def _run_graph(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         graphs: Any = self._family.graphs
@@ -163,7 +174,7 @@ class Block:
         set_eval_frame(RUN_ONLY)
         try:
             for graph in graphs:
-                result = graph.run(self._original, module, args, kwargs)
+                result = graph.run(self._original.forward, module, args, kwargs)
                 if result is not NotImplemented:
                     break
             else:
@@ -189,9 +200,12 @@ class Block:
             graph = Graph(family.name)
             try:
                 with family.notice.timing():
-                    return graph, graph.compile_and_run(self._original, module, args, kwargs)
+                    return graph, graph.compile_and_run(
+                        self._original.forward, module, args, kwargs
+                    )
             except CaptureFailed as failure:
                 family.failures[call] = str(failure)
+                failure.forget = lambda: family.failures.pop(call, None)
                 raise
             finally:
                 if graph.is_compiled():

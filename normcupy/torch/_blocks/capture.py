@@ -38,11 +38,13 @@ compiling = threading.RLock()  # the settings are shared between threads
 class CaptureFailed(Exception):
     """Nothing of the block has run. The message says why."""
 
+    forget: Callable[[], Any] | None = None  # lets such a call be tried again
 
-def _forward(kind: Any, module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+
+def _forward(forward: Any, module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if not is_dynamo_compiling():  # so no compiled code's guards held
         return NotImplemented
-    return kind.forward(module, *args, **kwargs)
+    return forward(module, *args, **kwargs)
 
 
 def _summary(error: BaseException) -> str:
@@ -58,7 +60,7 @@ def _summary(error: BaseException) -> str:
 
 
 class Graph:
-    """Under RUN_ONLY, `run(kind, module, args, kwargs)` gives the result of `kind.forward`, or
+    """Under RUN_ONLY, `run(forward, module, args, kwargs)` gives the result of `forward`, or
     NotImplemented if a guard fails."""
 
     def __init__(self, name: str) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from normcupy.torch._patch.candidates import is_norm, is_projection
+from normcupy.torch._patch.candidates import is_norm, is_projection, is_whole_model
 
 _MOST_MODULES = 200  # in a block that holds other blocks
 _MOST_REPEATS = 2.5  # its modules, over those left if like blocks within it counted once
@@ -69,7 +69,7 @@ class Chooser:
             or type(module).forward is nn.Module.forward
             or is_projection(module)  # with an adapter or a parametrisation
             # A library's whole models build masks another way when compiled, which is slower.
-            or hasattr(type(module), "save_pretrained")
+            or is_whole_model(module)
         ):
             return False
         stacked = isinstance(parent, _STACKS)

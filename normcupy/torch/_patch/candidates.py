@@ -1,6 +1,7 @@
 """Which modules are worth tracing and reporting on. Nothing here decides what a module computes."""
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -40,6 +41,24 @@ def _is_resnet_block(children: dict[str, Any]) -> bool:
     return "nonlinearity" in children and all(norms)
 
 
+def _ends_with_group_norm(module: nn.Module) -> bool:
+    """As a VAE's encoder and decoder do, with an activation and a convolution after it."""
+    last = [*module.children()][-3:]
+    return (
+        len(last) == 3
+        and isinstance(last[0], nn.GroupNorm)
+        and isinstance(last[1], nn.SiLU | nn.ReLU | nn.GELU)
+        and isinstance(last[2], nn.Conv2d)
+        and not isinstance(module, nn.Sequential | nn.ModuleList)
+        and not is_whole_model(module)
+    )
+
+
+def is_whole_model(module: nn.Module) -> bool:
+    """transformers and diffusers keep registers of such classes, so we subclass none."""
+    return hasattr(type(module), "save_pretrained")
+
+
 def is_projection(module: nn.Module) -> bool:
     return isinstance(getattr(module, "out_features", None), int)
 
@@ -65,11 +84,20 @@ def _is_gated_mlp(module: nn.Module) -> bool:
     )
 
 
+def _has_gate(module: nn.Module) -> bool:
+    """A GLU with convolutions or with no projection, or experts that keep theirs as parameters."""
+    kind = type(module)
+    named = re.search("GLU|Glu(?![a-z])", kind.__name__)
+    ours_or_torchs = kind.__module__.partition(".")[0] in ("normcupy", "torch")
+    return bool(named and not ours_or_torchs) or "gate_up_proj" in module._parameters
+
+
 def kind(module: nn.Module) -> Kind | None:
     if hasattr(type(module), "_apply_gate"):
         return _EXPERTS
     if is_norm(module):
         return _NORM
-    if _is_resnet_block(module._modules) or {"linear", "silu", "norm"} <= module._modules.keys():
+    adaptive = {"linear", "silu", "norm"} <= module._modules.keys()
+    if adaptive or _is_resnet_block(module._modules) or _ends_with_group_norm(module):
         return _BLOCK
-    return _MLP if _is_gated_mlp(module) else None
+    return _MLP if _is_gated_mlp(module) or _has_gate(module) else None

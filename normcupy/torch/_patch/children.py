@@ -30,7 +30,13 @@ def has_hooks(child: nn.Module) -> bool:
         or child._forward_pre_hooks
         or child._backward_hooks
         or child._backward_pre_hooks
-        or every._global_forward_hooks
+        or all_have_hooks()
+    )
+
+
+def all_have_hooks() -> bool:
+    return bool(
+        every._global_forward_hooks
         or every._global_forward_pre_hooks
         or every._global_backward_hooks
         or every._global_backward_pre_hooks

@@ -11,7 +11,7 @@ import inspect
 import math
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -88,6 +88,16 @@ class _Object:
         sandbox.guards.same_type(source)
         return sandbox.wrap(sandbox.guards.item(source, key))
 
+    def __iter__(self) -> Iterator[Any]:
+        sandbox, source = _parts(self)
+        if type(source.value) is not nn.ModuleList:
+            _Object._refuse(self)
+        guards = sandbox.guards
+        guards.same_type(source)
+        members = guards.attribute(source, "_modules")
+        names = guards.same_answer(members, tuple)
+        return iter([sandbox.wrap(guards.item(members, name)) for name in names])
+
     def __bool__(self) -> bool:
         sandbox, source = _parts(self)
         return sandbox.guards.same_answer(source, bool)
@@ -100,7 +110,7 @@ class _Object:
             f"uses a {type(_parts(self)[1].value).__name__} in a way we cannot follow"
         )
 
-    __eq__ = __hash__ = __repr__ = __iter__ = __delattr__ = __setitem__ = _refuse
+    __eq__ = __hash__ = __repr__ = __delattr__ = __setitem__ = _refuse
 
 
 def _parts(stand_in: _Object) -> tuple["Sandbox", Source]:
@@ -229,6 +239,8 @@ class Sandbox:
             return self._is_instance(args[0], _real(args[1]))
         if _among(function, (len, int, float)) and args and isinstance(args[0], Value):
             return self.recorder.record(function, *args)
+        if function is str and len(args) == 1 and isinstance(args[0], Value) and args[0].is_dtype:
+            return self.recorder.record(str, *args)
         if _among(function, _PURE):
             return function(*args, **kwargs)
         if _is_torchs(function) and not any(isinstance(leaf, _Object) for leaf in leaves):

@@ -47,14 +47,15 @@ class _Blank:
 
 
 def _make_subclass(original: Any, name: str, compiled: bool) -> type:
+    # It goes by `super`, since Dynamo cannot look into a class that `allow_in_graph` has marked.
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         # The flag, since under torch 2.11's Dynamo `is_exporting()` is always true.
         if is_dynamo_compiling() and not (compiled or torch.compiler._is_exporting_flag):
-            return getattr(original, name)(self, *args, **kwargs)
+            return getattr(super(subclass, self), name)(*args, **kwargs)
         programs = self.__dict__.get(_PROGRAMS)
         result = NotImplemented if programs is None else programs.run(self, args, kwargs)
         if result is NotImplemented:
-            return getattr(original, name)(self, *args, **kwargs)
+            return getattr(super(subclass, self), name)(*args, **kwargs)
         return result
 
     def reduce(self: Any, protocol: int) -> Any:
@@ -72,7 +73,7 @@ def _make_subclass(original: Any, name: str, compiled: bool) -> type:
         "__reduce_ex__": reduce,
         **{key: getattr(original, key) for key in ("__module__", "__qualname__", "__doc__")},
     }
-    subclass = type(original)(original.__name__, (original,), namespace)
+    subclass: Any = type(original)(original.__name__, (original,), namespace)
     return subclass
 
 

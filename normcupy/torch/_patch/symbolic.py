@@ -83,9 +83,22 @@ class Recorder:
         if unary := cast_of(node) or parse(node, "silu"):
             return self.shape_of(unary[0])
         product = parse(node, "mul")
-        if product and all(cast_of(each) or parse(each, "silu") for each in product):
-            return self.record(broadcast_shape, *map(self.shape_of, product))
+        if product and all(map(_is_operand, product)) and any(map(_is_unary, product)):
+            return self.record(broadcast_shape, *map(self._operand_shape, product))
         return self.record(getattr, Value(self, node), "shape")
+
+    def _operand_shape(self, node: Node) -> "Value":
+        if _is_unary(node):
+            return self.shape_of(node)
+        return self.record(getattr, Value(self, node), "shape", ())  # an input may be a number
+
+
+def _is_unary(node: Any) -> bool:
+    return bool(cast_of(node) or parse(node, "silu"))
+
+
+def _is_operand(node: Any) -> bool:
+    return _is_unary(node) or (isinstance(node, Node) and node.op == "placeholder")
 
 
 def _is_shape(node: Node) -> bool:
@@ -98,6 +111,10 @@ class Value:
     def __init__(self, recorder: Recorder, node: Node) -> None:
         object.__setattr__(self, "_recorder", recorder)
         object.__setattr__(self, "_node", node)
+
+    @property
+    def is_dtype(self) -> bool:
+        return reads(self._node, "dtype")
 
     def __getattr__(self, name: str) -> Any:
         recorder = self._recorder
@@ -117,6 +134,11 @@ class Value:
 
     def __bool__(self) -> bool:
         return self._recorder.decide(self)
+
+    def __contains__(self, part: Any) -> bool:
+        if self._node.target is not str:
+            raise Unsupported("looks for something in a tensor")
+        return bool(self._recorder.record(operator.contains, self, part))
 
     def __getitem__(self, key: Any) -> "Value":
         if self._node.target is call_module and isinstance(key, int | str):
@@ -175,6 +197,6 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "invert", "and",
     setattr(Value, f"__{_name}__", _recorded(getattr(operator, f"__{_name}__")))
 for _name in ("iand", "ior", "setitem"):
     setattr(Value, f"__{_name}__", _recorded(getattr(operator, _name)))
-for _name in ("index", "float", "hash", "repr", "format", "contains"):
+for _name in ("index", "float", "hash", "repr", "format"):
     setattr(Value, f"__{_name}__", _refused("needs a tensor's value or size as a Python value"))
 Value.__setattr__ = _refused("sets a tensor's attribute")  # type: ignore[method-assign]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from normcupy.torch._regions import gated, group_norm, row_norm
+from normcupy.torch._regions import gated, group_norm, l2_norm, row_norm
 from normcupy.torch._regions.nodes import call_module, cast_of, mutates, name_of, parse, reads
 from normcupy.torch._regions.region import Pattern, Region, Step
 
@@ -128,10 +128,11 @@ def _step(node: Node, cast_to: Any, numbers: dict[Node, int]) -> Step:
 def find_regions(graph: Graph) -> list[Match]:
     """In the graph's order. It may split a node in two, so that a region can take one half."""
     group_norm.split_convolution_biases(graph)
+    group_norm.hide_layouts_behind_convolutions(graph)
     matches: list[Match] = []
     taken: set[Node] = set()
     for root in reversed(graph.nodes):  # a region's last node offers the most
-        families = (group_norm, row_norm, gated) if root not in taken else ()
+        families = (group_norm, row_norm, l2_norm, gated) if root not in taken else ()
         for pattern in itertools.chain.from_iterable(each.patterns(root) for each in families):
             if match := _cut_out(root, pattern, taken):
                 matches.append(match)

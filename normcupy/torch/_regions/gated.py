@@ -122,6 +122,16 @@ def silu_of(node: Any) -> Node | None:
     return found[0] if found and found[1:] == ("swiglu", ()) else None
 
 
+def _first_half(key: Any, source: Node) -> Node | None:
+    """h, if the key is `[..., :h]` and h is `source.shape[-1] // 2`."""
+    half = getattr(key[-1], "stop", None) if isinstance(key, tuple) and key else None
+    if key == (..., slice(half)) and (quotient := parse(half, "floordiv")) and quotient[1] == 2:
+        size = parse(quotient[0], "getitem")
+        if size and size[1] == -1 and parse(size[0], "getattr") == (source, "shape"):
+            return half
+    return None
+
+
 def _packing(gate: Node, up: Node) -> tuple[Node, str] | None:
     """The tensor whose last axis holds both, and how."""
     first, second = parse(gate, "getitem"), parse(up, "getitem")
@@ -130,6 +140,8 @@ def _packing(gate: Node, up: Node) -> tuple[Node, str] | None:
     source, keys = first[0], (first[1], second[1])
     if (chunks := parse(source, "chunk")) and chunks[1:] == (2, -1) and keys in ((0, 1), (1, 0)):
         return chunks[0], "gate_up" if keys == (0, 1) else "up_gate"
+    if (half := _first_half(keys[0], source)) and keys[1] == (..., slice(half, None)):
+        return source, "gate_up"
     odd = (..., slice(1, None, 2))
     if keys in (((..., slice(start, None, 2)), odd) for start in (0, None)):
         return source, "interleaved"

@@ -119,9 +119,28 @@ def _hides_layout(node: Node) -> bool:
         if name == "add" and user.args[0] is not node:  # a sum has its first operand's layout
             return name_of(user.args[0]) in (None, "conv2d")
         passes_on = name in ("add", "add_bias", "conv2d", "dropout") and _hides_layout(user)
-        return name == "group_norm" or passes_on
+        return name == "group_norm" or user.target is _convolve_as_row_major or passes_on
 
     return all(map(hides, node.users))
+
+
+def _convolve_as_row_major(x: Any, weight: Any, *rest: Any) -> Any:
+    """With the strides that follow from torch's GroupNorm, whose CUDA results are row-major."""
+    last = weight.is_contiguous(memory_format=torch.channels_last)
+    if not x.is_cuda or x.is_contiguous() or (last and not weight.is_contiguous()):
+        return torch.conv2d(x, weight, *rest)
+    if weight.is_contiguous() and not last and weight.shape[0] < weight.shape[1]:
+        return torch.conv2d(x, weight, *rest).contiguous()
+    return torch.conv2d(x.contiguous(), weight, *rest)
+
+
+def hide_layouts_behind_convolutions(graph: Graph) -> None:
+    """A decoder's last convolution leaves few channels, which are much cheaper to transpose."""
+    for node in graph.nodes:
+        if (arguments := parse(node, "conv2d")) and not node.kwargs and not _hides_layout(node):
+            x = arguments[0]
+            if parse((activation_of(x) or [x])[0], "group_norm"):
+                node.target = _convolve_as_row_major
 
 
 def split_convolution_biases(graph: Graph) -> None:

@@ -35,7 +35,8 @@ def _reshape(input: Any, *shape: Any) -> Any:
 # The arguments of each function. A call with any other (alpha=, out=, dtype=) is not understood.
 _SIGNATURES: dict[str, Callable[..., tuple[Any, ...]]] = {
     **dict.fromkeys(("square", "sqrt", "rsqrt", "reciprocal", "sigmoid", "tanh", "erf"), _unary),
-    **dict.fromkeys(("add", "sub", "mul", "div", "getitem", "getattr", "add_bias"), _binary),
+    **dict.fromkeys(("add", "sub", "mul", "div", "floordiv", "getitem", "getattr"), _binary),
+    "add_bias": _binary,
     "pow": lambda input, exponent: (input, exponent),
     "silu": lambda input, inplace=False: (input,),
     "relu": lambda input, inplace=False: (input,),
@@ -56,6 +57,7 @@ _SIGNATURES: dict[str, Callable[..., tuple[Any, ...]]] = {
     "group_norm": lambda input, num_groups, weight=None, bias=None, eps=1e-5: (
         input, num_groups, weight, bias, eps,
     ),
+    "normalize": lambda input, p=2.0, dim=1, eps=1e-12: (input, p, dim, eps),
     "conv2d": lambda input, weight, bias, *rest: (input, weight, bias, *rest),
     "dropout": lambda input, p=0.5, training=True, inplace=False: (input,),
     "to": lambda input, dtype: (input, dtype),

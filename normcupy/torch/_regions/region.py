@@ -13,7 +13,9 @@ from normcupy.torch._modules import WIDENED_BY_AUTOCAST
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # Beside the norms, CUDA's autocast runs these in float32.
-_WIDENED = WIDENED_BY_AUTOCAST | {(name, "cuda") for name in ("pow", "rsqrt", "reciprocal")}
+_WIDENED = WIDENED_BY_AUTOCAST | {
+    (name, "cuda") for name in ("pow", "rsqrt", "reciprocal", "normalize")
+}
 _SIZES_KEPT = 256
 _is_nested = operator.attrgetter("is_nested")
 # A test of tensors, what picks those out of the operands, the sizes, and what runs for them.

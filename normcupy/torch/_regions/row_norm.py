@@ -7,12 +7,23 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from normcupy import norms
+from normcupy import math, norms
+from normcupy._fuse.function import fuse
 from normcupy._ops.shapes import broadcasts
 from normcupy.torch._regions import layout
 from normcupy.torch._regions.gated import silu_of
 from normcupy.torch._regions.nodes import either_way, is_number, name_of, parse, plus_number, uncast
 from normcupy.torch._regions.region import ROUNDS_ON_THE_WAY, Dtypes, Pattern, rounds_only_to
+
+
+@fuse
+def _sigmoid_gated(x: Any, weight: Any, bias: Any, gate: Any, eps: float, options: Any) -> Any:
+    centered, axis, offset, rounding, dtype = options
+    y = (norms.layer_norm if centered else norms.rms_norm)(
+        x, weight, bias, axis=axis, eps=eps, weight_offset=offset, rounding=rounding,
+        dtype=dtype if rounding == "stepwise" else None,
+    )  # fmt: skip
+    return (y * math.sigmoid(gate)).astype(dtype)
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,8 @@ class _RowNorm:
     gate_position: Any = None
     normalized: Any = None  # the value that the weight multiplies: its node, and then its number
     remark: str = ""
+    sigmoid: bool = False  # whether that is the gate's activation, and not SiLU
+    grouped_weight: bool = False  # whether the weight has a row for each group
 
     def _rounding(self, dtypes: Dtypes) -> Any:
         """The dtype that rounding="stepwise" would round to, if the original does so too."""
@@ -39,7 +52,7 @@ class _RowNorm:
         options = [
             *[f"weight_offset={self.weight_offset:g}"] * bool(self.weight_offset),
             *["rounding=stepwise"] * bool(self._rounding(dtypes)),
-            *[f"gate {self.gate_position}"] * bool(self.gate_position),
+            *[f"{'sigmoid ' * self.sigmoid}gate {self.gate_position}"] * bool(self.gate_position),
             *[self.remark] * bool(self.remark),
         ]
         if self.eps is not None and (options or self.axis is not None):
@@ -54,6 +67,8 @@ class _RowNorm:
             return ROUNDS_ON_THE_WAY
         axis = self._axis(x, normalized_shape)
         fits = [each is None or _spans(each, x, axis) for each in (weight, bias)]
+        if self.grouped_weight:
+            fits[0] = weight.shape[1:] == split[-1:] and (weight.numel(),) == x.shape[-1:]
         if not axis or not all(fits) or (gate is not None and gate.shape != x.shape):
             return "its operands' shapes are not those of a norm"
         cuts = [each.dim - x.ndim for each in getattr(x, "placements", ()) if each.is_shard()]
@@ -61,12 +76,13 @@ class _RowNorm:
             return "its input is sharded along a normalised axis"
         group = 0
         if split is not None:
-            if not _groups_last_axis(x, split, merged):
+            if not _groups_last_axis(x, split, merged, self.gate_position == "after"):
                 return "it reshapes in a way that we do not follow"
             group = split[-1]
 
         source = x if self.axis is not None else None  # torch's own functions return row-major
-        order = layout.common_order(source, x.ndim, (weight, bias, gate))
+        flat_weight = weight.flatten() if self.grouped_weight else weight
+        order = layout.common_order(source, x.ndim, (flat_weight, bias, gate))
         if order is None or (self.axis is None and not self.centered and _is_channels_last(x)):
             return layout.MIXED_LAYOUTS
         there, back = layout.there_and_back(order)
@@ -78,19 +94,24 @@ class _RowNorm:
         eps, offset = default_eps if self.eps is None else self.eps, self.weight_offset
         rounding: Any = "stepwise" if stepwise else "once"
         position: Any = self.gate_position or "after"
-        dtype = dtypes.result
+        dtype, sigmoid, flattens = dtypes.result, self.sigmoid, self.grouped_weight
 
         def run(x: Any, weight: Any, bias: Any, gate: Any, *_: Any) -> Any:
             if group or there:
+                weight = weight.flatten() if flattens else weight
                 x, weight, bias, gate = (
                     _grouped(each, group) if group else layout.permuted(each, there)
                     for each in (x, weight, bias, gate)
                 )
-            y = norm(
-                x, weight, bias, axis=moved, eps=eps, weight_offset=offset, rounding=rounding,
-                gate=gate, gate_position=position, dtype=dtype,
-            )  # fmt: skip
-            return y.flatten(-2) if group else y.permute(back) if back else y
+            if sigmoid:
+                options = self.centered, moved, offset, rounding, dtype
+                y = _sigmoid_gated(x, weight, bias, gate, float(eps), options)
+            else:
+                y = norm(
+                    x, weight, bias, axis=moved, eps=eps, weight_offset=offset, rounding=rounding,
+                    gate=gate, gate_position=position, dtype=dtype,
+                )  # fmt: skip
+            return y.reshape(merged) if group else y.permute(back) if back else y
 
         return run
 
@@ -110,9 +131,11 @@ def _spans(parameter: Any, x: Any, axis: tuple[int, ...]) -> bool:
     )
 
 
-def _groups_last_axis(x: Any, split: Any, merged: Any) -> bool:
+def _groups_last_axis(x: Any, split: Any, merged: Any, gated_after: bool) -> bool:
+    """Both reshapes may add an axis of length 1 before the last, unless a gate must match them."""
     leading = tuple(x.shape[:-1])
-    kept = tuple(split[:-2]) == leading == tuple(merged[:-1]) and len(split) == x.ndim + 1
+    choices = (leading,) if gated_after else (leading, (*leading, 1))
+    kept = len(split) > 1 and tuple(split[:-2]) == tuple(merged[:-1]) in choices
     return kept and x.is_contiguous() and split[-1] > 0 and x.shape[-1] % split[-1] == 0
 
 
@@ -148,8 +171,9 @@ class _Found:
         norm = replace(self.norm, weight_offset=offset, normalized=normalized)
         return replace(self, norm=norm, weight=uncast(weight))
 
-    def gated(self, gate: Node, position: str) -> "_Found":
-        return replace(self, norm=replace(self.norm, gate_position=position), gate=gate)
+    def gated(self, gate: Node, position: str, sigmoid: bool = False) -> "_Found":
+        norm = replace(self.norm, gate_position=position, sigmoid=sigmoid)
+        return replace(self, norm=norm, gate=gate)
 
 
 def _reduction(node: Any, name: str) -> Any:
@@ -225,11 +249,12 @@ def _torchs_own(node: Any) -> Iterator[_Found]:
 
 def _grouped_norms(node: Any) -> Iterator[_Found]:
     back = parse(node, "reshape")
-    for found in _spelled_out(uncast(back[0])) if back else ():
+    for found in _with_weight(back[0], _spelled_out) if back else ():
         there = parse(found.x, "reshape")
-        if there and found.norm.axis == (-1,) and found.weight is None:
-            norm = replace(found.norm, remark="over groups")
-            yield _Found(norm, uncast(there[0]), split=there[1], merged=back[1])
+        weighted = found.weight is not None
+        if there and found.norm.axis == (-1,) and (not weighted or parse(found.weight, "reshape")):
+            norm = replace(found.norm, remark="over groups", grouped_weight=weighted)
+            yield _Found(norm, uncast(there[0]), found.weight, split=there[1], merged=back[1])
 
 
 def _normalized(node: Any) -> Iterator[_Found]:
@@ -242,18 +267,18 @@ def _normalized(node: Any) -> Iterator[_Found]:
             yield found
 
 
-def _scaled(node: Any) -> Iterator[_Found]:
-    yield from _normalized(uncast(node))
+def _with_weight(node: Any, norms_in: Callable[[Any], Iterator[_Found]]) -> Iterator[_Found]:
+    yield from norms_in(uncast(node))
     for normalized, weight in either_way(uncast(node), "mul"):
-        for found in _normalized(uncast(normalized)) if isinstance(weight, Node) else ():
+        for found in norms_in(uncast(normalized)) if isinstance(weight, Node) else ():
             if found.weight is None and found.bias is None:
                 yield found.weighted(weight, normalized)
 
 
 def _shifted(node: Any) -> Iterator[_Found]:
-    yield from _scaled(node)
+    yield from _with_weight(node, _normalized)
     for scaled, bias in either_way(uncast(node), "add"):
-        for found in _scaled(scaled) if isinstance(bias, Node) else ():
+        for found in _with_weight(scaled, _normalized) if isinstance(bias, Node) else ():
             if found.bias is None:
                 yield replace(found, bias=uncast(bias))
 
@@ -261,9 +286,10 @@ def _shifted(node: Any) -> Iterator[_Found]:
 def patterns(root: Node) -> Iterator[Pattern]:
     """The larger come first."""
     for shifted, other in either_way(uncast(root), "mul"):
-        if gate := silu_of(other):
+        sigmoid = parse(uncast(other), "sigmoid")
+        if gate := silu_of(other) or (sigmoid and uncast(sigmoid[0])):
             for found in _shifted(shifted):
                 if found.gate is None:
-                    yield found.gated(gate, "after").pattern()
+                    yield found.gated(gate, "after", bool(sigmoid)).pattern()
     for found in _shifted(root):
         yield found.pattern()

@@ -1,0 +1,447 @@
+"""`patch(blocks=True)`: which graphs it compiles, and that a model's life goes on as unpatched."""
+
+import copy
+import gc
+import io
+import logging
+import pickle
+import weakref
+
+import pytest
+import torch
+from patching import SIZES, TOKENS, assert_near, scrambled, transformers
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import normcupy.torch as nct
+from normcupy.torch._blocks import block, capture
+
+
+class Layer(nn.Module):
+    def __init__(self, layer_idx, extra=None):
+        super().__init__()
+        self.layer_idx, self.extra = layer_idx, extra
+        self.first, self.up = nn.LayerNorm(16), nn.Linear(16, 16)
+        self.second, self.down = nn.RMSNorm(16), nn.Linear(16, 16)
+
+    def forward(self, x, cache=None):
+        x = x + self.up(self.first(x))
+        if self.extra:
+            x = self.extra(self, x, cache)
+        return x + self.down(nn.functional.gelu(self.second(x)))
+
+
+class Stack(nn.Module):
+    checkpointing = None
+
+    def __init__(self, layers=3, extra=None):
+        super().__init__()
+        self.layers = nn.ModuleList(Layer(index, extra) for index in range(layers))
+        self.norm = nn.LayerNorm(16)
+
+    def forward(self, x, cache=None):
+        for layer in self.layers:
+            if self.checkpointing is None:
+                x = layer(x, cache=cache)
+            else:
+                x = checkpoint(layer, x, use_reentrant=self.checkpointing)
+        return self.norm(x)
+
+
+def trio(model):
+    """The model patched, a copy that is not, and the report."""
+    plain = copy.deepcopy(scrambled(model))
+    return model, plain, nct.patch(model, blocks=True)
+
+
+def gradients(model):
+    return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+
+def assert_same_step(model, plain, run, tolerance=1e-4):
+    found = []
+    for each in (model, plain):
+        torch.manual_seed(1)
+        each.zero_grad()
+        y = run(each)
+        y.float().sin().sum().backward()
+        found.append((y, gradients(each)))
+    for ours, theirs in zip(*found, strict=True):
+        assert_near(ours, theirs, tolerance)
+
+
+def uncaptured(report):
+    return {name: why for name, why in report.left.items() if "not captured" in why}
+
+
+def assert_all_captured(report):
+    assert not uncaptured(report)
+    assert report.fused
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def test_many_layers_and_sizes_take_few_graphs_and_change_no_setting(device):
+    settings = torch._dynamo.config.get_config_copy(), torch.compiler.config.get_config_copy()
+    model, plain, report = trio(Stack(12).to(device))
+    assert report.replaced["layers.11"] == "captured at its first call"
+    for shape in [(2, 5), *((batch, length) for batch in (3, 1, 4) for length in (6, 1, 7, 9))]:
+        x = torch.randn(*shape, 16, device=device, requires_grad=True)
+        assert_same_step(model, plain, lambda each, x=x: each(x))
+    assert_all_captured(report)
+    assert report.graphs <= 5  # the first size, and then by which sizes are 1
+    assert settings == (
+        torch._dynamo.config.get_config_copy(),
+        torch.compiler.config.get_config_copy(),
+    )
+
+
+@pytest.mark.no_gpu
+def test_the_report_counts_calls_and_pickles():
+    model, _, report = trio(Stack())
+    model(x := torch.randn(2, 16, requires_grad=True))
+    once = report.fused
+    model(x)
+    assert once
+    assert report.fused == {region: 2 * count for region, count in once.items()}
+    assert list(report.replaced) == ["layers.0", "layers.1", "layers.2", "norm"]
+    assert all(region in report.replaced["layers.1"] and region in str(report) for region in once)
+    assert str(pickle.loads(pickle.dumps(report))) == str(report)
+
+
+class Entry:
+    def __init__(self):
+        self.total = torch.zeros(16)
+
+
+class Cache:
+    """With the outline of transformers' caches."""
+
+    def __init__(self, layers):
+        self.layers, self.is_updated = [Entry() for _ in range(layers)], {}
+
+    def update(self, x, layer_idx):
+        entry = self.layers[layer_idx]
+        entry.total = entry.total + x.sum(0)
+        return entry.total
+
+    def get_seq_length(self):
+        return 0
+
+
+def once_only(layer, x, cache):
+    if not cache.is_updated.get(layer.layer_idx):
+        cache.update(x, layer.layer_idx)
+        cache.is_updated[layer.layer_idx] = True
+    return x + cache.layers[layer.layer_idx].total
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(
+    ("extra", "most_graphs"),
+    [
+        (lambda m, x, cache: x + cache.update(x, m.layer_idx), 1),
+        (once_only, 2),
+        (lambda m, x, cache: x + cache.update(x, m.layer_idx) / (m.layer_idx + 1), 1),
+        (lambda m, x, cache: x + cache.update(x, max(m.layer_idx - 1, 0)), 4),
+        (lambda m, x, cache: x + cache.update(x, 3 - m.layer_idx) * (2, 3, 5, 7)[m.layer_idx], 4),
+    ],
+    ids=["own", "once", "scaled", "previous", "mirrored"],
+)
+@torch.no_grad()
+def test_each_layer_gets_the_cache_entry_that_it_asks_for(extra, most_graphs):
+    model, plain, report = trio(Stack(4, extra))
+    ours, theirs = Cache(4), Cache(4)
+    entries = ours.layers
+    for x in torch.randn(2, 3, 16):
+        assert_near(model(x, ours), plain(x, theirs), 1e-5)
+    assert ours.layers is entries
+    assert ours.is_updated == theirs.is_updated
+    torch.testing.assert_close(
+        *([entry.total for entry in each.layers] for each in (ours, theirs)), rtol=1e-4, atol=1e-3
+    )
+    assert_all_captured(report)
+    assert report.graphs <= most_graphs
+
+
+def language_model(family="qwen3", **settings):
+    config = transformers.AutoConfig.for_model(family, **SIZES | settings)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+@pytest.mark.parametrize("cache", ["static", "dynamic"])
+def test_generate(device, cache):
+    model, plain, report = trio(language_model(num_hidden_layers=10).to(device).eval())
+    for length in (4, 6, 5):
+        ours, theirs = (
+            each.generate(
+                TOKENS[:, :length].to(device), max_new_tokens=5, min_new_tokens=5,
+                cache_implementation=cache, disable_compile=True, output_logits=True,
+                return_dict_in_generate=True,
+            )
+            for each in (model, plain)
+        )  # fmt: skip
+        assert torch.equal(ours.sequences, theirs.sequences)
+        assert_near(torch.stack(ours.logits), torch.stack(theirs.logits), 1e-4)
+    assert_all_captured(report)
+    assert report.graphs <= 5
+
+
+@pytest.mark.no_gpu
+@torch.no_grad()
+def test_a_static_cache_is_marked_for_cuda_graphs_and_a_growing_one_works():
+    model, plain, report = trio(language_model().eval())
+    model(TOKENS, past_key_values=(cache := transformers.StaticCache(model.config, 9)))
+    assert_all_captured(report)
+    assert all(hasattr(layer.keys, "_dynamo_static_input_type") for layer in cache.layers)
+    ours, theirs = (
+        each(TOKENS, past_key_values=transformers.DynamicCache()).logits for each in (model, plain)
+    )
+    assert_near(ours, theirs, 1e-5)
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("where", ["layers.1", "layers.1.first", "layers.1.up", "everywhere"])
+def test_hooks_added_after_compiling_are_called(where):
+    model, plain, report = trio(Stack())
+    model(x := torch.randn(2, 16, requires_grad=True))
+    calls, handles = [], []
+
+    def hook(module, args, output):
+        calls.append(type(module).__name__)
+        return output * 2
+
+    if where == "everywhere":
+        handles = [nn.modules.module.register_module_forward_hook(hook)]
+    else:
+        handles = [each.get_submodule(where).register_forward_hook(hook) for each in (model, plain)]
+    try:
+        assert_same_step(model, plain, lambda each: each(x))
+    finally:
+        for handle in handles:
+            handle.remove()
+    assert calls
+    assert calls[: len(calls) // 2] == calls[len(calls) // 2 :]
+    assert ("has hooks" in report.left.get("layers.1", "")) == (where != "layers.1")
+    report.left.clear()
+    assert_same_step(model, plain, lambda each: each(x))
+    assert_all_captured(report)
+    assert report.graphs == 1
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.double(),
+        lambda model: model.layers[0].second.requires_grad_(False),
+        lambda model: setattr(model.layers[0].first, "eps", 0.5),
+        lambda model: setattr(model.layers[0], "second", nn.LayerNorm(16)),
+        lambda model: setattr(model.layers[0].up, "forward", torch.tanh),
+        lambda model: torch.compiler.reset(),
+    ],
+    ids=["dtype", "frozen", "eps", "child", "forward", "reset"],
+)
+def test_a_change_after_compiling_takes_effect(change):
+    def cast_like_the_weight(layer, x, cache):
+        return x.to(layer.up.weight.dtype) * (2 if layer.second.weight.requires_grad else 3)
+
+    model, plain, report = trio(Stack(1, cast_like_the_weight))
+    model(x := torch.randn(2, 16))
+    change(model), change(plain)
+    before = sum(report.fused.values())
+    assert_same_step(model, plain, lambda each: each(x.to(each.norm.weight.dtype)))
+    assert sum(report.fused.values()) > before or "forward" in report.left["layers.0"]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_with_sizes_that_change(device, reentrant):
+    model, plain, report = trio(Stack().to(device))
+    model.checkpointing = reentrant
+    short, long = (torch.randn(n, 16, device=device, requires_grad=True) for n in (3, 5))
+    assert_same_step(model, plain, lambda each: torch.cat([each(short), each(long)]))
+    assert_all_captured(report)
+
+
+def test_transformers_checkpointing_under_autocast(device):
+    model, plain, report = trio(language_model("llama").to(device).train())
+    model.gradient_checkpointing_enable()
+    run = torch.autocast(device, torch.bfloat16)(lambda each: each(TOKENS.to(device)).logits)
+    assert_same_step(model, plain, run, 4e-2)
+    assert_all_captured(report)
+
+
+def test_a_block_that_checkpoints_its_parts_has_those_captured(device, diffusers):
+    from diffusers.models.autoencoders.vae import Decoder
+
+    model, plain, report = trio(Decoder(4, 3, block_out_channels=(32,)).to(device))
+    for module in model.modules():
+        module.gradient_checkpointing = True
+        module._gradient_checkpointing_func = lambda *args: checkpoint(*args, use_reentrant=False)
+    z = torch.randn(2, 4, 6, 5, device=device)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert_same_step(model, plain, lambda each: each(z))
+    assert "checkpoints its parts" in report.left[""]
+    assert "group_norm" in report.replaced["up_blocks.0.resnets.0"]
+
+
+@pytest.mark.parametrize("patched_first", [False, True])
+def test_lora(device, patched_first):
+    peft = pytest.importorskip("peft")
+    model = scrambled(language_model("llama")).to(device)
+    if patched_first:
+        report = nct.patch(model, blocks=True)
+        model(TOKENS.to(device))
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(model, config)
+    nct.unpatch(plain := copy.deepcopy(model))
+    if not patched_first:
+        report = nct.patch(model, blocks=True)
+    assert_same_step(model, plain, lambda each: each(TOKENS.to(device)).logits)
+    with model.disable_adapter(), plain.disable_adapter():
+        assert_near(*(each(TOKENS.to(device)).logits for each in (model, plain)), 1e-4)
+    assert_all_captured(report)
+
+
+@pytest.mark.no_gpu
+def test_copies_saving_and_unpatch():
+    model, plain, report = trio(Stack())
+    model(x := torch.randn(2, 16))
+    twin, runs = copy.deepcopy(model), report.fused
+    for each in (twin, plain):
+        nn.init.ones_(each.layers[1].second.weight)
+    assert_same_step(twin, plain, lambda each: each(x))
+    assert type(twin.layers[0]) is type(model.layers[0]) is not Layer
+    assert report.fused == runs
+
+    torch.save(twin, saved := io.BytesIO())
+    assert b"normcupy" not in saved.getvalue()
+    assert torch.equal(torch.load(io.BytesIO(saved.getvalue()), weights_only=False)(x), plain(x))
+    nct.unpatch(twin)
+    assert [*map(type, twin.modules())] == [*map(type, plain.modules())]
+    assert not any("normcupy" in key for module in twin.modules() for key in vars(module))
+
+
+@pytest.mark.no_gpu
+def test_a_dropped_model_is_freed():
+    model, _, report = trio(Stack())
+    model(x := torch.randn(2, 16))
+    alive = [weakref.ref(each) for each in (x, *model.parameters())]
+    del model, x
+    gc.collect()
+    assert_all_captured(report)
+    assert not [each() for each in alive if each() is not None]
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model, x: torch.compile(model, backend="eager", fullgraph=True),
+        lambda model, x: torch.export.export(model, (x,), strict=True).module(),
+        lambda model, x: torch.export.export(model, (x,), strict=False).module(),
+        lambda model, x: torch.vmap(model),
+    ],
+    ids=["compile", "strict", "non-strict", "vmap"],
+)
+def test_other_tracers_take_a_patched_model(wrap):
+    model, plain, report = trio(Stack())
+    model(x := torch.randn(2, 16))
+    graphs = report.graphs
+    assert_near(wrap(model, x)(x), plain(x), 1e-5)
+    assert report.graphs == graphs
+
+
+@pytest.mark.no_gpu
+def test_a_dispatch_mode_sees_every_op():
+    model, plain, _ = trio(Stack())
+    model(x := torch.randn(2, 16))
+    counts = []
+    for each in (model, plain):
+        with FlopCounterMode(display=False) as counter:
+            each(x)
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.no_gpu
+def test_code_that_cannot_be_captured_runs_once_a_call_and_is_reported(monkeypatch):
+    def depends_on_data(layer, x, cache):
+        seen.append(layer.layer_idx)
+        return x * 2 if x.sum() > 0 else x
+
+    compiles, compile = [], torch.compile
+    monkeypatch.setattr(torch, "compile", lambda *a, **k: compiles.append(1) or compile(*a, **k))
+    seen, x = [], torch.randn(2, 16, requires_grad=True)
+    model, plain, report = trio(Stack(3, depends_on_data))
+    for _ in range(2):
+        assert_same_step(model, plain, lambda each: each(x))
+    assert seen == [0, 1, 2] * 4
+    assert len(compiles) == 1
+    assert "depends_on_data" in report.left["layers.2"]
+
+
+@pytest.mark.no_gpu
+def test_a_fault_in_the_rewriter_is_reported(monkeypatch):
+    monkeypatch.setattr(capture, "rewrite", lambda graph: 1 / 0)
+    model, plain, report = trio(Stack())
+    x = torch.randn(2, 16)
+    assert_same_step(model, plain, lambda each: each(x))
+    assert "rewriting its graph raised ZeroDivisionError" in report.left["layers.0"]
+
+
+@pytest.mark.no_gpu
+def test_bad_input_raises_as_unpatched_and_spoils_nothing():
+    def looks_up(layer, x, cache):
+        return x[cache]
+
+    model, plain, report = trio(Stack(2, looks_up))
+    x, rows = torch.randn(3, 16), torch.tensor([2, 1, 0])
+    with pytest.raises(RuntimeError) as raised:
+        model(torch.randn(3, 7), rows)
+    assert type(raised.value) is RuntimeError
+    with pytest.raises(IndexError):  # only when the graph runs
+        model(x, rows + 5)
+    report.left.clear()
+    assert_same_step(model, plain, lambda each: each(x, rows))
+    assert_all_captured(report)
+
+
+@pytest.mark.no_gpu
+@torch.no_grad()
+def test_a_block_that_keeps_changing_stops_compiling(monkeypatch):
+    monkeypatch.setattr(block, "_MOST_ALIKE", 2)
+    model, plain, report = trio(Stack(1, lambda layer, x, cache: x * len(cache)))
+    for text in ("a", "ab", "abc", "abcd", "a"):
+        assert_near(model(x := torch.randn(2, 16), text), plain(x, text), 1e-5)
+    assert report.graphs == 2
+    assert "keeps changing" in report.left["layers.0"]
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(("moment", "notices"), [(0.0, 1), (600.0, 0)])
+def test_a_slow_first_call_says_so_once(monkeypatch, caplog, moment, notices):
+    monkeypatch.setattr(block, "_A_MOMENT", moment)
+    model, _, report = trio(Stack(2))
+    with caplog.at_level(logging.WARNING, "normcupy"):
+        model(torch.randn(2, 16))
+    assert report.graphs == 2
+    assert caplog.text.count("is compiling") == notices
+
+
+@pytest.mark.no_gpu
+def test_which_modules_are_blocks(diffusers):
+    def captured(model):
+        report = nct.patch(model, blocks=True)
+        return [name for name, text in report.replaced.items() if text.startswith("captured")]
+
+    with torch.device("meta"):
+        assert captured(language_model()) == ["model.layers.0", "model.layers.1"]
+        assert captured(diffusers.AutoencoderKL()) == ["encoder", "decoder"]
+        deep = captured(diffusers.UNet2DConditionModel(transformer_layers_per_block=(1, 10, 1, 1)))
+    assert {"down_blocks.0", "down_blocks.1.resnets.0"} <= set(deep)
+    assert "down_blocks.1.attentions.0.transformer_blocks.9" in deep

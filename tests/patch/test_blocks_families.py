@@ -1,0 +1,85 @@
+"""Whole models under `patch(blocks=True)` are as close to float64 as they are unpatched."""
+
+import copy
+
+import pytest
+import torch
+from families import FAMILIES
+from patching import scrambled
+
+import normcupy.torch as nct
+
+# Two ways of rounding give errors of one size but not equal ones, in so small a model.
+CHANCE = 1.5
+
+
+class InFloat64(torch.overrides.TorchFunctionMode):
+    """Models cast to float32 in their norms, which would make the reference no better than they."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def widened(value):
+            return torch.float64 if value is torch.float32 else value
+
+        if function is torch.Tensor.float:
+            function = torch.Tensor.double
+        kwargs = {key: widened(value) for key, value in (kwargs or {}).items()}
+        return function(*map(widened, args), **kwargs)
+
+
+def step(model, run, size):
+    """The result, and all the gradients as one vector."""
+    model.zero_grad()
+    y = run(model, size)
+    cotangent = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
+    y.backward(cotangent.to(y))
+    gradients = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
+    return y.detach(), torch.cat(gradients)
+
+
+def exact_step(model, run, size):
+    exact = copy.deepcopy(model).to("cpu", torch.float64)
+    if hasattr(exact, "set_experts_implementation"):  # grouped matmuls have no float64
+        exact.config._experts_implementation = "eager"
+    with InFloat64():
+        return step(exact, run, size)
+
+
+def assert_as_accurate_as_eager(family, device, dtype, sizes, layout=None):
+    torch.manual_seed(0)
+    model, run = FAMILIES[family]()
+    model = scrambled(model).eval().to(device, dtype)
+    for weight in model.parameters():
+        if layout and weight.ndim in layout:
+            weight.data = weight.data.contiguous(memory_format=layout[weight.ndim])
+    plain = copy.deepcopy(model)
+    report = nct.patch(model, blocks=True)
+    for size in sizes:
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            found = step(model, run, size), step(plain, run, size), exact_step(plain, run, size)
+        assert found[0][0].stride() == found[1][0].stride()
+        for ours, eager, exact in zip(*found, strict=True):
+            assert (ours.dtype, ours.shape) == (eager.dtype, eager.shape)
+            errors = [float((each.cpu() - exact).norm() / exact.norm()) for each in (ours, eager)]
+            assert errors[1] < (0.2 if dtype == torch.bfloat16 else 1e-4)  # so the test can tell
+            assert errors[0] <= CHANCE * errors[1]
+    assert any("norm" in region for region in report.fused), report
+    return report
+
+
+def assert_all_captured(report):
+    assert not [why for why in report.left.values() if "not captured" in why], report
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_results_and_gradients(device, diffusers, family, dtype):
+    assert_all_captured(assert_as_accurate_as_eager(family, device, dtype, [16]))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "flux", "wan", "sd_vae"])
+def test_new_lengths_and_resolutions_compile_once_more(device, diffusers, family):
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}
+    report = assert_as_accurate_as_eager(family, device, torch.bfloat16, [16, 10, 12, 6], layout)
+    assert_all_captured(report)
+    kinds = {report._classes[name] for name in report.replaced}
+    assert report.graphs <= 2 * len(kinds)
