@@ -76,21 +76,42 @@ def _gated_nested(module: nn.Module, x: Any, up: Any) -> torch.Tensor:
 
 
 class RMSNorm(nn.RMSNorm):
-    """`torch.nn.RMSNorm` on normcupy's kernels."""
+    """`torch.nn.RMSNorm` on normcupy's kernels.
+
+    Example:
+        >>> import torch, normcupy.torch
+        >>> module = normcupy.torch.RMSNorm(2, eps=0)
+        >>> module(torch.tensor([3.0, -3.0])).detach()
+        tensor([ 1., -1.])
+    """
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return super().forward(x) if x.is_nested else rms_forward(self, x)
 
 
 class LayerNorm(nn.LayerNorm):
-    """`torch.nn.LayerNorm` on normcupy's kernels."""
+    """`torch.nn.LayerNorm` on normcupy's kernels.
+
+    Example:
+        >>> import torch, normcupy.torch
+        >>> module = normcupy.torch.LayerNorm(2, eps=0)
+        >>> module(torch.tensor([1.0, 5.0])).detach()
+        tensor([-1.,  1.])
+    """
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return super().forward(input) if input.is_nested else layer_forward(self, input)
 
 
 class GroupNorm(nn.GroupNorm):
-    """`torch.nn.GroupNorm` on normcupy's kernels, with `group_norm`'s `activation` as an option."""
+    """`torch.nn.GroupNorm` on normcupy's kernels, with `group_norm`'s `activation` as an option.
+
+    Example:
+        >>> import torch, normcupy.torch
+        >>> module = normcupy.torch.GroupNorm(1, 2, eps=0, activation="relu")
+        >>> module(torch.tensor([[1.0, 5.0]])).detach()
+        tensor([[0., 1.]])
+    """
 
     def __init__(self, *args: Any, activation: str | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -106,7 +127,14 @@ class GroupNorm(nn.GroupNorm):
 
 
 class GeGLU(nn.Module):
-    """`geglu`, of one packed tensor or of the gate and up."""
+    """`geglu`, of one packed tensor or of the gate and up.
+
+    Example:
+        >>> import torch, normcupy.torch
+        >>> module = normcupy.torch.GeGLU()
+        >>> module(torch.tensor([1.0, 2.0]))  # gelu(1) * 2
+        tensor([1.6824])
+    """
 
     def __init__(self, approximate: Any = "tanh", packing: Any = "gate_up") -> None:
         super().__init__()
@@ -122,7 +150,14 @@ class GeGLU(nn.Module):
 
 
 class SwiGLU(nn.Module):
-    """`swiglu`, of one packed tensor or of the gate and up."""
+    """`swiglu`, of one packed tensor or of the gate and up.
+
+    Example:
+        >>> import torch, normcupy.torch
+        >>> module = normcupy.torch.SwiGLU()
+        >>> module(torch.tensor([1.0, 2.0]))  # silu(1) * 2
+        tensor([1.4621])
+    """
 
     def __init__(self, packing: Any = "gate_up") -> None:
         super().__init__()

@@ -123,10 +123,11 @@ def patch(
     that is within those modules too. Parameters, state-dict keys and hooks stay as they are.
     Patching twice does no harm.
 
-    >>> import torch, normcupy.torch
-    >>> model = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.SiLU(), torch.nn.LayerNorm(8))
-    >>> list(normcupy.torch.patch(model, exclude="2").replaced)
-    ['0']
+    Example:
+        >>> import torch, normcupy.torch
+        >>> model = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.RMSNorm(8))
+        >>> list(normcupy.torch.patch(model, exclude="1").replaced)
+        ['0']
     """
     _require_module(model)
     if not isinstance(blocks, bool):
@@ -170,12 +171,13 @@ def patch(
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`, of either kind.
 
-    >>> import torch, normcupy.torch
-    >>> norm = torch.nn.LayerNorm(8)
-    >>> report = normcupy.torch.patch(norm)
-    >>> normcupy.torch.unpatch(norm)
-    >>> type(norm) is torch.nn.LayerNorm
-    True
+    Example:
+        >>> import torch, normcupy.torch
+        >>> norm = torch.nn.LayerNorm(8)
+        >>> report = normcupy.torch.patch(norm)
+        >>> normcupy.torch.unpatch(norm)
+        >>> type(norm) is torch.nn.LayerNorm
+        True
     """
     _require_module(model)
     for module in model.modules():

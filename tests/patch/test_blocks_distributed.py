@@ -1,4 +1,4 @@
-"""Captured blocks under DDP and FSDP2, in two processes joined by gloo on the loopback interface."""
+"""Captured blocks under DDP and FSDP2, in two processes that gloo joins over loopback."""
 
 import copy
 import itertools

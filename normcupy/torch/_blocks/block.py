@@ -151,6 +151,8 @@ class Block:
         except CaptureFailed as failure:
             if self._report is not None:
                 self._report.left[self._name] = f"a call was not captured: {failure}"
+                if self._latest is None:
+                    self._report.replaced.pop(self._name, None)
             forget = failure.forget
         finally:
             set_eval_frame(outer)

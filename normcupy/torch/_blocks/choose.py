@@ -63,16 +63,15 @@ class Chooser:
 
     def is_worth_capturing(self, module: nn.Module, parent: nn.Module | None) -> bool:
         """Of a module that is called from code which is not captured."""
-        tree = self._tree(module)
+        tree, stacked = self._tree(module), isinstance(parent, _STACKS)
         if (
             tree.size == 1
             or type(module).forward is nn.Module.forward
             or is_projection(module)  # with an adapter or a parametrisation
             # A library's whole models build masks another way when compiled, which is slower.
-            or is_whole_model(module)
+            or (is_whole_model(module) and not stacked)
         ):
             return False
-        stacked = isinstance(parent, _STACKS)
         if not tree.blocks:
             return bool(tree.norms or tree.convolutions or parent is None or self._is_block(module))
         # Between convolutional blocks, a bias, the residual add and the next norm can fuse.

@@ -55,7 +55,7 @@ def _ends_with_group_norm(module: nn.Module) -> bool:
 
 
 def is_whole_model(module: nn.Module) -> bool:
-    """transformers and diffusers keep registers of such classes, so we subclass none."""
+    """One of the model classes of transformers or diffusers."""
     return hasattr(type(module), "save_pretrained")
 
 

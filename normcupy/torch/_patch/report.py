@@ -13,10 +13,11 @@ class PatchReport:
     some part or call of it, was left to its own code. With `blocks=True`, `graphs` counts the
     graphs compiled so far, and `fused` says how often each fused region has run.
 
-    >>> import torch, normcupy.torch
-    >>> report = normcupy.torch.patch(torch.nn.Sequential(torch.nn.RMSNorm(8, eps=1e-6)))
-    >>> report.replaced
-    {'0': 'rms_norm(eps=1e-06)'}
+    Example:
+        >>> import torch, normcupy.torch
+        >>> report = normcupy.torch.patch(torch.nn.Sequential(torch.nn.RMSNorm(8)))
+        >>> report.replaced, report.left
+        ({'0': 'rms_norm'}, {})
     """
 
     replaced: dict[str, str] = field(default_factory=dict)
