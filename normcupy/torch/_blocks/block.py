@@ -68,7 +68,7 @@ class Family:
         return None
 
 
-def _outline(value: Any) -> Hashable:
+def _outline(value: Any) -> Any:
     """What of an argument is likely to choose a way through the code."""
     if isinstance(value, torch.Tensor):
         ones = None if value.is_nested else tuple(size == 1 for size in value.shape)

@@ -28,6 +28,7 @@ class _ListView:
 
     def __init__(self, entries: list[Any], layer_idx: int) -> None:
         self.entries, self.layer_idx, self.own = entries, layer_idx, entries[layer_idx]
+        self._was_empty = not getattr(self.own, "is_initialized", True)
 
     def __getitem__(self, index: Any) -> Any:
         return self.own if index == self.layer_idx else self.entries[index]
@@ -39,15 +40,12 @@ class _ListView:
         return iter(self.entries)
 
     def close(self) -> list[Any]:
-        own = self.own
         # A static layer marks its new tensors for CUDA graphs, but not while it is being traced.
-        if self.was_empty and getattr(own, "is_compileable", False):
-            for value in vars(own).values():
+        if self._was_empty and getattr(self.own, "is_compileable", False):
+            for value in vars(self.own).values():
                 if isinstance(value, torch.Tensor):
                     torch._dynamo.mark_static_address(value)
         return self.entries
-
-    was_empty = False
 
 
 class _DictView:
@@ -78,7 +76,7 @@ class _DictView:
 
 
 @functools.lru_cache(256)
-def _is_cache(kind: type) -> bool:
+def _is_cache(kind: Any) -> bool:
     return hasattr(kind, "update") and hasattr(kind, "get_seq_length")
 
 
@@ -86,7 +84,7 @@ def find_caches(values: Iterable[Any]) -> list[dict[str, Any]]:
     """The attributes of each cache among a call's arguments."""
     found = []
     for value in values:
-        if _is_cache(type(value)):
+        if _is_cache(value.__class__):
             found.append(attributes := getattr(value, "__dict__", {}))
             if _PARTS[0] in attributes:
                 found += find_caches(map(attributes.get, _PARTS))
@@ -105,8 +103,7 @@ def obstacle(caches: list[dict[str, Any]], index: int) -> str | None:
 def open_views(caches: list[dict[str, Any]], index: int) -> None:
     for cache in caches:
         if type(layers := cache.get("layers")) is list:
-            view = cache["layers"] = _ListView(layers, index)
-            view.was_empty = not getattr(view.own, "is_initialized", True)
+            cache["layers"] = _ListView(layers, index)
         if type(updated := cache.get("is_updated")) is dict:
             cache["is_updated"] = _DictView(updated, index)
 
@@ -114,5 +111,5 @@ def open_views(caches: list[dict[str, Any]], index: int) -> None:
 def close_views(caches: list[dict[str, Any]]) -> None:
     for cache in caches:
         for name in ("layers", "is_updated"):
-            if type(view := cache.get(name)) in (_ListView, _DictView):
+            if isinstance(view := cache.get(name), (_ListView, _DictView)):
                 cache[name] = view.close()

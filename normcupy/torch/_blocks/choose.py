@@ -33,7 +33,8 @@ class Chooser:
 
     def _measure(self, module: nn.Module) -> _Tree:
         children = [self._tree(child) for child in module.children()]
-        blocks, rest = {}, 1
+        blocks: dict[Hashable, int] = {}
+        rest = 1
         for child, tree in zip(module.children(), children, strict=True):
             blocks |= tree.blocks
             if isinstance(module, _STACKS) and self._is_block(child):
