@@ -144,7 +144,7 @@ def backward_code(formula: Formula, has_column_blocks: bool) -> str:
         for k, reductions in enumerate(reductions_by_pass(formula))
     ]
     members += [f"Fragment<{name.upper()}> {name};" for name in parameters]
-    members += [f"real {name}[ELEMENTS_PER_THREAD] = {{}};" for name in sums]
+    members += [f"ParameterSum<{place}> {name};" for place, name in enumerate(sums)]
     row = [*(f"{name}.keep_packed();" for name in parameters), *_row(formula, known)]
     whole = [
         f"WHOLE_{name.upper()}(args).store<COLUMN_VEC>(column, sums + {place} * COLUMN_VEC);"
