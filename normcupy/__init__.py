@@ -7,9 +7,10 @@ from importlib import import_module as _import_module
 from normcupy import math, nn
 from normcupy._explain import explain
 from normcupy._fuse.function import fuse
+from normcupy._quantizing import quantize
 from normcupy.activations import geglu, reglu, swiglu
 from normcupy.autodiff import custom_vjp, grad, stop_gradient, value_and_grad, vjp
-from normcupy.formats import FP8
+from normcupy.formats import FP8, INT8, MXFP8, NVFP4
 from normcupy.norms import add_layer_norm, add_rms_norm, group_norm, l2_norm, layer_norm, rms_norm
 from normcupy.rotary import qk_norm_rope, rope
 
@@ -17,6 +18,9 @@ __version__ = "0.1.0"
 
 __all__ = [
     "FP8",
+    "INT8",
+    "MXFP8",
+    "NVFP4",
     "add_layer_norm",
     "add_rms_norm",
     "custom_vjp",
@@ -30,6 +34,7 @@ __all__ = [
     "math",
     "nn",
     "qk_norm_rope",
+    "quantize",
     "reglu",
     "rms_norm",
     "rope",

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from normcupy._dtypes import FLOATS, FP8_DTYPES, dtype_name
+from normcupy._dtypes import FLOATS, dtype_name
 
 _FLOAT32 = np.finfo(np.float32)
 
@@ -21,6 +21,12 @@ def choice(name: str, value: Any, allowed: Collection[Any]) -> Any:
     if not (value is None or isinstance(value, str)) or value not in allowed:
         raise ValueError(f"{name} is {value!r}; use one of {', '.join(map(repr, allowed))}")
     return value
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} is {value!r}; it must be True or False")
+    return bool(value)
 
 
 def integer(name: str, value: Any, *, minimum: int | None = None) -> int:
@@ -87,15 +93,3 @@ def required_residual(residual: Any) -> Any:
     if residual is None:
         raise TypeError("residual is None; pass an array, or call the norm without the add")
     return residual
-
-
-def fp8_format(value: Any) -> str | None:
-    return None if value is None else choice("format", value, FP8_DTYPES)
-
-
-def fp8_block_size(value: Any) -> int | None:
-    return None if value is None else integer("block", value, minimum=1)
-
-
-def fp8_fixed_scale(value: Any) -> float | None:
-    return None if value is None else number("scale", value, minimum=float(_FLOAT32.tiny))

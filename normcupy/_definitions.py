@@ -24,6 +24,7 @@ from normcupy._options import GatedOptions, GroupNormOptions, RowNormOptions
 
 Dtypes = Mapping[str, str]
 _STATISTICS = ("mean", "rstd")
+IDENTITY = Formula({"y": array("x")})  # quantising is a way to store, and no part of a formula
 
 
 def gated(options: GatedOptions) -> Formula:

@@ -8,7 +8,10 @@ import numpy as np
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 FP8_DTYPES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
-FP8_LARGEST = {"e4m3": 448.0, "e5m2": 57344.0}
+# A quantised result's values, and its scales.
+VALUE_DTYPES = {**FP8_DTYPES, "int8": "int8", "e2m1": "float4_e2m1fn_x2"}
+LARGEST_VALUE = {"e4m3": 448.0, "e5m2": 57344.0, "int8": 127.0, "e2m1": 6.0}
+SCALE_DTYPES = {"float32": "float32", "e8m0": "float8_e8m0fnu", "e4m3": "float8_e4m3fn"}
 
 NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
     "float16": np.dtype(np.float16),
@@ -17,10 +20,12 @@ NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
     "float64": np.dtype(np.float64),
     "float8_e4m3fn": np.dtype(ml_dtypes.float8_e4m3fn),
     "float8_e5m2": np.dtype(ml_dtypes.float8_e5m2),
+    "float8_e8m0fnu": np.dtype(ml_dtypes.float8_e8m0fnu),
+    "float4_e2m1fn_x2": np.dtype(np.uint8),  # only torch has a dtype for two in a byte
     **{name: np.dtype(name) for name in INTEGERS},
 }
 ITEMSIZE = {name: dtype.itemsize for name, dtype in NUMPY_DTYPES.items()}
-_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
+_NAMES = {dtype: dtype.name for dtype in NUMPY_DTYPES.values()}
 
 
 def dtype_name(dtype: Any) -> str:

@@ -10,6 +10,8 @@ Shape = tuple[int, ...]
 
 # The widest access that a kernel makes; more alignment than this changes no plan.
 VECTOR_BYTES = 16
+# Swizzled scales come in tiles of this many rows and columns.
+TILE_ROWS, TILE_COLUMNS = 128, 4
 
 
 class Spec(NamedTuple):
@@ -40,9 +42,18 @@ class Result(NamedTuple):
     dtype: str
     order: Shape | None = None  # axes from slowest to fastest in memory; None is row-major
     fill: float = 0.0  # its value when x is empty
+    # The stride of the slowest axis in `order` is padded to a multiple of this.
+    stride_multiple: int = 1
 
     def spec(self) -> Spec:
-        return Spec(self.shape, dense_strides(self.shape, self.order), self.dtype)
+        strides = [*dense_strides(self.shape, self.order)]
+        if self.order and self.stride_multiple > 1:
+            strides[self.order[0]] = round_up(strides[self.order[0]], self.stride_multiple)
+        return Spec(self.shape, tuple(strides), self.dtype)
+
+
+def round_up(n: int, multiple: int) -> int:
+    return (n + (multiple - 1)) // multiple * multiple
 
 
 def dense_strides(shape: Sequence[int], order: Iterable[int] | None = None) -> Shape:

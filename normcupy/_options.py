@@ -1,7 +1,7 @@
 """The record of each family's options, after they have been checked.
 
-Exported torch and JAX programs store these records as JSON, so a field is never renamed or removed,
-and a new one has a default.
+Exported torch and JAX programs store these records as JSON, so a new field has a default, and
+_ops/stored.py goes on reading one that is replaced.
 """
 
 from typing import Any, Literal, NamedTuple, get_args
@@ -14,6 +14,27 @@ Packing = Literal["gate_up", "up_gate", "interleaved"]
 PACKINGS: tuple[str, ...] = get_args(Packing)
 
 
+class Quantization(NamedTuple):
+    """How a result is quantised: a class of formats.py, without its array."""
+
+    values: str = "e4m3"  # a key of VALUE_DTYPES
+    scales: str = "float32"  # a key of SCALE_DTYPES
+    block: int | None = None
+    power_of_two: bool = False
+    row_multiple: int = 1
+    swizzle: bool = False
+    number: float | None = None  # the scale, or NVFP4's global scale, if it was given as a number
+
+    @property
+    def per_byte(self) -> int:
+        """How many columns share an element of the values."""
+        return 2 if self.values == "e2m1" else 1
+
+    def finds_scales(self, has_array: bool) -> bool:
+        """Whether they come from the largest magnitudes. `has_array` says if one was given."""
+        return self.scales != "float32" or not (has_array or self.number is not None)
+
+
 class RowNormOptions(NamedTuple):
     centered: bool = False  # subtract the mean: LayerNorm, not RMSNorm
     axis: tuple[int, ...] = (-1,)
@@ -22,9 +43,7 @@ class RowNormOptions(NamedTuple):
     stepwise: bool = False
     gate_first: bool = False
     dtype: str | None = None  # of y, or of dx in the backward pass
-    fp8: str | None = None
-    fp8_block: int | None = None
-    fp8_scale: float | None = None  # a scale given as a number
+    quantization: Quantization | None = None
     dependent_launch: bool = True  # programmatic dependent launch (PDL), where the GPU has it
     batch: int = 0  # leading axes that vmap has added to every array
     # Normalise x + residual before it is rounded to be stored. The backward pass has only the
@@ -59,9 +78,13 @@ class GatedOptions(NamedTuple):
     limit: float | None = None
     alpha: float = 1.0
     up_offset: float = 0.0
-    fp8: str | None = None
-    fp8_block: int | None = None
-    fp8_scale: float | None = None
+    quantization: Quantization | None = None
+    dependent_launch: bool = True
+    batch: int = 0
+
+
+class QuantizeOptions(NamedTuple):
+    quantization: Quantization | None = None
     dependent_launch: bool = True
     batch: int = 0
 

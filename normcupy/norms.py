@@ -1,6 +1,6 @@
 """RMSNorm, LayerNorm, the L2 norm and GroupNorm, for any framework's arrays."""
 
-from typing import Any
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from normcupy._arguments import axes, float_dtype, number, required_residual
 from normcupy._frameworks.dispatch import call
@@ -9,16 +9,54 @@ from normcupy._fuse.symbol import Symbol
 from normcupy._ops import GROUP_NORM, ROW_NORM
 from normcupy._options import Activation, GatePosition, Rounding
 from normcupy._quantizing import call_quantized
-from normcupy.formats import FP8
+from normcupy.formats import Format
 
 __all__ = ["add_layer_norm", "add_rms_norm", "group_norm", "l2_norm", "layer_norm", "rms_norm"]
 
 _Axis = int | tuple[int, ...]
+_Array = TypeVar("_Array")
+
+
+class _Options(TypedDict, total=False):
+    """For the overloads, which say that `quantize=` makes the result a pair."""
+
+    axis: _Axis
+    eps: float
+    weight_offset: float
+    rounding: Rounding
+    gate: Any
+    gate_position: GatePosition
+    activation: Activation | None
+    dtype: Any
+    out: Any
+
+
+class _AddOptions(_Options, total=False):
+    residual_out: Any
+
 
 # The functions here give `call` their options by position, because its cache is slower with
 # keywords. mypy checks them against the op's `make_options`.
 
 
+@overload
+def rms_norm(
+    x: _Array,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    quantize: None = None,
+    **options: Unpack[_Options],
+) -> _Array: ...
+@overload
+def rms_norm(
+    x: _Array,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    quantize: Format,
+    **options: Unpack[_Options],
+) -> tuple[_Array, _Array]: ...
 def rms_norm(
     x: Any,
     weight: Any = None,
@@ -31,7 +69,7 @@ def rms_norm(
     gate: Any = None,
     gate_position: GatePosition = "after",
     activation: Activation | None = None,
-    quantize: FP8 | None = None,
+    quantize: Format | None = None,
     dtype: Any = None,
     out: Any = None,
 ) -> Any:
@@ -49,9 +87,14 @@ def rms_norm(
         gate: An array z of x's shape.
         gate_position: "after" gives norm(x) * silu(z); "before" gives norm(x * silu(z)).
         activation: "silu", "relu", "gelu" or "gelu_tanh". It is applied last, after any gate.
-        quantize: Makes the result the pair `(values, scale)`; see `FP8`.
+        quantize: Makes the result the pair `(values, scale)`; see `quantize`.
         dtype: The result's dtype, if not x's.
         out: Receives the result. It may be x or gate. Not allowed under differentiation.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.rms_norm(np.array([3.0, -3.0]), np.array([1.0, 2.0]), eps=0)
+        array([ 1., -2.])
     """
     arrays = (x, None, weight, bias, gate, quantize)
     outs = None if out is None else (out, None)
@@ -61,6 +104,24 @@ def rms_norm(
     return run(ROW_NORM, arrays, outs, (), *options)[0]
 
 
+@overload
+def layer_norm(
+    x: _Array,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    quantize: None = None,
+    **options: Unpack[_Options],
+) -> _Array: ...
+@overload
+def layer_norm(
+    x: _Array,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    quantize: Format,
+    **options: Unpack[_Options],
+) -> tuple[_Array, _Array]: ...
 def layer_norm(
     x: Any,
     weight: Any = None,
@@ -73,11 +134,17 @@ def layer_norm(
     gate: Any = None,
     gate_position: GatePosition = "after",
     activation: Activation | None = None,
-    quantize: FP8 | None = None,
+    quantize: Format | None = None,
     dtype: Any = None,
     out: Any = None,
 ) -> Any:
-    """`rms_norm` of x - mean(x), with the same arguments. The variance is the biased one."""
+    """`rms_norm` of x - mean(x), with the same arguments. The variance is the biased one.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.layer_norm(np.array([1.0, 5.0]), eps=0)
+        array([-1.,  1.])
+    """
     arrays = (x, None, weight, bias, gate, quantize)
     outs = None if out is None else (out, None)
     axis = axis if type(axis) is int else axes(axis)
@@ -86,6 +153,26 @@ def layer_norm(
     return run(ROW_NORM, arrays, outs, (), *options, True)[0]
 
 
+@overload
+def add_rms_norm(
+    x: _Array,
+    residual: Any,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    quantize: None = None,
+    **options: Unpack[_AddOptions],
+) -> tuple[_Array, _Array]: ...
+@overload
+def add_rms_norm(
+    x: _Array,
+    residual: Any,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    quantize: Format,
+    **options: Unpack[_AddOptions],
+) -> tuple[tuple[_Array, _Array], _Array]: ...
 def add_rms_norm(
     x: Any,
     residual: Any,
@@ -99,7 +186,7 @@ def add_rms_norm(
     gate: Any = None,
     gate_position: GatePosition = "after",
     activation: Activation | None = None,
-    quantize: FP8 | None = None,
+    quantize: Format | None = None,
     dtype: Any = None,
     out: Any = None,
     residual_out: Any = None,
@@ -108,6 +195,11 @@ def add_rms_norm(
 
     `residual_out` receives the total, so `out=x, residual_out=residual` works in place. The other
     arguments are `rms_norm`'s.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.add_rms_norm(np.array([1.0, -3.0]), np.array([1.0, 1.0]), eps=0)
+        (array([ 1., -1.]), array([ 2., -2.]))
     """
     arrays = (x, required_residual(residual), weight, bias, gate, quantize)
     outs = None if out is None and residual_out is None else (out, residual_out)
@@ -118,6 +210,26 @@ def add_rms_norm(
     return results[0], results[1]
 
 
+@overload
+def add_layer_norm(
+    x: _Array,
+    residual: Any,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    quantize: None = None,
+    **options: Unpack[_AddOptions],
+) -> tuple[_Array, _Array]: ...
+@overload
+def add_layer_norm(
+    x: _Array,
+    residual: Any,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    quantize: Format,
+    **options: Unpack[_AddOptions],
+) -> tuple[tuple[_Array, _Array], _Array]: ...
 def add_layer_norm(
     x: Any,
     residual: Any,
@@ -131,12 +243,18 @@ def add_layer_norm(
     gate: Any = None,
     gate_position: GatePosition = "after",
     activation: Activation | None = None,
-    quantize: FP8 | None = None,
+    quantize: Format | None = None,
     dtype: Any = None,
     out: Any = None,
     residual_out: Any = None,
 ) -> tuple[Any, Any]:
-    """`(layer_norm(total), total)`; see `add_rms_norm`."""
+    """`(layer_norm(total), total)`; see `add_rms_norm`.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.add_layer_norm(np.array([0.0, 4.0]), np.array([1.0, 1.0]), eps=0)
+        (array([-1.,  1.]), array([1., 5.]))
+    """
     arrays = (x, required_residual(residual), weight, bias, gate, quantize)
     outs = None if out is None and residual_out is None else (out, residual_out)
     axis = axis if type(axis) is int else axes(axis)
@@ -157,14 +275,21 @@ def _l2_norm(x: Symbol, axis: _Axis, eps: Symbol, dtype: str | None) -> Symbol:
 
 
 def l2_norm(
-    x: Any, *, axis: _Axis = -1, eps: float = 1e-6, dtype: Any = None, out: Any = None
-) -> Any:
-    """x / sqrt(sum(x²) + eps), which gives each row unit length. The arguments are `rms_norm`'s."""
-    return _l2_norm(x, axes(axis), number("eps", eps, minimum=0), float_dtype(dtype), out=out)
+    x: _Array, *, axis: _Axis = -1, eps: float = 1e-6, dtype: Any = None, out: Any = None
+) -> _Array:
+    """x / sqrt(sum(x²) + eps), which gives each row unit length. The arguments are `rms_norm`'s.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.l2_norm(np.array([3.0, 4.0]), eps=0)
+        array([0.6, 0.8])
+    """
+    y: Any = _l2_norm(x, axes(axis), number("eps", eps, minimum=0), float_dtype(dtype), out=out)
+    return y
 
 
 def group_norm(
-    x: Any,
+    x: _Array,
     num_groups: int,
     weight: Any = None,
     bias: Any = None,
@@ -175,7 +300,7 @@ def group_norm(
     pre_bias: Any = None,
     dtype: Any = None,
     out: Any = None,
-) -> Any:
+) -> _Array:
     """Normalises each sample's groups of channels over all positions, then scales and activates.
 
     Args:
@@ -189,6 +314,12 @@ def group_norm(
         pre_bias: (N, C) or (C,), added to x before the statistics are taken.
         dtype: The result's dtype, if not x's.
         out: Receives the result. It may be x. Not allowed under differentiation.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> x = np.array([[1.0, 3.0, 10.0, 50.0]])  # one sample of four channels
+        >>> nc.group_norm(x, 2, eps=0)
+        array([[-1.,  1., -1.,  1.]])
     """
     arrays, outs = (x, weight, bias, pre_bias), None if out is None else (out,)
     return call(GROUP_NORM, arrays, outs, (), num_groups, eps, activation, channel_axis, dtype)[0]

@@ -1,6 +1,7 @@
 """NumPy arrays, and through them every framework's host arrays."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,11 +16,14 @@ from normcupy._ops.overlap import OverlapCheck
 
 def strided_allocator(empty: Callable[..., Any], result: Result, dtype: Any) -> Callable[[], Any]:
     order = result.order
-    if order is None or list(order) == sorted(order):
+    if order is None or (list(order) == sorted(order) and result.stride_multiple == 1):
         return functools.partial(empty, result.shape, dtype)
     in_memory = tuple(result.shape[axis] for axis in order)
     back = tuple(order.index(axis) for axis in range(len(order)))
-    return lambda: empty(in_memory, dtype).transpose(back)
+    padded, used = (in_memory[0], result.spec().strides[order[0]]), math.prod(in_memory[1:])
+    if used == padded[1]:
+        return lambda: empty(in_memory, dtype).transpose(back)
+    return lambda: empty(padded, dtype)[:, :used].reshape(in_memory).transpose(back)
 
 
 def _plain(name: str, array: Any, writing: bool) -> np.ndarray[Any, Any]:

@@ -82,7 +82,7 @@ class _SymbolAdapter(Adapter):
     ) -> list[Any]:
         if op is ROPE and not wanted and not outs:
             return [*self._ropes(arrays, options), None, None]
-        if op not in (GATED, ROW_NORM) or wanted or outs or options.fp8:
+        if op not in (GATED, ROW_NORM) or wanted or outs or options.quantization:
             raise TypeError(
                 "a formula can hold row norms, gated ops and RoPE, with no out= and no quantize="
             )

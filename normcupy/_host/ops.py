@@ -10,8 +10,14 @@ from normcupy._dtypes import NUMPY_DTYPES, arithmetic_dtype, dtype_name
 from normcupy._formula.evaluate import evaluate
 from normcupy._formula.formula import Formula
 from normcupy._host.library import Array, NumpyLibrary
-from normcupy._host.quantize import store_y
-from normcupy._options import GatedOptions, GroupNormOptions, RowNormOptions, unpack
+from normcupy._host.quantize import store_quantized
+from normcupy._options import (
+    GatedOptions,
+    GroupNormOptions,
+    QuantizeOptions,
+    RowNormOptions,
+    unpack,
+)
 
 Arrays = Mapping[str, Array]
 
@@ -27,8 +33,9 @@ def _fill(formula: Formula, arrays: Arrays, leading: int, options: Any) -> None:
     given = {each.detail: arrays[each.detail].astype(real, order="C") for each in formula.arrays()}
     library = NumpyLibrary(leading, real)
     for name, values in evaluate(formula.results, given | {**formula.numbers}, library).items():
-        if name == "y":
-            store_y(arrays, values, leading, options)
+        if name == "y" and (how := getattr(options, "quantization", None)):
+            scales = arrays.get("scale"), arrays.get("found_scale")
+            store_quantized(values, leading, how, arrays["y"], *scales)
             continue
         target = arrays[name]
         summed = tuple(axis for axis, size in enumerate(target.shape) if size < values.shape[axis])
@@ -46,6 +53,10 @@ def gated(arrays: Arrays, options: GatedOptions) -> None:
     if "dy" in arrays:
         formula = _definitions.backward(formula, arrays)
     _fill(formula, parts, parts["x"].ndim - 1, options)
+
+
+def quantize(arrays: Arrays, options: QuantizeOptions) -> None:
+    _fill(_definitions.IDENTITY, arrays, arrays["x"].ndim - 1, options)
 
 
 def row_norm_forward(arrays: Arrays, options: RowNormOptions) -> None:

@@ -128,7 +128,7 @@ class Op(ABC):
                 "out= and residual_out= cannot be used under differentiation; "
                 "drop them, or call where no gradient is recorded"
             )
-        if getattr(options, "fp8", None):
+        if getattr(options, "quantization", None):
             raise TypeError(
                 "quantize= has no gradient; drop it, or call where no gradient is recorded"
             )

@@ -1,15 +1,16 @@
 """GeGLU, SwiGLU and ReGLU: activation(gate) * up, from one packed array or from two."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from normcupy._arguments import choice, fp8_block_size, fp8_fixed_scale, fp8_format, number
+from normcupy._arguments import choice, number
 from normcupy._host import ops as host
 from normcupy._layout import Result, Shape
 from normcupy._ops.backends import BackendOp
 from normcupy._ops.base import Arrays, Names, Run, Specs, by_input, gradient_names
-from normcupy._ops.quantize import quantized
+from normcupy._ops.quantization import checked_quantization
+from normcupy._ops.quantized import QuantizingOp, scales_each_element_alone
 from normcupy._ops.shapes import own_shape, require_shape
 from normcupy._options import PACKINGS, Activation, GatedOptions, Packing
 from normcupy.kernels.elementwise import _gated as kernels
@@ -22,9 +23,8 @@ def gated_options(
     alpha: float = 1.0,
     up_offset: float = 0.0,
     *,
-    fp8: str | None = None,
-    fp8_block: int | None = None,
-    fp8_scale: float | None = None,
+    format: Sequence[Any] | None = None,
+    scale: float | None = None,
     dependent_launch: bool = True,
 ) -> GatedOptions:
     """Checks a caller's options."""
@@ -35,9 +35,7 @@ def gated_options(
         limit=None if unlimited else number("limit", limit, minimum=0),
         alpha=number("alpha", alpha),
         up_offset=number("up_offset", up_offset),
-        fp8=fp8_format(fp8),
-        fp8_block=fp8_block_size(fp8_block),
-        fp8_scale=fp8_fixed_scale(fp8_scale),
+        quantization=checked_quantization(format, scale),
         dependent_launch=dependent_launch,
     )
 
@@ -66,17 +64,13 @@ class _GatedOp(BackendOp):
         return tuple(range(ndim))
 
     def shard_axes(self, shapes: Mapping[str, Shape], options: GatedOptions) -> Shape:
-        """The last axis too, unless gate and up are packed in it or FP8 scales span it."""
-        x = shapes["x"]
-        given_scale = "scale" in shapes or options.fp8_scale is not None
-        elementwise = not options.fp8 or (given_scale and not options.fp8_block)
-        # Not if it has length 1: a scale of shape (..., 1) would seem to be sharded with it.
-        if "up" in shapes and elementwise and x[-1:] != (1,):
-            return tuple(range(len(x)))
+        """The last axis too, unless gate and up are packed in it or scales span it."""
+        if "up" in shapes and scales_each_element_alone(shapes, options):
+            return tuple(range(len(shapes["x"])))
         return super().shard_axes(shapes, options)
 
 
-class _Forward(_GatedOp):
+class _Forward(_GatedOp, QuantizingOp):
     name = "gated"
     inputs = ("x", "up", "scale")
     outputs = ("y", "found_scale")
@@ -87,7 +81,7 @@ class _Forward(_GatedOp):
     def _results(self, inputs: Specs, options: GatedOptions, wanted: Names) -> dict[str, Result]:
         y = Result(_result_shape(inputs, options), inputs["x"].dtype)
         last_axis = tuple(range(options.batch, len(y.shape)))[-1:]
-        return quantized(y, last_axis, inputs, options)
+        return self.y_results(y, last_axis, inputs, options)
 
     def save_for_backward(
         self, inputs: Arrays, results: Arrays, options: GatedOptions

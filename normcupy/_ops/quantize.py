@@ -1,44 +1,53 @@
-"""The shapes and dtypes of a row norm's or gated op's results when y is quantised to FP8."""
+"""Quantises an array along its last axis."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from normcupy._dtypes import FP8_DTYPES
+from normcupy._host import ops as host
 from normcupy._layout import Result, Shape
-from normcupy._ops.base import Specs
-from normcupy._ops.shapes import broadcasts, own_shape
+from normcupy._ops.base import Names, Specs
+from normcupy._ops.quantization import checked_quantization
+from normcupy._ops.quantized import QuantizingOp, scales_each_element_alone
+from normcupy._options import QuantizeOptions
+from normcupy.kernels.elementwise._quantize import plan_quantize
 
 
-def quantized(y: Result, row_axes: Shape, inputs: Specs, options: Any) -> dict[str, Result]:
-    """y, and with FP8 also `found_scale`, unless the caller passed an array as `scale`."""
-    if not options.fp8:
-        return {"y": y}
-    if not row_axes:
-        raise ValueError("x has shape (); quantize= needs an array with at least one axis")
-    shape = list(y.shape)
-    if options.fp8_block is None:
-        for axis in row_axes:
-            shape[axis] = 1
-    elif shape[row_axes[-1]] % options.fp8_block:
-        raise ValueError(
-            f"block is {options.fp8_block}; it must divide the row's {shape[row_axes[-1]]} columns"
-        )
-    else:
-        shape[row_axes[-1]] //= options.fp8_block
+def quantize_options(
+    *,
+    format: Sequence[Any] | None = None,
+    scale: float | None = None,
+    dependent_launch: bool = True,
+) -> QuantizeOptions:
+    """Checks a caller's options."""
+    return QuantizeOptions(checked_quantization(format, scale), dependent_launch)
 
-    results = {"y": y._replace(dtype=FP8_DTYPES[options.fp8])}
-    if "scale" in inputs:
-        scale, target = inputs["scale"], tuple(shape[options.batch :])
-        if scale.dtype != "float32":
-            raise TypeError(f"scale has dtype {scale.dtype}; it must be float32")
-        if not broadcasts(own_shape(scale, options), target):
-            raise ValueError(
-                f"scale has shape {own_shape(scale, options)}; it must broadcast to {target}"
-            )
-    elif options.fp8_scale is not None:
-        shape = shape[: options.batch]
-        results["found_scale"] = Result(tuple(shape), "float32", fill=options.fp8_scale)
-    else:
-        rows_fastest = (*row_axes, *(axis for axis in range(len(shape)) if axis not in row_axes))
-        order = rows_fastest if options.fp8_block else None
-        results["found_scale"] = Result(tuple(shape), "float32", order, fill=1.0)
-    return results
+
+class _Quantize(QuantizingOp):
+    name = "quantize"
+    inputs = ("x", "scale")
+    outputs = ("y", "found_scale")
+    options_type = QuantizeOptions
+    make_options = staticmethod(quantize_options)
+    host = staticmethod(host.quantize)
+    planner = staticmethod(plan_quantize)
+
+    def independent_axes(self, ndim: int, options: QuantizeOptions) -> Shape:
+        return tuple(range(ndim - 1))
+
+    def axis_order(self, ndim: int, options: QuantizeOptions) -> Shape:
+        return tuple(range(ndim))
+
+    def shard_axes(self, shapes: Mapping[str, Shape], options: QuantizeOptions) -> Shape:
+        if scales_each_element_alone(shapes, options):
+            return tuple(range(len(shapes["x"])))
+        return super().shard_axes(shapes, options)
+
+    def _results(self, inputs: Specs, options: QuantizeOptions, wanted: Names) -> dict[str, Result]:
+        if not options.quantization:
+            raise ValueError("the call names no format")
+        x = inputs["x"]
+        last_axis = tuple(range(options.batch, x.ndim))[-1:]
+        return self.y_results(Result(x.shape, x.dtype), last_axis, inputs, options)
+
+
+QUANTIZE = _Quantize()

@@ -1,14 +1,11 @@
 """RMSNorm and LayerNorm, with the add, the gate, an activation and quantising as options."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, get_args
 
 from normcupy._arguments import (
     choice,
     float_dtype,
-    fp8_block_size,
-    fp8_fixed_scale,
-    fp8_format,
     number,
 )
 from normcupy._dtypes import arithmetic_dtype, dtype_name
@@ -17,7 +14,8 @@ from normcupy._host import ops as host
 from normcupy._layout import Result, Shape, Spec, memory_order
 from normcupy._ops.backends import BackendOp
 from normcupy._ops.base import Arrays, Names, Run, Specs, by_input, gradient_names
-from normcupy._ops.quantize import quantized
+from normcupy._ops.quantization import checked_quantization
+from normcupy._ops.quantized import QuantizingOp
 from normcupy._ops.shapes import broadcasts, own_shape, require_shape
 from normcupy._options import Activation, GatePosition, Rounding, RowNormOptions
 from normcupy.kernels.rows._backward import plan_backward
@@ -34,9 +32,8 @@ def row_norm_options(
     activation: Activation | None = None,
     centered: bool = False,
     *,
-    fp8: str | None = None,
-    fp8_block: int | None = None,
-    fp8_scale: float | None = None,
+    format: Sequence[Any] | None = None,
+    scale: float | None = None,
     dependent_launch: bool = True,
     unrounded_sum: bool = False,
 ) -> RowNormOptions:
@@ -51,9 +48,7 @@ def row_norm_options(
         stepwise=choice("rounding", rounding, get_args(Rounding)) == "stepwise",
         gate_first=choice("gate_position", gate_position, get_args(GatePosition)) == "before",
         dtype=float_dtype(dtype),
-        fp8=fp8_format(fp8),
-        fp8_block=fp8_block_size(fp8_block),
-        fp8_scale=fp8_fixed_scale(fp8_scale),
+        quantization=checked_quantization(format, scale),
         dependent_launch=dependent_launch,
         unrounded_sum=unrounded_sum,
         activation=choice("activation", activation, (None, *ACTIVATIONS)),
@@ -107,7 +102,7 @@ class _RowOp(BackendOp):
         return self.independent_axes(ndim, options) + _normalised_axes(ndim, options)
 
 
-class _Forward(_RowOp):
+class _Forward(_RowOp, QuantizingOp):
     name = "row_norm"
     inputs = ("x", "residual", "weight", "bias", "gate", "scale")
     outputs = ("y", "total", "found_scale", "mean", "rstd")
@@ -124,7 +119,7 @@ class _Forward(_RowOp):
         _check_parameters(inputs, axes, options)
 
         y = _shaped_like(x, options, options.dtype or x.dtype)
-        results = quantized(y, axes, inputs, options)
+        results = self.y_results(y, axes, inputs, options)
         if "residual" in inputs:
             results["total"] = y._replace(dtype=inputs["residual"].dtype)
         if "rstd" in wanted:

@@ -9,11 +9,17 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
-from normcupy._arguments import choice, fp8_block_size, fp8_fixed_scale, fp8_format, integer, number
-from normcupy._dtypes import FLOATS
+from normcupy._arguments import (
+    choice,
+    flag,
+    integer,
+    number,
+)
+from normcupy._dtypes import FLOATS, FP8_DTYPES
 from normcupy._formula.activations import ACTIVATIONS
 from normcupy._formula.text import parse
-from normcupy._options import PACKINGS
+from normcupy._ops.quantization import checked_quantization
+from normcupy._options import PACKINGS, Quantization
 
 
 def damaged(text: str, reason: object) -> ValueError:
@@ -23,10 +29,18 @@ def damaged(text: str, reason: object) -> ValueError:
     )
 
 
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} is {value!r}; it must be true or false")
-    return value
+def _quantization(name: str, value: Any) -> Quantization | None:
+    if not isinstance(value, list) or len(value) != len(Quantization._fields):
+        raise TypeError(f"{name} is {value!r}; it must list a format's fields")
+    return checked_quantization(value[:-1], value[-1])
+
+
+def _replace_fp8_fields(fields: dict[str, Any]) -> None:
+    """Formats 1 and 2 hold a `Quantization` as three options."""
+    values, block, scale = (fields.pop(key, None) for key in ("fp8", "fp8_block", "fp8_scale"))
+    if (values, block, scale) != (None, None, None):
+        values = choice("fp8", values, FP8_DTYPES)
+        fields["quantization"] = [*Quantization(values, block=block, number=scale)]
 
 
 def _axes(name: str, value: Any) -> tuple[int, ...]:
@@ -64,13 +78,11 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "dtype": partial(choice, allowed=FLOATS),
     "eps": partial(number, minimum=0),
     "formula": _formula,
-    "fp8": lambda _, value: fp8_format(value),
-    "fp8_block": lambda _, value: fp8_block_size(value),
-    "fp8_scale": lambda _, value: fp8_fixed_scale(value),
     "groups": partial(integer, minimum=1),
     "limit": partial(number, minimum=0),
     "numbers": _numbers,
     "packing": partial(choice, allowed=PACKINGS),
+    "quantization": _quantization,
     "rotary_dim": partial(integer, minimum=2),
     "up_offset": number,
     "weight_offset": number,
@@ -90,12 +102,13 @@ def decode(text: str, options_type: Any, outputs: Collection[str]) -> tuple[Any,
         if not isinstance(fields, dict) or not isinstance(fields.get("wanted"), list):
             raise ValueError("it does not list the results that are wanted")
         wanted = tuple(choice("a wanted result", name, outputs) for name in fields.pop("wanted"))
+        _replace_fp8_fields(fields)
         checked = {}
         for name, value in fields.items():
             if name not in options_type._fields:
                 raise ValueError(f"this op has no option {name!r}")
             if value is not None or options_type._field_defaults[name] is not None:
-                checked[name] = _CHECKS.get(name, _flag)(name, value)
+                checked[name] = _CHECKS.get(name, flag)(name, value)
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise damaged(text, error) from None
     return options_type(**checked), wanted

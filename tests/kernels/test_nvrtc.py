@@ -14,11 +14,13 @@ import pytest
 from normcupy._cuda import source
 from normcupy._cuda.device import STATIC_SHARED_BYTES
 from normcupy._ops import GROUP_NORM, ROW_NORM
+from normcupy._options import Quantization
 
 compiler = pytest.importorskip("cupy.cuda.compiler", reason="needs the cuda12 or cuda13 extra")
 pytestmark = pytest.mark.no_gpu
 
 SILU = {"activation": "silu"}
+NVFP4 = Quantization("e2m1", "e4m3", 16, swizzle=True, number=1.0)
 COVERING = {
     "rows": (plans.row_norm, (64, 4096), {"stepwise": True}),
     "odd rows": (plans.row_norm, (64, 111), {"dtype": "float16", "centered": True}),
@@ -30,9 +32,12 @@ COVERING = {
     "multi-launch rows": (plans.row_norm, (4, 1_000_000), {"dtype": "float64", "centered": True}),
     "column-major rows": (plans.row_norm, (8, 96, 49), {"axis": (1,), "weight": (96, 1)}),
     "folded rows": (plans.row_norm, (8, 6, 5, 12), {"axis": (1, 3), "weight": (6, 5, 12)}),
-    "odd fp8 blocks": (plans.row_norm, (64, 960), {"fp8": "e4m3", "fp8_block": 96}),
-    "fp8 blocks": (plans.row_norm, (64, 1024), {"fp8": "e4m3", "fp8_block": 128}),
-    "fp8 rows": (plans.gated, (64, 80_000), {"fp8": "e5m2", "limit": 7.0}),
+    "odd fp8 blocks": (plans.row_norm, (64, 960), {"quantization": Quantization(block=96)}),
+    "fp8 blocks": (plans.row_norm, (64, 1024), {"quantization": Quantization(block=128)}),
+    "fp8 rows": (plans.gated, (64, 80_000), {"quantization": Quantization("e5m2"), "limit": 7.0}),
+    "int8 rows": (plans.row_norm, (64, 1024), {"quantization": Quantization("int8")}),
+    "mxfp8": (plans.row_norm, (64, 1024), {"quantization": Quantization("e4m3", "e8m0", 32)}),
+    "nvfp4": (plans.gated, (64, 2080), {"quantization": NVFP4}),
     "gated": (plans.gated, (64, 6840), {"activation": "gelu", "packing": "interleaved"}),
     "two norms": (
         plans.fused,
@@ -64,9 +69,12 @@ TUNED = [
 
 
 @functools.cache
-def compiled(kernel, capability):
+def compiled(kernel, capability, first=()):
     """The PTX, and what ptxas said. CuPy's compiler adds options of its own to ours."""
-    options, log = (*source.COMPILE_OPTIONS, "-ftz=true", "--ptxas-options=-v"), io.StringIO()
+    options, log = (
+        (*first, *source.COMPILE_OPTIONS, "-ftz=true", "--ptxas-options=-v"),
+        io.StringIO(),
+    )
     # This one step of CuPy's asks the driver for a device.
     target = f"-arch=sm_{capability}", "ptx"
     with mock.patch.object(compiler, "_get_arch_for_options_for_nvrtc", return_value=target):

@@ -15,6 +15,7 @@ from normcupy._cuda.device import Device
 from normcupy._dtypes import FLOATS
 from normcupy._frameworks import cache
 from normcupy._ops import ROW_NORM
+from normcupy._options import Quantization
 
 pytestmark = pytest.mark.no_gpu
 
@@ -45,7 +46,10 @@ def test_row_plans_fit_every_device(device, dtype, rows, width, centered, like_x
     assert_fits(device, plans.row_norm(device, (rows, width), dtype, like_x, centered=centered))
     assert_fits(device, plans.row_norm(device, (width, rows), dtype, like_x, (width, 1), axis=(0,)))
     assert_fits(
-        device, plans.gated(device, (rows, 2 * width), dtype, fp8="e4m3" if centered else None)
+        device,
+        plans.gated(
+            device, (rows, 2 * width), dtype, quantization=Quantization() if centered else None
+        ),
     )
 
 

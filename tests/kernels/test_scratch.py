@@ -26,6 +26,7 @@ from hypothesis import strategies as st
 import normcupy as nc
 from normcupy._frameworks.cache import BoundedCache
 from normcupy._ops import GROUP_NORM, OPS, ROW_NORM
+from normcupy._options import Quantization
 from normcupy.kernels import _pieces
 from normcupy.kernels._builder import Builder
 from normcupy.kernels.utility._sum import plan_sums
@@ -47,10 +48,10 @@ def assert_under_a_tenth(planned, shape):
         (plans.row_norm, (64, 1_000_003), {}, True),
         (plans.row_norm, (2, 30_000_000), {"centered": True}, True),
         (plans.row_norm, (4, 4096, 4096), {"weight": (4, 4096, 4096)}, True),
-        (plans.row_norm, (524288, 128), {"fp8": "e4m3", "fp8_block": 128}, True),
-        (plans.row_norm, (16384, 3840), {"fp8": "e4m3", "fp8_block": 96}, True),
-        (plans.row_norm, (1, 60_000_000), {"fp8": "e4m3", "fp8_block": 100}, True),
-        (plans.row_norm, (10**7, 6), {"fp8": "e4m3", "fp8_block": 3}, False),
+        (plans.row_norm, (524288, 128), {"quantization": Quantization(block=128)}, True),
+        (plans.row_norm, (16384, 3840), {"quantization": Quantization(block=96)}, True),
+        (plans.row_norm, (1, 60_000_000), {"quantization": Quantization(block=100)}, True),
+        (plans.row_norm, (10**7, 6), {"quantization": Quantization(block=3)}, False),
         (plans.row_norm, (32, 64, 512, 64), {"axis": (1, 3), "weight": (64, 1, 64)}, True),
         (plans.group_norm, (1, 128, 1024, 1024), {"channels_last": True}, True),
         (plans.group_norm, (256, 1280, 16, 16), {"pre_bias": True}, True),
@@ -78,7 +79,7 @@ def test_scratch_is_under_a_tenth_of_a_large_input(plan, shape, options, whole):
 def test_scratch_on_any_backend_at_any_width(device, width, group_channels):
     rows = (JUST_LARGE // width + 1, width)
     assert_under_a_tenth(plans.row_norm(device, rows, centered=True), rows)
-    assert_under_a_tenth(plans.row_norm(device, rows, fp8="e4m3", fp8_block=width), rows)
+    assert_under_a_tenth(plans.row_norm(device, rows, quantization=Quantization(block=width)), rows)
     images = (JUST_LARGE // (8 * group_channels * width) + 1, 8 * group_channels, width)
     for last in (False, True):
         assert_under_a_tenth(plans.group_norm(device, images, "bfloat16", last, True, 8), images)
@@ -109,7 +110,7 @@ def test_scratch_of_rows_in_any_layout(shape, axes, data):
     for name in ("weight", "bias"):
         sizes = [n if axis in axes or draw(st.booleans()) else 1 for axis, n in enumerate(shape)]
         specs[name] = draw(layouts(tuple(sizes)))
-    for fp8 in ({}, {"fp8": "e4m3", "fp8_block": math.gcd(shape[axes[-1]], 6)}):
+    for fp8 in ({}, {"quantization": Quantization(block=math.gcd(shape[axes[-1]], 6))}):
         options = ROW_NORM.options_type(centered=True, axis=axes, **fp8)
         planned = plans.both_passes(ROW_NORM, specs, options, plans.H100, draw(layouts(shape)))
         assert_under_a_tenth(planned, shape)

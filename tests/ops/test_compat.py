@@ -213,7 +213,8 @@ def test_odd_fp8_blocks_normalise_the_unrounded_sum_in_both_launches(backend):
     arrays, expected = addends(1111, BF16)
     x, residual, weight, out = map(backend.put, (*arrays, np.zeros((3, 1111), np.uint8)))
     inputs, outs = (x, residual, weight, None, None, None), (out, residual)
-    scale = call(ROW_NORM, inputs, outs, (), fp8="e4m3", fp8_block=101, unrounded_sum=True)[2]
+    format, _ = nc.FP8(block=101)._described()
+    scale = call(ROW_NORM, inputs, outs, (), format=format, unrounded_sum=True)[2]
     assert same_bits(backend.get(residual), arrays[0] + arrays[1])
     scale = as_double(backend.get(scale)).repeat_interleave(101, -1)
     assert_rounded_once(backend.get(out).view(ml_dtypes.float8_e4m3fn), expected() / scale)

@@ -11,6 +11,7 @@ import torch
 import normcupy.jax  # noqa: F401
 from normcupy._frameworks.torch import library  # noqa: F401
 from normcupy._ops import OPS
+from normcupy._options import Quantization
 
 pytestmark = pytest.mark.no_gpu
 DAMAGED = "is damaged, or was written by a later release"
@@ -24,13 +25,12 @@ VALID = {
     "dtype": "bfloat16",
     "eps": 0.0,
     "formula": "1;array:0;result:float32 0",
-    "fp8": "e5m2",
-    "fp8_block": 128,
-    "fp8_scale": 0.25,
     "groups": 32,
     "limit": 7.0,
     "numbers": (0.5, float("inf")),
     "packing": "interleaved",
+    "quantization": Quantization("e2m1", "e4m3", 16, swizzle=True, number=0.25),
+    "rotary_dim": 64,
     "up_offset": 1.0,
     "weight_offset": -1.0,
 }
@@ -41,10 +41,9 @@ OUT_OF_RANGE = {
     "channel_axis": 2,
     "dtype": "uint8",
     "eps": -1.0,
-    "fp8_block": 0,
-    "fp8_scale": 0.0,
     "groups": 0,
     "limit": -1.0,
+    "rotary_dim": 0,
 }
 
 
@@ -95,6 +94,28 @@ def test_a_torch_operator_refuses_damaged_text(text):
     with pytest.raises(ValueError, match=DAMAGED) as raised:
         torch.ops.normcupy.gated(torch.ones(2, 4), None, None, text)
     assert len(str(raised.value)) < 500
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"fp8": "int8"},
+        {"fp8_block": 8},
+        {"fp8": "e4m3", "fp8_block": 0},
+        {"fp8": "e4m3", "fp8_scale": 0.0},
+        {"quantization": Quantization("e4m3; int planted")},
+        {"quantization": Quantization("e2m1")},
+        {"quantization": Quantization("int8", block=8)},
+        {"quantization": Quantization(scales="e8m0", block=3)},
+        {"quantization": Quantization(swizzle=True)},
+        {"quantization": Quantization(power_of_two=1)},
+        {"quantization": Quantization(block=8, row_multiple=10**30)},
+    ],
+    ids=str,
+)
+def test_a_stored_format_must_be_one_of_ours(fields):
+    with pytest.raises(ValueError, match=DAMAGED):
+        OPS["gated"].decode(json.dumps({**fields, "wanted": []}))
 
 
 def test_more_mapped_axes_than_x_has():

@@ -26,7 +26,7 @@ def spec(shape, dtype="bfloat16", order=None, padding=0):
 
 
 def both_passes(op, inputs, options, device, dy=None):
-    """The forward plan, and the backward one with every gradient unless the result is FP8."""
+    """The forward plan, and the backward one with every gradient unless the result is quantised."""
     plans = []
 
     def run(op, inputs, options, wanted):
@@ -37,7 +37,7 @@ def both_passes(op, inputs, options, device, dy=None):
         return results
 
     results = run(op, inputs, options, op.statistics)
-    if not getattr(options, "fp8", None):
+    if not getattr(options, "quantization", None):
         cotangents = {name: each for name, each in results.items() if name not in op.statistics}
         cotangents |= {"y": dy} if dy else {}
         op.vjp(run, *op.save_for_backward(inputs, results, options), cotangents, list(inputs))

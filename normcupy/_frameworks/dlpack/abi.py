@@ -4,7 +4,7 @@ import ctypes
 
 MAJOR_VERSION = 1
 CPU, CUDA, PINNED, MANAGED = 1, 2, 3, 13  # DLDeviceType
-UNSIGNED = 1  # DLDataTypeCode
+UNSIGNED, E2M1 = 1, 17  # DLDataTypeCode
 READ_ONLY_OR_COPIED = 0b11  # two bits of VersionedTensor.flags
 VERSIONED_CAPSULE = b"dltensor_versioned"
 

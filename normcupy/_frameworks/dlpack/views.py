@@ -11,7 +11,12 @@ from normcupy._frameworks.dlpack import abi
 
 HOST = (abi.CPU, 0)
 # DLDataTypeCodes that NumPy refuses, and for FP8 CuPy too. They cross as unsigned integers.
-_AS_INTEGERS = {4: "bfloat16", 10: "float8_e4m3fn", 12: "float8_e5m2"}
+_AS_INTEGERS = {
+    4: "bfloat16",
+    10: "float8_e4m3fn",
+    12: "float8_e5m2",
+    14: "float8_e8m0fnu",
+}
 
 
 class _Export:
@@ -43,6 +48,8 @@ class _Export:
             tensor.device[:] = self._device
         if tensor.code in _AS_INTEGERS and (self._device == HOST or tensor.bits == 8):
             self.dtype, tensor.code = _AS_INTEGERS[tensor.code], abi.UNSIGNED
+        if (tensor.code, tensor.bits, tensor.lanes) == (abi.E2M1, 4, 2):  # two in a byte
+            tensor.code, tensor.bits, tensor.lanes = abi.UNSIGNED, 8, 1
         return capsule
 
 

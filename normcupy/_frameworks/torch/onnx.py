@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from normcupy._dtypes import FP8_DTYPES, FP8_LARGEST
+from normcupy._dtypes import LARGEST_VALUE, VALUE_DTYPES
 from normcupy._frameworks.torch import plain
 from normcupy._layout import Result
 from normcupy._ops.base import Arrays, Op
 from normcupy._ops.plain import evaluate_plainly
 from normcupy._ops.plain_backward import FORWARD_OF
+from normcupy._ops.quantize import QUANTIZE
+from normcupy._options import Quantization
 
 
 class _OnnxLibrary(plain.TorchLibrary):
@@ -38,24 +40,41 @@ class _OnnxLibrary(plain.TorchLibrary):
         return y if axes == last else y.movedim(last, axes)
 
 
-def _quantized(y: Tensor, axes: list[int], inputs: Arrays, options: Any) -> Arrays:
-    y, largest, block = y.float(), FP8_LARGEST[options.fp8], options.fp8_block
+def _quantized(y: Tensor, axes: list[int], inputs: Arrays, how: Quantization) -> Arrays:
+    if how.scales != "float32":
+        raise TypeError("MXFP8 and NVFP4 results cannot be exported to ONNX; use FP8 or INT8")
+    y, largest, block, is_int8 = (
+        y.float(),
+        LARGEST_VALUE[how.values],
+        how.block,
+        how.values == "int8",
+    )
     if "scale" in inputs:
         scale = inputs["scale"].float()
-    elif options.fp8_scale is not None:
-        scale = y.new_full((), options.fp8_scale)
+    elif how.number is not None:
+        scale = y.new_full((), how.number)
     else:
         sizes = torch.where(y.isnan(), 0, y.abs())
         if block:
             peak = sizes.unflatten(axes[-1], (-1, block)).amax(axes[-1] + 1)
         else:
             peak = sizes.amax(axes, keepdim=True)
-        scale = torch.where(peak == 0, 1, (peak / largest).clamp(min=torch.finfo(y.dtype).tiny))
+        scale = (peak / largest).clamp(min=torch.finfo(y.dtype).tiny)
+        if how.power_of_two:  # the logarithm is not exact, so it only finds the nearest power
+            nearest = 2 ** scale.log2().round()
+            scale = torch.where(nearest < scale, 2 * nearest, nearest)
+        scale = torch.where(peak == 0, 1, scale)
+        if is_int8:
+            scale = torch.where(y.isnan().float().amax(axes, keepdim=True) > 0, math.nan, scale)
     inverse, along = 1 / scale, axes[-1] - y.ndim
     if block and scale.ndim >= -along and scale.shape[along] != 1:
         inverse = inverse.repeat_interleave(block, scale.ndim + along)
-    values = (y * inverse).clamp(-largest, largest)
-    return {"y": values.to(getattr(torch, FP8_DTYPES[options.fp8])), "found_scale": scale}
+    scaled = y * inverse
+    values = scaled.clamp(-largest, largest)
+    if is_int8:
+        for_nan = 0 if how.finds_scales("scale" in inputs) else -128
+        values = torch.where(scaled.isnan(), for_nan, values.round())
+    return {"y": values.to(getattr(torch, VALUE_DTYPES[how.values])), "found_scale": scale}
 
 
 def takes(op: Op) -> bool:
@@ -68,11 +87,13 @@ def call(op: Op, inputs: Arrays, options: Any, results: Mapping[str, Result]) ->
     wide, dtypes, real = plain.widened(inputs, results)
     x = wide["x"]
     with torch.autocast(x.device.type, enabled=False):
-        found = evaluate_plainly(op, wide, dtypes, options, partial(_OnnxLibrary, real))
-        if getattr(options, "fp8", None):
+        found = {"y": x}
+        if op is not QUANTIZE:
+            found = evaluate_plainly(op, wide, dtypes, options, partial(_OnnxLibrary, real))
+        if how := getattr(options, "quantization", None):
             independent = op.independent_axes(x.ndim, options)
             row = [axis for axis in range(x.ndim) if axis not in independent]
-            found |= _quantized(found["y"], row, wide, options)
+            found |= _quantized(found["y"], row, wide, how)
     # Only a backward pass reads the statistics, and ONNX has none.
     return {
         name: x.new_full(result.shape, torch.nan)

@@ -3,17 +3,17 @@
 import math
 
 from normcupy import _definitions
-from normcupy._cuda.device import RESIDENT_THREADS, Device
+from normcupy._cuda.device import Device
 from normcupy._layout import VECTOR_BYTES
 from normcupy._options import GatedOptions, unpack
 from normcupy.kernels._builder import Builder
-from normcupy.kernels._view import BufferView, ceil_div
-from normcupy.kernels.rows._fp8 import blocks_as_rows
+from normcupy.kernels._view import BufferView
+from normcupy.kernels.elementwise._quantize import plan_quantized
+from normcupy.kernels.elementwise._tiling import THREADS, elementwise_tiling
 from normcupy.kernels.rows._one_pass import grid_size, launch_one_pass
 from normcupy.kernels.rows._operands import flatten_rows
-from normcupy.kernels.rows._tiling import RowTiling, tile_forward, vector_length
+from normcupy.kernels.rows._tiling import RowTiling
 
-_THREADS = 256
 _STREAMING_BLOCKS = 6  # per SM, which keeps 48 KB in flight
 _LONG_WAVES = 8
 
@@ -31,22 +31,11 @@ def _halves(views: dict[str, BufferView], options: GatedOptions) -> dict[str, st
     return {}
 
 
-def elementwise_tiling(x: BufferView, width: int) -> RowTiling:
-    """16 bytes per thread, in narrower vectors where rows are not aligned for it."""
-    full = vector_length(0, x.itemsize)
-    vec = math.gcd(width, full)
-    if x.strides[-1] == 1:
-        vec = math.gcd(vec, x.alignment(x.strides[:-1]) // x.itemsize)
-    vectors = min(full // vec, ceil_div(width // vec, 32))
-    tiling = RowTiling(width, vec, vectors, ceil_div(width // vec, vectors))
-    return tiling if _THREADS % tiling.threads else tiling.filling(_THREADS)
-
-
 def _padding(device: Device, x: BufferView, tiling: RowTiling) -> int:
     """A long forward pass of 16-byte vectors runs fastest below full occupancy. Asking for this
     much shared memory, which goes unused, limits the blocks per SM."""
     full_width = x.strides[-1] == 1 and tiling.vec * x.itemsize == VECTOR_BYTES
-    blocks = grid_size(math.prod(x.shape[:-1]), tiling, _THREADS)
+    blocks = grid_size(math.prod(x.shape[:-1]), tiling, THREADS)
     long = blocks > _LONG_WAVES * _STREAMING_BLOCKS * device.multiprocessors
     return device.shared_bytes // (_STREAMING_BLOCKS + 1) if full_width and long else 0
 
@@ -54,27 +43,22 @@ def _padding(device: Device, x: BufferView, tiling: RowTiling) -> int:
 def plan_forward(builder: Builder, views: dict[str, BufferView], options: GatedOptions) -> None:
     views = flatten_rows(views)
     pairs = _halves(views, options)
-    if options.fp8_block:
-        views = blocks_as_rows(views, options.fp8_block)
-        options = options._replace(fp8_block=None)
-    width = views["y"].shape[-1]
-    if options.fp8 and "scale" not in views and options.fp8_scale is None:  # it finds each amax
-        tiling = tile_forward(builder, views["x"], width, costly=False).filling(_THREADS)
-        threads = tiling.block
-        blocks_per_sm = RESIDENT_THREADS // threads if builder.real == "float32" else 1
-    else:
-        tiling, threads, blocks_per_sm = elementwise_tiling(views["x"], width), _THREADS, 1
+    name, formula = "gated_forward", _definitions.gated(options)
+    if options.quantization:
+        plan_quantized(builder, name, formula, views, options, pairs)
+        return
+    tiling = elementwise_tiling(views["x"], views["y"].shape[-1])
+    padding = _padding(builder.device, views["x"], tiling)
     launch_one_pass(
         builder,
-        "gated_forward",
-        _definitions.gated(options),
+        name,
+        formula,
         views,
         tiling,
         options,
-        threads=threads,
+        threads=THREADS,
         pairs=pairs,
-        blocks_per_sm=blocks_per_sm,
-        shared_bytes=0 if options.fp8 else _padding(builder.device, views["x"], tiling),
+        shared_bytes=padding,
     )
 
 
@@ -84,4 +68,4 @@ def plan_backward(builder: Builder, views: dict[str, BufferView], options: Gated
     formula = _definitions.backward(_definitions.gated(options), views)
     tiling = elementwise_tiling(views["x"], views["dy"].shape[-1])
     name = "gated_backward"
-    launch_one_pass(builder, name, formula, views, tiling, options, threads=_THREADS, pairs=pairs)
+    launch_one_pass(builder, name, formula, views, tiling, options, threads=THREADS, pairs=pairs)

@@ -43,9 +43,60 @@ struct float8_e5m2 {
   static INLINE u32 pair(float low, float high) { return e5m2_pair(low, high); }
 };
 
-// Where an FP8 result's scale comes from: the caller's array or number, or the amax of each row or
-// of each block of SCALE_COLUMNS elements.
+struct float8_e8m0fnu {
+  static constexpr int BYTES = 1;
+};
+
+// Adding this rounds a small float to a whole number, which lands in the low bits.
+constexpr float ROUNDER = 3 << 22;
+
+struct int8 {
+  static constexpr int BYTES = 1;
+  static constexpr float LARGEST = 127;
+  // They must be in range.
+  static INLINE u32 pair(float low, float high) {
+    return (bits_of(low + ROUNDER) & 0xff) | (bits_of(high + ROUNDER) & 0xff) << 8;
+  }
+};
+
+// An element is two values.
+struct float4_e2m1fn_x2 {
+  static constexpr int BYTES = 1;
+  static constexpr float LARGEST = 6;
+
+  // Up to 8 values. Codes count magnitudes in steps of 0.5 up to 2, of 1 up to 4, and of 2 up to 6.
+  // At most one of the three terms below is not whole, so their sum rounds once.
+  template <int N>
+  static INLINE u32 word(const float* values) {
+    u32 word = 0;
+#pragma unroll
+    for (int i = N - 1; i >= 0; --i) {
+      if constexpr (HAS_E2M1) {
+        if (i % 2) word = word << 8 | e2m1_pair(values[i - 1], values[i]);
+      } else {
+        const float size = fabsf(values[i]);
+        float code = fmaf(saturate(size * 0.5f), 4, ROUNDER);
+        code = fmaf(saturate(fmaf(size, 0.5f, -1)), 2, code);
+        code += saturate(fmaf(size, 0.5f, -2));
+        word = (word << 1 | bits_of(values[i]) >> 31) * 8 + (bits_of(code) - bits_of(ROUNDER));
+      }
+    }
+    return word;
+  }
+};
+
+// Where a quantised result's scale comes from: the caller's array or number, or the amax of each
+// row or of each block.
 enum class Scaling { none, array, number, row, block };
+
+// COLUMNS elements share a scale. Swizzled scales form a matrix of SWIZZLED columns; else it is 0.
+template <Scaling SCALING_, i64 COLUMNS_, bool POWER_OF_TWO_, i64 SWIZZLED_>
+struct Format {
+  static constexpr Scaling SCALING = SCALING_;
+  static constexpr i64 COLUMNS = COLUMNS_, SWIZZLED = SWIZZLED_;
+  static constexpr bool POWER_OF_TWO = POWER_OF_TWO_;
+};
+using Unquantized = Format<Scaling::none, 1, false, 0>;
 
 // Defined in operand.cuh. An array that the call does not have is Absent.
 template <class T, int BUFFER, int VIEW, int ALIGN, int FIRST_FOLD = 0, int FOLDS = 0>

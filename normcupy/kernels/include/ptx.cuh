@@ -223,6 +223,18 @@ INLINE float fast_rsqrt(float x) {
   return x;
 }
 
+// Clamps to [0, 1], at no cost after a product. NaN becomes 0.
+INLINE float saturate(float x) { return __saturatef(x); }
+
+INLINE float max_or_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a > b || a != a ? a : b;
+#endif
+}
+
 // ---- Conversions. A pair has its first value in the low bits.
 
 INLINE float float16_to_float(u16 bits) {
@@ -272,3 +284,31 @@ INLINE u32 e5m2_pair(float low, float high) {
   return soft_e5m2_pair(low, high);
 #endif
 }
+
+// For a code that is not negative.
+INLINE float e4m3_to_float(u32 code) {
+#if __CUDA_ARCH__ >= 890
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(code)));
+  return float16_to_float(u16(halves));
+#else
+  return 256 * float16_to_float(code == 0x7f ? 0x7e00 : code << 7);
+#endif
+}
+
+// Blackwell has this instruction, in code that is compiled for one architecture alone (sm_100a).
+#if __CUDA_ARCH__ >= 1000 && (defined(__CUDA_ARCH_SPECIFIC__) || \
+                              defined(__CUDA_ARCH_FEAT_SM100_ALL) || \
+                              defined(__CUDA_ARCH_FEAT_SM120_ALL))
+constexpr bool HAS_E2M1 = true;
+INLINE u32 e2m1_pair(float low, float high) {
+  u32 pair;
+  asm("{ .reg .b8 both; cvt.rn.satfinite.e2m1x2.f32 both, %2, %1; cvt.u32.u8 %0, both; }"
+      : "=r"(pair)
+      : "f"(low), "f"(high));
+  return pair;
+}
+#else
+constexpr bool HAS_E2M1 = false;
+__device__ u32 e2m1_pair(float low, float high);
+#endif

@@ -1,72 +1,126 @@
-// Stores a row of y, either as it is or quantised to FP8:
-//   values = y / scale,  where scale is given, or is amax(y) / the format's largest value
+// Stores a row of a result, either as it is or quantised:
+//   values = y * (1 / scale),  where scale is given, or is found as scales.cuh says
 #include "include/fragment.cuh"
 #include "include/row_reduce.cuh"
+#include "include/scales.cuh"
 
-// ID is the number of the RowReduction that finds a row's amax.
-template <int ID, Scaling HOW = SCALING, class Target = Y>
+// ID is the number of the RowReduction that finds a row's amax. How is a Format. The operands hold
+// the values, the caller's scales or global scale, and the scales that are stored.
+template <int ID, class How = Y_FORMAT, class Target = Y, class Given = SCALE,
+          class Found = FOUND_SCALE>
 class Output {
-  struct Unused {};
+  using Values = typename Target::Element;
+  using Scales = typename Found::Element;
+  static constexpr Scaling SCALING = How::SCALING;
+  static constexpr bool FINDS = SCALING == Scaling::row || SCALING == Scaling::block;
+  // FP8 with float32 scales shows a NaN in the values alone.
+  using Size = LargestSize<SAME<Values, int8> || !SAME<Scales, float32>>;
+
+  struct Unused {
+    static constexpr bool ENDS_LAUNCH = false;
+  };
   template <bool USED, class = void>
   struct Choose {
     using Type = Unused;
   };
   template <class V>
   struct Choose<true, V> {
-    using Type = RowReduction<Amax, ID>;
+    using Type = RowReduction<Size, ID>;
   };
-  typename Choose<HOW == Scaling::row>::Type reduce;
+  typename Choose<SCALING == Scaling::row>::Type reduce;
 
-  template <int N>
-  static INLINE Amax amax_of(const real* values) {
-    Amax amax{};
+  static INLINE Size amax_of(const real* values) {
+    Size amax{};
 #pragma unroll
-    for (int i = 0; i < N; ++i) amax.merge({fabsf(float(values[i]))});
+    for (int i = 0; i < VEC; ++i) amax.merge({fabsf(float(values[i]))});
     return amax;
   }
 
-  static INLINE float scale_for(Amax amax) {
-    constexpr float SMALLEST_NORMAL = 1.17549435e-38f;
-    return amax.value == 0 ? 1 : fmaxf(amax.value / Target::Element::LARGEST, SMALLEST_NORMAL);
+  static INLINE Scale scale_of(Size amax, float global_scale) {
+    return scale_for<Values, Scales, How::POWER_OF_TWO>(amax.value, global_scale);
+  }
+
+  static INLINE void store_scale(const Layout& layout, const Found& found, i64 column, u32 bits) {
+    char* address = found.address(column);
+    if constexpr (How::SWIZZLED > 0) {
+      // The operand describes a padded, row-major matrix.
+      constexpr i64 PADDED = (How::SWIZZLED + 3) / 4 * 4;
+      constexpr bool ONE_LINE = WIDTH / How::COLUMNS == How::SWIZZLED;
+      char* const origin = Found(layout).start;
+      const u64 place = (ONE_LINE ? found.start : address) - origin;
+      address = origin + swizzled_offset<PADDED>(place / PADDED, ONE_LINE ? column : place % PADDED);
+    }
+    if constexpr (Found::PRESENT) store_global<Scales::BYTES>(address, &bits);
+  }
+
+  static INLINE void store_values(const Target& target, i64 column, const real* y, float inverse) {
+    float scaled[VEC];
+#pragma unroll
+    for (int i = 0; i < VEC; ++i) {
+      const float value = scaled[i] = float(y[i]) * inverse;
+      // int8 has no NaN. A scale that was found shows it, and keeps the other values in range.
+      if constexpr (SAME<Values, int8> && FINDS) scaled[i] = value == value ? value : 0;
+      if constexpr (SAME<Values, int8> && !FINDS)
+        scaled[i] = value == value ? fmaxf(-fmaxf(-value, -127), -127) : -128;
+    }
+    if constexpr (SAME<Values, float4_e2m1fn_x2>) {
+      constexpr int BYTES = VEC / 2, PIECE = Target::template PIECE<BYTES>;
+      AlignedVector<Values, BYTES> packed;
+#pragma unroll
+      for (int i = 0; i < packed.WORDS; ++i)
+        packed.words[i] = Values::template word<math::min(VEC, 8)>(scaled + 8 * i);
+#pragma unroll
+      for (int byte = 0; byte < BYTES; byte += PIECE)
+        packed.template store<PIECE>(byte, target.address(column / 2 + byte));
+    } else {
+      real wide[VEC];
+#pragma unroll
+      for (int i = 0; i < VEC; ++i) wide[i] = scaled[i];
+      target.template store<VEC>(column, wide);
+    }
   }
 
  public:
-  // Every thread of the block calls this. Those with no row of their own are not `active`.
-  INLINE void store(const Layout& layout, const ThreadCoord& coord, i64 row, bool active, real* y,
-                    real number) {
+  static constexpr bool ENDS_LAUNCH = decltype(reduce)::ENDS_LAUNCH;
+
+  // Every thread of the block calls this. Those with no row of their own are not `active`. `number`
+  // stands in for Given where that is absent.
+  INLINE void store(const Layout& layout, const ThreadCoord& coord, i64 row, bool active,
+                    const real* y, real number) {
     const Index<RANK> index(row, layout.extents);
-    if constexpr (HOW != Scaling::none) {
-      const FOUND_SCALE found(layout, index);
-      float scale = float(number);
-      if constexpr (HOW == Scaling::row) {
-        Amax amax{};
+    const Target target(layout, index);
+    const bool stores = active && LAST_LAUNCH;
+    if constexpr (SCALING == Scaling::none) {
+      if (stores) store_fragment(coord, target, y);
+    } else {
+      const Given given(layout, index);
+      const Found found(layout, index);
+      const float factor = float(Given::PRESENT && FINDS ? given.get() : number);
+      Scale scale = Scale::of(factor);
+      if constexpr (SCALING == Scaling::row) {
+        Size amax{};
 #pragma unroll
         for (int vector = 0; vector < VECTORS; ++vector)
-          if (coord.in_bounds(vector)) amax.merge(amax_of<VEC>(y + vector * VEC));
-        scale = scale_for(reduce(amax, layout, row));
-        if constexpr (decltype(reduce)::ENDS_LAUNCH) return;
+          if (coord.in_bounds(vector)) amax.merge(amax_of(y + vector * VEC));
+        scale = scale_of(reduce(amax, layout, row), factor);
       }
-      if constexpr (HOW == Scaling::row || HOW == Scaling::number) {
-        if (active && coord.thread == 0 && FOUND_SCALE::first_at(layout, index))
-          found.set(0, scale);
+      if constexpr (SCALING == Scaling::row || SCALING == Scaling::number) {
+        if (stores && coord.thread == 0 && Found::first_at(layout, index))
+          store_scale(layout, found, 0, scale.bits);
       }
 #pragma unroll
       for (int vector = 0; vector < VECTORS; ++vector) {
-        real* values = y + vector * VEC;
+        const real* values = y + vector * VEC;
         const i64 column = coord.column(vector);
-        if constexpr (HOW == Scaling::array) {
-          if (coord.in_bounds(vector))
-            scale = float(SCALE(layout, index).get(column / SCALE_COLUMNS));
-        } else if constexpr (HOW == Scaling::block) {
-          scale = scale_for(reduce_lanes<SCALE_COLUMNS / VEC>(amax_of<VEC>(values)));
-          if (active && coord.in_bounds(vector) && column % SCALE_COLUMNS == 0)
-            found.set(column / SCALE_COLUMNS, scale);
-        }
-        const float inverse = 1 / scale;
-#pragma unroll
-        for (int i = 0; i < VEC; ++i) values[i] = float(values[i]) * inverse;
+        if constexpr (SCALING == Scaling::block)
+          scale = scale_of(reduce_lanes<How::COLUMNS / VEC>(amax_of(values)), factor);
+        if (!stores || !coord.in_bounds(vector)) continue;
+        if constexpr (SCALING == Scaling::array)
+          scale = Scale::of(float(given.get(column / How::COLUMNS)));
+        if (SCALING == Scaling::block && column % How::COLUMNS == 0)
+          store_scale(layout, found, column / How::COLUMNS, scale.bits);
+        store_values(target, column, values, scale.inverse);
       }
     }
-    if (active) store_fragment(coord, Target(layout, index), y);
   }
 };

@@ -13,7 +13,7 @@ from normcupy._layout import Shape
 from normcupy._options import RowNormOptions
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._view import BufferView
-from normcupy.kernels.elementwise._gated import elementwise_tiling
+from normcupy.kernels.elementwise._tiling import elementwise_tiling
 from normcupy.kernels.rows._backward import plan_formula_backward, tile_backward
 from normcupy.kernels.rows._joined import joined
 from normcupy.kernels.rows._one_pass import launch_one_pass

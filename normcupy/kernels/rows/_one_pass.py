@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 from normcupy._formula.formula import Formula
-from normcupy.kernels._builder import Builder
+from normcupy.kernels._builder import Builder, Constants
 from normcupy.kernels._view import BufferView, ceil_div
-from normcupy.kernels.rows._fp8 import fp8_output
 from normcupy.kernels.rows._launch import launch_rows, rows_ahead
 from normcupy.kernels.rows._one_pass_code import one_pass_code
 from normcupy.kernels.rows._operands import row_operands
+from normcupy.kernels.rows._quantized import format_type, scaling, with_dtypes
 from normcupy.kernels.rows._tiling import RowTiling
 
 
@@ -29,24 +29,33 @@ def launch_one_pass(
     pairs: dict[str, str] | None = None,
     blocks_per_sm: int = 1,
     shared_bytes: int = 0,
+    line: int = 0,
 ) -> None:
-    """Computes the formula's results that are among `views`. `options` say how y is quantised."""
+    """Computes the formula's results that are among `views`. `options` say how y is quantised, and
+    `line` is as for `format_type`."""
     pairs = pairs or {}
     formula = formula.only({*views, *(pairs[each] for each in pairs if each in views)}).lowered()
-    output = fp8_output(views, options)
+    how, has_array = options.quantization, "scale" in views
+    views = with_dtypes(views, how, "y", "found_scale") if how else views
     names = dict.fromkeys([*views, "y", "scale", "found_scale"])
     extents, operands = row_operands(views, list(names), tiling.vec)
     rows = math.prod(extents)
     ahead = rows_ahead(builder.device, map(views.get, formula.streamed()))
-    reductions = len(formula.reductions()) + (output["SCALING"] == "Scaling::row")
+    reductions = len(formula.reductions()) + (scaling(how, has_array) == "row")
+    constants: Constants = {
+        "Y_FORMAT": format_type(how, has_array, tiling.width, line),
+        "REDUCES": reductions > 0,
+        "SHUFFLES": scaling(how, has_array) == "block",
+        "MIN_BLOCKS": blocks_per_sm,
+    }
     launch_rows(
         builder,
         name,
         tiling,
-        {**output, "REDUCES": reductions > 0, "MIN_BLOCKS": blocks_per_sm},
+        constants,
         operands,
         extents,
-        [rows, ahead, options.fp8_scale or 1.0, *formula.used_numbers().values()],
+        [rows, ahead, (how and how.number) or 1.0, *formula.used_numbers().values()],
         blocks=grid_size(rows, tiling, threads),
         threads=threads,
         reductions=reductions,

@@ -15,7 +15,7 @@ constexpr bool RELOADS_PARAMETERS = VECTORS > 2;
 extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
     KERNEL_NAME(const __grid_constant__ Arguments args) {
   const ThreadCoord coord;
-  // A thread past the last row repeats that row, if it must join its block's barriers.
+  // A thread past the last row repeats that row, if it must join its block's barriers or shuffles.
   const bool active = (REDUCES && ROWS_PER_BLOCK == 1) || coord.row < args.rows;
   const i64 row = active ? coord.row : args.rows - 1;
   const Index<RANK> index(row, args.extents);
@@ -25,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
   if (row < args.ahead) Formula::prefetch(args, coord, row);
   pdl_trigger();
   pdl_wait();
-  if (!REDUCES && !active) return;
+  if (!REDUCES && !SHUFFLES && !active) return;
   formula.load(args, coord, index);
   if constexpr (REDUCES) Formula::prefetch(args, coord, row + args.ahead);
   row_cluster_wait();
