@@ -13,7 +13,7 @@ from normcupy._dtypes import NUMPY_DTYPES
 from normcupy._frameworks import registry
 from normcupy._frameworks.base import Adapter, Outs
 from normcupy._layout import Spec, dense_strides
-from normcupy._ops import FUSED, ROPE
+from normcupy._ops import FUSED
 from normcupy._ops.base import Names, Op, by_name
 from normcupy.autodiff._transforms import is_jax
 from normcupy.formats import FP8
@@ -130,8 +130,8 @@ class _FakeAdapter(Adapter):
             Step(s.kernel.name, s.blocks, s.threads, s.summary) for s in plan.launches
         ]
         explanation._kernels += [launch.kernel for launch in plan.launches]
-        if (op is FUSED or op is ROPE) and plan.launches:
-            explanation.formulas.append(op.listing(specs, options))
+        if op is FUSED and plan.launches:
+            explanation.formulas.append(FUSED.listing(specs, options))
         explanation.bytes_moved += sum(map(_stored_bytes, specs.values()))
         explanation.scratch_bytes = max(explanation.scratch_bytes, plan.scratch_bytes)
         explanation.copies += plan.copied
