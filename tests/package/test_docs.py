@@ -9,20 +9,42 @@ from pathlib import Path
 
 import pytest
 from backends import has_gpu
+from pages import python_blocks
+
+import normcupy as nc
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TOUR = ROOT / "examples/tour.ipynb"
 # These use the GPU where there is one, so they belong to both kinds of run.
 pytestmark = [pytest.mark.gpu] * has_gpu()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_code_runs_and_its_links_lead_somewhere(page):
-    text, namespace = page.read_text(), {}
-    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(block if has_gpu() else block.replace("import cupy as", "import numpy as"), namespace)
-    for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
-        assert (page.parent / target).exists()
+def test_a_pages_code_runs(page):
+    namespace = {"__name__": "__main__"}
+    for block in python_blocks(page):
+        exec(block, namespace)
+
+
+@pytest.mark.parametrize("page", [*PAGES, TOUR], ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere(page):
+    text = page.read_text()
+    if page is TOUR:
+        cells = json.loads(text)["cells"]
+        text = "\n".join("".join(c["source"]) for c in cells if c["cell_type"] == "markdown")
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", text, flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_api_page_names_every_public_name():
+    named = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
+    assert set(nc.__all__) - named == set()
 
 
 def test_the_performance_page_shows_the_recorded_run():
@@ -47,19 +69,44 @@ def test_an_example_learns(command):
         assert "with CuPy" in printed
 
 
-def test_the_notebook_runs_with_each_cell_run_twice(monkeypatch):
+def test_the_demos_model_is_the_same_function_in_plain_array_operations():
+    from examples import train_characters as demo
+
+    size, xp = demo.Size(width=32, heads=2, blocks=2, context=6, batch=3), demo.xp
+    parameters = {n: p.astype("float64") for n, p in demo.initial_parameters(size, 11).items()}
+    batch = xp.arange(21).reshape(3, 7) ** 2 % 11
+    (value, ours), (expected, plain) = (
+        nc.value_and_grad(demo.loss)(parameters, batch, size, ops)
+        for ops in (demo.FUSED, demo.Plain())
+    )
+    assert float(value) == pytest.approx(float(expected), rel=1e-12)
+    for name, gradient in plain.items():
+        assert abs(ours[name] - gradient).max() < 1e-10 * abs(gradient).max(), name
+
+
+def test_the_fused_model_example_prints_both_times_and_keeps_the_results():
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "examples.fused_model"], cwd=ROOT, text=True
+    )
+    assert "rope" in printed  # the report
+    assert re.search(r"[\d.]+ ms plain, and [\d.]+ ms fused", printed)
+    assert float(re.search(r"differ by (\S+)", printed)[1]) < (0.03 if has_gpu() else 1e-5)
+
+
+def test_the_tour_runs_in_any_folder_with_each_cell_run_twice(monkeypatch, tmp_path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-    notebook = nbformat.read(ROOT / "examples/tour.ipynb", 4)
+    notebook = nbformat.read(TOUR, 4)
+    nbformat.validate(notebook)
     notebook.cells = [
         nbformat.v4.new_code_cell(c.source)
         for c in notebook.cells
         if c.cell_type == "code"
         for _ in range(2)
     ]
-    nbclient.execute(notebook, cwd=ROOT / "examples")
+    nbclient.execute(notebook, cwd=tmp_path)
     assert (
-        sum("image/png" in o.get("data", {}) for cell in notebook.cells for o in cell.outputs) == 4
+        sum("image/png" in o.get("data", {}) for cell in notebook.cells for o in cell.outputs) == 6
     )
 
 

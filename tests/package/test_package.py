@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from pages import python_blocks
 
 import normcupy as nc
 from normcupy import __main__ as self_check
@@ -29,6 +30,17 @@ for kernel in sys.argv[2:]:
     assert "griddepcontrol" in source.join(plan.Kernel(kernel, ""))
 assert not {"torch", "jax", "cupy", "cuda.bindings"} & set(sys.modules)
 """
+BY_ENTRY_POINT = """
+import sys, torch
+assert "normcupy" not in sys.modules and "normcupy_inductor" in torch.compiler.list_backends()
+f = torch.compile(lambda x: torch.rms_norm(x + x, [4], eps=0), backend="normcupy", fullgraph=True)
+assert f(torch.ones(2, 4)).tolist() == [[1] * 4] * 2
+"""
+FROM_THE_INSTALL = """
+import sys
+ours = [module for name, module in sys.modules.items() if name.startswith("normcupy")]
+assert ours and all(module.__file__.startswith(sys.argv[1]) for module in ours)
+"""
 
 
 def run(*command, **options):
@@ -36,7 +48,7 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_install_runs_outside_the_checkout_and_imports_no_framework(tmp_path, route):
+def test_an_install_imports_no_framework_and_runs_the_readme_outside_the_checkout(tmp_path, route):
     project, site = tmp_path / "project", tmp_path / "site"
     shutil.copytree(
         ROOT / "normcupy", project / "normcupy", ignore=shutil.ignore_patterns("__pycache__")
@@ -53,19 +65,18 @@ def test_an_install_runs_outside_the_checkout_and_imports_no_framework(tmp_path,
             "-c user.name=test -c user.email=test@localhost commit -qm test",
         ):
             run("git", *command.split(), cwd=project)
-        requirement = f"git+{project.as_uri()}"
+        requirement = f"normcupy[cuda13] @ git+file://localhost{project}"
     run(sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, requirement)
     kernels = [path.stem for path in (ROOT / "normcupy/kernels").glob("*/*.cu")]
     assert kernels
-    run(
-        sys.executable,
-        "-c",
-        USE,
-        site,
-        *kernels,
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(site)},
-    )
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    run(sys.executable, "-c", USE, site, *kernels, **outside)
+    if route == "wheel":
+        run(sys.executable, "-c", BY_ENTRY_POINT + FROM_THE_INSTALL, site, **outside)
+        blocks = python_blocks(ROOT / "README.md")
+        assert len(blocks) >= 3
+        (tmp_path / "readme.py").write_text("\n".join([*blocks, FROM_THE_INSTALL]))
+        run(sys.executable, "readme.py", site, **outside)
 
 
 @pytest.fixture

@@ -26,3 +26,10 @@ def test_the_bindings_have_every_driver_name_that_we_use():
     names = set(re.findall(r"\.(cu[A-Z]\w+|CU[a-z]\w+)", source))
     assert "cuInit" in names
     assert {name for name in names if not hasattr(driver, name)} == set()
+
+
+def test_the_readmes_install_lines_name_extras_that_exist():
+    """pip only warns of one that does not."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lists = re.findall(r'pip install "(?:\.|normcupy)\[(.*?)\]', (ROOT / "README.md").read_text())
+    assert {"cuda13"} < set(",".join(lists).split(",")) <= set(project["optional-dependencies"])
