@@ -1,7 +1,7 @@
 """torch modules, and `patch` for the models that you already have.
 
-Importing this registers the `normcupy::` operators, which loading an exported program needs, and the
-`torch.compile` backends "normcupy" and "normcupy_inductor".
+Importing this registers the `normcupy::` operators, which loading an exported program needs, and
+the `torch.compile` backends "normcupy" and "normcupy_inductor".
 """
 
 from normcupy import _dynamo_backends

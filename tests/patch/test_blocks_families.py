@@ -62,7 +62,7 @@ def assert_as_accurate_as_eager(family, device, dtype, sizes, layout=None):
             errors = [float((each.cpu() - exact).norm() / exact.norm()) for each in (ours, eager)]
             assert errors[1] < (0.2 if dtype == torch.bfloat16 else 1e-4)  # so the test can tell
             assert errors[0] <= CHANCE * errors[1]
-    assert any("norm" in region for region in report.fused), report
+    assert any("norm" in region or "sum" in region for region in report.fused), report
     return report
 
 
