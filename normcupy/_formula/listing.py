@@ -3,7 +3,7 @@
 import collections
 
 from normcupy._formula.formula import Formula
-from normcupy._formula.graph import PAIRED, Node, in_order
+from normcupy._formula.graph import Node, in_order
 
 _SIGNS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "power": "**"}
 _SIGNS |= {"less": "<", "less_equal": "<="}
@@ -16,8 +16,7 @@ def _expression(node: Node, inputs: list[str]) -> str:
         name = f"{'layer' if node.detail else 'rms'}_{node.op}"
     else:
         name = {"activate": node.detail, "round": f"as_{node.detail}"}.get(node.op, node.op)
-    details = [str(node.detail)] * (node.op in PAIRED)
-    return f"{name}({', '.join(inputs + details)})"
+    return f"{name}({', '.join(inputs)})"
 
 
 def listed(formula: Formula) -> list[str]:

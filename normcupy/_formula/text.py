@@ -8,6 +8,10 @@ is the position of an earlier step:
 `rope:half,64 x cos sin [positions]` rotates 64 channels, or with no number, all; `interleaved` may
 take the place of `half`. The arrays that cos and sin come from are tables, and have no other use.
 
+`quantize:e4m3,float32,128,0,1,0 y [scale]` can only be a result. Its words are a format's values,
+scales, block (or 0), power_of_two, row_multiple and swizzle. The scale is a number, or an array
+that follows all others and has no other use. Scales that are found follow all other results.
+
 The text may come from a file, so parsing takes nothing from it but known words and numbers.
 """
 
@@ -52,6 +56,7 @@ _INPUT_COUNTS = {
     "activate": (1, 2),
     "where": (3,),
     "rope": (3, 4),
+    "quantize": (1, 2),
 }
 _DETAILS: dict[str, Mapping[str, Any]] = {
     "array": {str(place): name for place, name in enumerate(ARRAYS)},
@@ -60,6 +65,18 @@ _DETAILS: dict[str, Mapping[str, Any]] = {
     "activate": {name: name for name in ACTIVATIONS},
     **{op: {name: name for name in FLOATS} for op in ("round", "result")},
 }
+
+
+class Store(NamedTuple):
+    """How a result is quantised."""
+
+    format: tuple[Any, ...]  # which the op must check
+    scale: Node | None  # if one is given
+    found: str  # the result that holds the scales, if no given array does
+
+    @property
+    def given(self) -> str | None:
+        return self.scale.detail if self.scale and self.scale.op == "array" else None
 
 
 class Program(NamedTuple):
@@ -73,6 +90,7 @@ class Program(NamedTuple):
     sources: Mapping[str, tuple[str, ...]]  # the arrays that each result depends on
     rotation: Rotation | None = None  # of every rope
     tables: Mapping[str, str | None] = {}  # and the positions that index each
+    stores: Mapping[str, Store] = {}  # of the quantised results
 
     @property
     def positions(self) -> tuple[str, ...]:
@@ -89,6 +107,9 @@ def _word(node: Node) -> str:
         return f":{node.detail!r}"
     if node.op in _PAIRED:
         return f":{','.join(map(str, node.detail))}"
+    if node.op == "quantize":
+        values, scales, *numbers = node.detail
+        return f":{','.join([values, scales, *(str(int(each or 0)) for each in numbers)])}"
     if node.op == "rope":
         interleaved, size = node.detail
         return f":{'interleaved' if interleaved else 'half'}{f',{size}' if size else ''}"
@@ -107,6 +128,13 @@ def write(results: Sequence[tuple[Node, str]]) -> str:
 
 def _details(op: str, word: str) -> Mapping[str, Any]:
     """What words mean after this op. They include `word`, if that is valid."""
+    if op == "quantize":
+        found = re.fullmatch(f"(\\w+),(\\w+),(0|{_SIZE}),([01]),({_SIZE}),([01])", word)
+        if not found:
+            return {}
+        values, scales, block, power, multiple, swizzle = found.groups()
+        fields = int(block) or None, power == "1", int(multiple), swizzle == "1"
+        return {word: (values, scales, *fields)}
     if op == "rope":
         found = re.fullmatch(f"(half|interleaved)(?:,({_SIZE}))?", word)
         return {word: Rotation(found[1] != "half", int(found[2] or 0) or None)} if found else {}
@@ -136,9 +164,11 @@ def _step(text: str, earlier: Mapping[str, Node]) -> tuple[str, Any, list[Node]]
     if (
         misplaced
         or (takes_number and inputs[1].varies != Varies.NEVER)
-        or (op in (*OVER_ROW, *_PAIRED, "result") and inputs[0].varies == Varies.NEVER)
+        or (op in (*OVER_ROW, *_PAIRED, "quantize", "result") and inputs[0].varies == Varies.NEVER)
         or (op == "rope" and any(each.varies == Varies.NEVER for each in inputs))
         or (op == "rope" and any(each.op != "array" for each in inputs[3:]))
+        or (op == "quantize" and any(n.inputs and n.varies != Varies.NEVER for n in inputs[1:]))
+        or (op != "result" and any(each.op == "quantize" for each in inputs))
         or (op == "activate" and len(inputs) == 2 and word != "silu")
     ):
         raise ValueError(f"the formula's step {text!r:.60} takes the wrong kind of value")
@@ -186,14 +216,25 @@ def parse(text: str) -> Program:
             check_limit(len(nodes) + 1, MOST_STEPS, "steps")
             nodes[str(place)] = apply(op, *inputs, detail=detail) if inputs else leaf[op](detail)
 
+    stores = {}
+    for name, node in results.items():
+        if node.op == "quantize":
+            check_limit(len(results) + len(stores) + 1, MOST_RESULTS, "results, counting scales")
+            results[name], scale = node.inputs[0], next(iter(node.inputs[1:]), None)
+            stores[name] = Store(node.detail, scale, RESULTS[len(results) + len(stores)])
+
     reductions = tuple(node for node in in_order(results.values()) if node.op in OVER_ROW)
     check_limit(len(reductions), MOST_REDUCTIONS, "norms, sums and means")
-    arrays, numbers = (
-        {node.detail for node in leaves(results.values(), op)} for op in ("array", "number")
-    )
+    scales = [store.scale for store in stores.values() if store.scale]
+    arrays = {node.detail for node in leaves(results.values(), "array")}
+    numbers = {node.detail for node in leaves([*results.values(), *scales], "number")}
+    given = {node.detail for node in leaves(scales, "array")}
     sources = {n: tuple(a.detail for a in leaves([y], "array")) for n, y in results.items()}
     names = ARRAYS[: len(arrays)], NUMBERS[: len(numbers)]
-    program = Program(results, dtypes, *names, reductions, sources, *_ropes([*results.values()]))
-    if not results or (arrays, numbers) != (set(program.arrays), set(program.numbers)):
+    program = Program(
+        results, dtypes, *names, reductions, sources, *_ropes([*results.values()]), stores
+    )
+    slots = {*program.arrays}, {*program.numbers}, {*ARRAYS[len(arrays) :][: len(given)]}
+    if not results or (arrays, numbers, given) != slots:
         raise ValueError("the formula has no result, or skips an argument")
     return program

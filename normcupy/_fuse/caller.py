@@ -12,6 +12,7 @@ from typing import Any
 from normcupy._code_builder import CodeBuilder, listed
 from normcupy._frameworks.dispatch import call
 from normcupy._frameworks.registry import known_adapter
+from normcupy._fuse.results import Returned, Slot, place_outs
 from normcupy._fuse.trace import NEGATIVE_ZERO, NUMBER, ArrayKind, Traced, constant_key
 from normcupy._ops import FUSED
 from normcupy._options import unpack
@@ -38,16 +39,19 @@ def _parts(values: Sequence[Any], paths: Sequence[tuple[Any, ...]]) -> list[Any]
     return arrays
 
 
-def _checked_outs(out: Any, results: int | None) -> tuple[Any, ...] | None:
-    if results is None and not isinstance(out, tuple | list):
-        return (out,)
-    if not isinstance(out, tuple | list) or len(out) != results:
-        expected = "one array" if results is None else f"a tuple of {results} arrays"
-        raise TypeError(f"out must be {expected}, as the function's result is")
-    for each in out:
-        if each is not None:
-            return tuple(out)
-    return None
+def _checked_outs(out: Any, returned: Returned) -> tuple[Any, ...] | None:
+    outs: list[Any] = []
+    place_outs(out, returned, outs)
+    return tuple(outs) or None
+
+
+def _expression(code: CodeBuilder, returned: Returned) -> str:
+    if isinstance(returned, Slot):
+        return f"v{returned.place}" if returned.is_argument else f"results[{returned.place}]"
+    members = listed(_expression(code, each) for each in returned.members)
+    if returned.make is tuple:
+        return members
+    return f"{code.bind(f'make{id(returned)}', returned.make)}({members})"
 
 
 def _as_floats(mask: Any) -> Any:
@@ -102,7 +106,8 @@ def write_caller(
         )
         code.add(f"{listed(arrays)} = {parts}")
     code.add(f"arrays = {listed(arrays + ['None'] * (len(FUSED.inputs) - len(arrays)))}")
-    checked = f"{code.bind('checked_outs', _checked_outs)}(out, {traced.results})"
+    code.bind("returned", traced.returned)
+    checked = f"{code.bind('checked_outs', _checked_outs)}(out, returned)"
     code.add(f"outs = None if out is None else {checked}")
 
     # Options are cache keys, which must be equal just when they act alike. NaN equals only itself.
@@ -118,8 +123,5 @@ def write_caller(
         directly = code.bind("directly", adapter.call_directly)
         results = f"{directly}(op, arrays, {made}, (), outs) or {results}"
     code.add(f"results = {results}")
-    returned = listed(f"results[{place}]" for place in range(traced.results or 0))
-    if traced.as_tuple is not tuple:
-        returned = f"{code.bind('as_tuple', traced.as_tuple)}({returned})"
-    code.add(f"return {'results[0]' if traced.results is None else returned}")
+    code.add(f"return {_expression(code, traced.returned)}")
     return code.function()

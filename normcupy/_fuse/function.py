@@ -53,7 +53,7 @@ def fuse(function: Callable[..., _Returned]) -> Callable[..., _Returned]:
     def run(*args: Any, out: Any = None, **kwargs: Any) -> Any:
         nonlocal recent
         values, keywords = [*args, *kwargs.values()], tuple(kwargs)
-        if Symbol in map(type, values):
+        if any(isinstance(value, Symbol) for value in values):
             if out is not None:
                 raise TypeError("out= cannot be used inside a formula")
             return function(*args, **kwargs)

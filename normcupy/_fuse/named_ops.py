@@ -20,11 +20,13 @@ from normcupy._formula.graph import (
 from normcupy._formula.text import OVER_ROW
 from normcupy._frameworks import registry
 from normcupy._frameworks.base import Adapter, Outs
-from normcupy._fuse.symbol import Symbol
-from normcupy._ops import GATED, ROPE, ROW_NORM
-from normcupy._ops.base import Names, Op, by_name
+from normcupy._fuse.symbol import Quantized, Symbol
+from normcupy._ops import GATED, QUANTIZE, ROPE, ROW_NORM
+from normcupy._ops.base import Arrays, Names, Op, by_name
+from normcupy._options import Quantization
 
-TABLE, POSITIONS = "table", "positions"  # the roles that may end an array's path
+# The roles that may end an array's path, in the order of their slots.
+ROLES = TABLE, POSITIONS, SCALE = "table", "positions", "scale"
 _ANY_NUMBER = 2.0  # no definition has a special case for it
 
 
@@ -65,6 +67,23 @@ def _rope(x: Any, cos: Any, sin: Any, positions: Any, rotation: Rotation) -> Sym
     return x.step(apply("rope", value, *tables, *index, detail=rotation))
 
 
+def _quantized(y: Any, how: Quantization, scale: Any, along_last: bool) -> list[Quantized]:
+    """The values and the scales. Unless `along_last`, a row is that of the formula's norms."""
+    some = next(each for each in (y, scale) if isinstance(each, Symbol))
+    given = [some.value_of(each) for each in (scale, how.number) if each is not None]
+    if some.value_of(y).varies == Varies.NEVER or not y.ndim:
+        raise TypeError("quantising needs an array with at least one axis")
+    if any(each.inputs and each.varies != Varies.NEVER for each in given):
+        raise TypeError("a format's array must be one of the formula's arguments, as it was passed")
+    if along_last and how.block:
+        y.trace.needs_last_axis = True
+    elif along_last and (not given or getattr(scale, "ndim", 0)):
+        y.trace.reduce_over(-1, y.ndim)
+    scales = (_in_role(each, SCALE) for each in given)
+    node = apply("quantize", y.value_of(y), *scales, detail=how[:-1])
+    return [Quantized(y, node, is_scale=is_scale) for is_scale in (False, True)]
+
+
 class _SymbolAdapter(Adapter):
     takes_any_array = True
 
@@ -73,8 +92,7 @@ class _SymbolAdapter(Adapter):
         half = len(arrays) // 2
         for x, weight, cos, sin, positions in (arrays[:half], arrays[half:]):
             if x is not None and weight is not None:
-                given = [{"x": x, "weight": weight}.get(name) for name in ROW_NORM.inputs]
-                x = self.call(ROW_NORM, given, options.norm(), (), None)[0]
+                x = self._results(ROW_NORM, {"x": x, "weight": weight}, options.norm())["y"]
             yield None if x is None else _rope(x, cos, sin, positions, rotation)
 
     def call(
@@ -82,11 +100,21 @@ class _SymbolAdapter(Adapter):
     ) -> list[Any]:
         if op is ROPE and not wanted and not outs:
             return [*self._ropes(arrays, options), None, None]
-        if op not in (GATED, ROW_NORM) or wanted or outs or options.quantization:
+        if op not in (GATED, ROW_NORM, QUANTIZE) or wanted or outs:
             raise TypeError(
-                "a formula can hold row norms, gated ops and RoPE, with no out= and no quantize="
+                "a formula can hold row norms, gated ops, RoPE and quantize, with no out="
             )
         given = by_name(op.inputs, arrays)
+        how, scale = options.quantization, given.pop("scale", None)
+        if op is not QUANTIZE:
+            made = self._results(op, given, options._replace(quantization=None))
+        else:
+            made = {"y": given["x"]}
+        if how:
+            made["y"], made["found_scale"] = _quantized(made["y"], how, scale, op is not ROW_NORM)
+        return [made.get(name) for name in op.outputs]
+
+    def _results(self, op: Op, given: Arrays, options: Any) -> dict[str, Symbol]:
         some = next(each for each in given.values() if isinstance(each, Symbol))
         inputs = {array(name): some.value_of(each) for name, each in given.items()}
         x = given["x"]
@@ -116,11 +144,10 @@ class _SymbolAdapter(Adapter):
         if getattr(options, "dtype", None) and not options.stepwise:
             results["y"] = rounded(results["y"], options.dtype)
         ndim = max(getattr(each, "ndim", 0) for each in given.values())
-        made = {
+        return {
             name: Symbol(x.trace, node, ndim, stored.get(name) or own["x"], stored.get(name))
             for name, node in results.items()
         }
-        return [made.get(name) for name in op.outputs]
 
 
 registry.register(Symbol, _SymbolAdapter())

@@ -19,6 +19,7 @@ class Trace:
     dtype: Any  # of the first float array, as its framework has it
     axis: tuple[int, ...] | None = None  # counted from the last
     steps: int = 0
+    needs_last_axis: bool = False  # among those that it reduces
     # The positions of the float arguments that must not be negative, and what each is.
     non_negative: dict[int, str] = field(default_factory=dict)
 
@@ -86,6 +87,8 @@ class Symbol(Symbolic):
 
     def value_of(self, operand: Any) -> Node:
         """A comparison counts as 0 or 1."""
+        if isinstance(operand, Quantized):
+            raise TypeError("a formula cannot compute with what it has quantised; return that")
         if isinstance(operand, Symbol) and operand.trace is self.trace:
             node = operand.node
             return where(node, 1, 0) if node.op in CONDITIONS else node
@@ -188,3 +191,11 @@ class Symbol(Symbolic):
     __getitem__ = __setitem__ = __iter__ = __len__ = _refusal("index", "index before the call")
     __matmul__ = __rmatmul__ = _refusal("multiply matrices", "do that before or after the call")
     __array__ = __float__ = __index__ = _refusal("call another library", "use nc.math")
+
+
+class Quantized(Symbol):
+    """The values or the scales of a `quantize` node. They can only be returned."""
+
+    def __init__(self, y: Symbol, node: Node, *, is_scale: bool) -> None:
+        super().__init__(y.trace, node, y.ndim, None)
+        self.is_scale = is_scale

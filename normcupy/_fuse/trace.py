@@ -11,9 +11,11 @@ import numpy as np
 
 from normcupy._dtypes import FLOATS, INTEGERS, dtype_name
 from normcupy._formula import text
-from normcupy._formula.graph import Node, Varies, array, leaves, number, substituted
-from normcupy._fuse.named_ops import POSITIONS, TABLE
+from normcupy._formula.graph import Node, array, leaves, number, substituted
+from normcupy._fuse.named_ops import POSITIONS, ROLES
+from normcupy._fuse.results import Results, Returned
 from normcupy._fuse.symbol import Symbol, Trace
+from normcupy.formats import Format
 
 _CONSTANTS = (
     types.NoneType,
@@ -43,8 +45,7 @@ class Traced(NamedTuple):
     numbers: tuple[int, ...]  # their arguments' positions
     masks: tuple[int, ...]  # the positions of the arrays of bools
     non_negative: tuple[tuple[int, str], ...]  # see `Trace`
-    results: int | None  # None if the function returns an array, and not a tuple
-    as_tuple: Callable[[Any], Any]
+    returned: Returned
 
 
 def constant_key(value: Any) -> Any:
@@ -52,13 +53,16 @@ def constant_key(value: Any) -> Any:
     A mutable value could change behind the trace."""
     if isinstance(value, tuple):
         return type(value), *map(constant_key, value)
+    if isinstance(value, Format):
+        return type(value), *map(constant_key, vars(value).values())
     if isinstance(value, float | np.floating):
         return type(value), float(value).hex()
     if isinstance(value, (*_CONSTANTS, np.generic)) or type(value).__name__ == "dtype":
         return type(value), value
     raise TypeError(
         f"a fused function cannot take a {type(value).__name__}; it takes arrays, floats, and "
-        "constants such as None, bools, ints, strings, dtypes, functions and tuples of those"
+        "constants such as None, bools, ints, strings, dtypes, functions, formats that hold no "
+        "array, and tuples of those"
     )
 
 
@@ -86,7 +90,7 @@ def _wrong_dtype(place: int, dtype: Any) -> TypeError:
 
 
 def _role(path: tuple[Any, ...]) -> str | None:
-    return path[-1][0] if path[1:] and path[-1][0] in (TABLE, POSITIONS) else None
+    return path[-1][0] if path[1:] and path[-1][0] in ROLES else None
 
 
 def _symbols(values: Sequence[Any], kinds: Sequence[Any]) -> tuple[list[Any], list[int]]:
@@ -128,16 +132,10 @@ def trace(
             raise
         raise _at_users_line(error) from error
 
-    results = returned if isinstance(returned, tuple) else (returned,)
-    if not results or not all(
-        isinstance(each, Symbol) and each.node.varies != Varies.NEVER for each in results
-    ):
-        raise TypeError(
-            "a fused function must return an array that it computed, or a tuple of them"
-        )
-    nodes = {str(place): some.value_of(each) for place, each in enumerate(results)}
+    results = Results(returned, dtype_name(some.trace.dtype))
+    nodes = {str(place): node for place, (node, _) in enumerate(results.stored)}
     paths = [node.detail for node in leaves(nodes.values(), "array")]
-    paths.sort(key=lambda p: (bool(_role(p)), -kinds[p[0]].ndim, p[0] in masks, p))
+    paths.sort(key=lambda p: ((None, *ROLES).index(_role(p)), -kinds[p[0]].ndim, p[0] in masks, p))
     for path in paths:
         if (dtype_name(kinds[path[0]].dtype) in INTEGERS) != (_role(path) == POSITIONS):
             raise _wrong_dtype(path[0], kinds[path[0]].dtype)
@@ -146,9 +144,14 @@ def trace(
     text.check_limit(len(numbers), text.MOST_NUMBERS, "float arguments")
     slots: dict[Node, Node] = dict(zip(map(array, paths), map(array, text.ARRAYS), strict=False))
     slots |= zip(map(number, numbers), map(number, text.NUMBERS), strict=False)
-    dtypes = [each.stored or dtype_name(some.trace.dtype) for each in results]
+    dtypes = [dtype for _, dtype in results.stored]
     formula = text.write([*zip(substituted(nodes, slots).values(), dtypes, strict=True)])
     axis = some.trace.axis if text.parse(formula).reductions else None
+    if axis and some.trace.needs_last_axis and -1 not in axis:
+        raise ValueError(
+            f"the formula quantises along the last axis, but reduces over the axes {axis}; pass "
+            "quantize= to its norm, or split it in two"
+        )
     return Traced(
         formula,
         axis or (-1,),
@@ -156,6 +159,5 @@ def trace(
         tuple(numbers),
         tuple(masks),
         tuple(some.trace.non_negative.items()),
-        len(results) if isinstance(returned, tuple) else None,
-        getattr(type(returned), "_make", tuple),
+        results.returned,
     )

@@ -21,6 +21,7 @@ Run = Callable[["Op", Arrays, Any, Names], Arrays]
 # The argument through which a caller may supply each result.
 OUT_ARGUMENTS = {"y": "out", "total": "residual_out"}
 OUT_ARGUMENTS |= {name: f"out[{place}]" for place, name in enumerate(RESULTS)}
+NOT_DIFFERENTIABLE = "quantize= has no gradient; drop it, or call where no gradient is recorded"
 
 
 class Op(ABC):
@@ -129,9 +130,7 @@ class Op(ABC):
                 "drop them, or call where no gradient is recorded"
             )
         if getattr(options, "quantization", None):
-            raise TypeError(
-                "quantize= has no gradient; drop it, or call where no gradient is recorded"
-            )
+            raise TypeError(NOT_DIFFERENTIABLE)
 
     def check_cotangents(self, cotangents: Arrays) -> None:
         if any(name in cotangents for name in self.statistics):

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,23 @@ from normcupy._host import fused as host
 from normcupy._host.library import NumpyLibrary
 from normcupy._layout import Result, Shape, Spec, memory_order
 from normcupy._ops.backends import BackendOp, Planning, Views
-from normcupy._ops.base import Arrays, Names, Op, Run, Specs, by_input, gradient_names
+from normcupy._ops.base import (
+    NOT_DIFFERENTIABLE,
+    Arrays,
+    Names,
+    Op,
+    Run,
+    Specs,
+    by_input,
+    gradient_names,
+)
+from normcupy._ops.fused_stores import fill_store, stores_of
+from normcupy._ops.quantized import block_scale_shape, quantized
 from normcupy._ops.shapes import own_shape
 from normcupy._options import FusedOptions
+from normcupy.kernels._builder import Builder
 from normcupy.kernels.rows import _fused as kernels
+from normcupy.kernels.rows._quantized import clear_padding, unswizzled
 
 
 def fused_options(
@@ -102,7 +116,9 @@ class _FusedOp(BackendOp):
         found = shapes_of(program, padded, row)
         whole = broadcast(padded[name] for name in program.arrays)
         spanning = [padded["x"], *(found[node] for node in program.results.values())]
-        has_rows = program.reductions or program.rotation or pairing_of(found)
+        if any(store.how.swizzle for store in stores_of(options)):  # it takes all rows at once
+            return tuple(range(options.batch))
+        has_rows = program.reductions or program.rotation or program.stores or pairing_of(found)
         axes = self.independent_axes(ndim, options) if has_rows else range(ndim)
         return tuple(a for a in axes if all(shape[a] == whole[a] for shape in spanning))
 
@@ -113,9 +129,8 @@ class _FusedOp(BackendOp):
 
     def _forward_results(self, inputs: Specs, options: FusedOptions) -> dict[str, Result]:
         program, x = parse(options.formula), inputs["x"]
-        if {*inputs} & {*ARRAYS} != {*program.arrays} or len(options.numbers) != len(
-            program.numbers
-        ):
+        slots = {*program.arrays, *(store.given for store in program.stores.values())} - {None}
+        if {*inputs} & {*ARRAYS} != slots or len(options.numbers) != len(program.numbers):
             raise ValueError("the call's arrays and numbers are not those that its formula takes")
         arrays = {name: inputs[name] for name in program.arrays}
         expanded = self.tables(arrays, options).shapes(_shapes(arrays))
@@ -144,6 +159,15 @@ class _FusedOp(BackendOp):
             if any(n == 0 for n in whole) and all(n != 0 for n in shape):
                 raise ValueError(f"an array is empty, but a result has shape {shape}")
             results[name] = Result(shape, program.dtypes[name], order if rank == x.ndim else None)
+        for name, how, given, found_name in stores_of(options):
+            if results[name].shape != whole:
+                raise ValueError(
+                    f"a quantised result has shape {results[name].shape}, and not the formula's "
+                    f"whole shape, {whole}; quantise it outside the formula"
+                )
+            scale = inputs.get(given or "")
+            results[name], scales = quantized(results[name], row, how, scale, options.batch)
+            results |= {found_name: scales} if scales else {}
         if program.reductions:
             lengths = dict.fromkeys(row, 1) | {row[-1]: statistic_count(program)}
             real = arithmetic_dtype(*program.dtypes.values(), *(s.dtype for s in arrays.values()))
@@ -166,8 +190,22 @@ class _FusedOp(BackendOp):
         expanded = tables.expanded(arrays, library)
         wanted = [name for name in tables.tables if f"d{name}" in arrays]
         expanded |= {f"d{name}": np.empty(expanded[name].shape, real) for name in wanted}
+        stores, x = stores_of(options), arrays["x"]
+        for store in stores:
+            shape = [*arrays[store.values].shape]
+            shape[self.row_axes(x.ndim, options)[-1]] *= store.how.per_byte
+            expanded[store.values] = np.empty(shape, real)
+            expanded.pop(store.found, None)
+        # A result may be written over an array of scales.
+        arrays = {**arrays, **{s.given: arrays[s.given].copy() for s in stores if s.given}}
         with np.errstate(all="ignore"):
             host.fill(*self._prepared(expanded, options), backward=self is FUSED_BACKWARD)
+            for store in stores:
+                arranged, row = (
+                    partial(self._arranged, options=options),
+                    self.row_axes(x.ndim, options),
+                )
+                fill_store(store, expanded[store.values], arrays, arranged, row, options.batch)
             for name in wanted:
                 terms = expanded[f"d{name}"]
                 arrays[f"d{name}"][...] = tables.gradient(name, terms, arrays, library)
@@ -175,14 +213,29 @@ class _FusedOp(BackendOp):
     def kernel_call(self, views: Views, options: FusedOptions) -> tuple[Views, kernels.Call]:
         expanded = _expanded_views(views, self.tables(views, options))
         row = self.row_axes(views["x"].ndim, options)
-        return kernels.call_of(*self._prepared(expanded, options), row, self is FUSED_BACKWARD)
+        views, call = kernels.call_of(
+            *self._prepared(expanded, options), row, self is FUSED_BACKWARD
+        )
+        return views, call._replace(stores=stores_of(options))
 
     def _planning(self, views: Views, options: FusedOptions) -> Planning:
+        views, padded = dict(views), []
+        for name, how, _, found in stores_of(options):
+            if how.swizzle:
+                axis = self.row_axes(views["x"].ndim, options)[-1]
+                padded.append((views[found], block_scale_shape(views[name].shape, axis, how), axis))
+                views[found] = unswizzled(*padded[-1])
         views, call = self.kernel_call(views, options)
+
+        def plan(builder: Builder, piece: Views) -> None:
+            for each in padded:
+                clear_padding(builder, *each)
+            call.plan(builder, piece)
+
         # A forward piece could overwrite an input that later pieces share. Pieces cannot add up a
         # gradient that positions scatter.
         scatters = any(v.table and v.table.positions for n, v in views.items() if n in self.sums)
-        return views, call.plan, call.leading if call.backward and not scatters else 0
+        return views, plan, call.leading if call.backward and not scatters else 0
 
 
 class _Forward(_FusedOp):
@@ -195,6 +248,11 @@ class _Forward(_FusedOp):
         results = self._forward_results(inputs, options)
         return {name: each for name, each in results.items() if name in (*RESULTS, *wanted)}
 
+    def check_differentiable(self, options: FusedOptions, has_outs: bool) -> None:
+        super().check_differentiable(options, has_outs)
+        if parse(options.formula).stores:
+            raise TypeError(NOT_DIFFERENTIABLE)
+
     def listing(self, specs: Specs, options: FusedOptions) -> str:
         """Both passes, for people to read."""
         program = parse(options.formula)
@@ -202,11 +260,18 @@ class _Forward(_FusedOp):
         row = self.row_axes(specs["x"].ndim, options)
         sized = Sized(program, options.numbers, shapes, row, host.value_of)
         arrays = ", ".join(f"{n}: {specs[n].dtype}{[*specs[n].shape]}" for n in program.arrays)
-        backward = sized.backward([f"d{name}" for name in program.results])
-        heading = "Backward, with each gradient summed to its array's shape:"
-        return "\n".join(
-            [f"Formula of {arrays}:", *listed(sized.forward()), heading, *listed(backward)]
-        )
+        lines = [f"Formula of {arrays}:", *listed(sized.forward())]
+        lines += [
+            f"  {n} stands for 1, or NaN at a position outside the tables"
+            for n in program.positions
+        ]
+        lines += [f"  {store.values} is stored as {store.how}" for store in stores_of(options)]
+        if not program.stores:
+            backward = sized.backward([f"d{name}" for name in program.results])
+            floats = [f"d{name}" for name in program.arrays if name not in program.positions]
+            lines.append("Backward, with each gradient summed to its array's shape:")
+            lines += listed(backward.only(floats))
+        return "\n".join(lines)
 
     save_for_backward = Op.save_inputs
 
@@ -229,6 +294,7 @@ class _Backward(_FusedOp):
     outputs = sums = tuple(f"d{name}" for name in ARRAYS)
 
     def _results(self, inputs: Specs, options: FusedOptions, wanted: Names) -> dict[str, Result]:
+        FUSED.check_differentiable(options, has_outs=False)
         forward = self._forward_results(inputs, options)
         shapes = {
             name if name == "statistics" else f"d{name}": r.shape for name, r in forward.items()

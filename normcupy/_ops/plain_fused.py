@@ -6,6 +6,7 @@ from typing import Any
 from normcupy._formula.evaluate import evaluate
 from normcupy._formula.pairs import WithPairs
 from normcupy._formula.primitives import lowered
+from normcupy._formula.text import parse
 from normcupy._layout import Shape
 from normcupy._ops import FUSED
 from normcupy._ops.base import Arrays
@@ -16,6 +17,8 @@ def fused_results(
     arrays: Arrays, row: Shape, options: FusedOptions, library: Any, with_statistics: bool
 ) -> dict[str, Any]:
     """The statistics need a `BackwardLibrary`."""
+    if parse(options.formula).stores:  # which only an exporter reaches, as they have no gradient
+        raise ValueError("a formula that quantises cannot be exported to ONNX; quantise after it")
     sized = FUSED.sized(arrays, options, row)
     formula, library = sized.forward(), WithPairs(library, sized.shape)
     wanted = formula if with_statistics else formula.only(FUSED.outputs)

@@ -205,10 +205,6 @@ class _Forward(_RopeOp):
     outputs = ("y", "y1", *statistics)
     overwritable = ("x", "k")
 
-    def listing(self, specs: Specs, options: RopeOptions) -> str:
-        sides = self.sides({name: spec.dtype for name, spec in specs.items()}, options)
-        return "\n".join(FUSED.listing(side.inward(specs), side.options) for side in sides)
-
     def alone(self, name: str) -> str:
         return dict(zip(_SIDES[1], _SIDES[0], strict=True)).get(name, name)
 

@@ -10,17 +10,21 @@ from normcupy._formula.formula import Formula
 from normcupy._formula.graph import Pairing, Varies, apply, array, substituted
 from normcupy._formula.sized import Sized
 from normcupy._layout import Shape
-from normcupy._options import RowNormOptions
+from normcupy._options import QuantizeOptions, RowNormOptions
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._view import BufferView
-from normcupy.kernels.elementwise._tiling import elementwise_tiling
+from normcupy.kernels.elementwise._quantize import plan_quantize
+from normcupy.kernels.elementwise._tiling import elementwise_tiling, running_on
 from normcupy.kernels.rows._backward import plan_formula_backward, tile_backward
+from normcupy.kernels.rows._forward import _tile_small_blocks
 from normcupy.kernels.rows._joined import joined
 from normcupy.kernels.rows._one_pass import launch_one_pass
 from normcupy.kernels.rows._operands import flatten_rows
 from normcupy.kernels.rows._pairs import elementwise_pairs, tile_pairs
+from normcupy.kernels.rows._quantized import small_block_vector
+from normcupy.kernels.rows._stores import Store, fit_store
 from normcupy.kernels.rows._tables import plan_gradients
-from normcupy.kernels.rows._tiling import WARP, RowTiling, fill_block, tile_forward
+from normcupy.kernels.rows._tiling import WARP, RowTiling, fill_block, tile_forward, vector_length
 
 Views = dict[str, BufferView]
 _FORWARD_THREADS, _THREADS = 128, 256
@@ -35,12 +39,13 @@ class Call(NamedTuple):
     leading: int  # how many axes precede the row's
     trailing: bool  # whether the row's axes were the caller's last
     backward: bool
+    stores: Sequence[Store] = ()
 
     def plan(self, builder: Builder, views: Views) -> None:
         if self.backward:
             _backward(self, builder, views)
         else:
-            _launch_forward(self, builder, *_forward_rows(self, builder, views))
+            _forward(self, builder, views)
 
 
 def planner(
@@ -89,8 +94,10 @@ def _by_element(formula: Formula) -> list[str]:
     return [node.detail for node in formula.arrays() if node.varies == Varies.BY_ELEMENT]
 
 
-def _within_shared_memory(builder: Builder, formula: Formula, tiling: RowTiling) -> RowTiling:
-    numbers = sum(3 if node.detail else 1 for node in formula.reductions())
+def _within_shared_memory(
+    builder: Builder, formula: Formula, tiling: RowTiling, stores: int = 0
+) -> RowTiling:
+    numbers = stores + sum(3 if node.detail else 1 for node in formula.reductions())
     fits = numbers * ITEMSIZE[builder.real] <= _MOST_TRANSPOSED_BYTES
     return tiling if fits else replace(tiling, column_major=False)
 
@@ -130,53 +137,104 @@ def _may_be_read_later(source: BufferView, result: BufferView, whole: Shape) -> 
     return (source.shape, source.dtype) == (result.shape, result.dtype) and result.shape != whole
 
 
-def _forward_rows(call: Call, builder: Builder, views: Views) -> tuple[Formula, Views]:
-    formula = call.formula
-    sources = [views[node.detail] for node in formula.arrays()]
-    for name in formula.results:
-        result = views[name]
-        clashes = any(_may_be_read_later(each, result, views["x"].shape) for each in sources)
+def _forward(call: Call, builder: Builder, views: Views) -> None:
+    sources = [views[node.detail] for node in call.formula.arrays()]
+    sources += [views[store.given] for store in call.stores if store.given]
+    for name in call.formula.results:
+        clashes = any(_may_be_read_later(each, views[name], views["x"].shape) for each in sources)
         if clashes and name.startswith("y"):
-            views[name] = builder.staged(result, is_result=True)
-    stored = [name for name, node in formula.results.items() if node.varies == Varies.BY_ELEMENT]
-    rows = _rows(views, call.leading, [*_by_element(formula), *stored])
-    return _streaming_tables(formula, rows) if call.pairing else formula, rows
+            views[name] = builder.staged(views[name], is_result=True)
+    x = views["x"]
+    tiling, threads = _forward_tiling(call, builder, x.flattened_from(call.leading))
+
+    stores, later = [], []
+    for store in call.stores:
+        if fitted := fit_store(store, tiling, x.shape[call.leading :]):
+            stores.append(fitted)
+            continue
+        names = {"y": store.values, "scale": store.given, "found_scale": store.found}
+        apart = {role: views[name] for role, name in names.items() if name and name in views}
+        apart["x"] = views[store.values] = builder.scratch(store.values, x.shape, builder.real)
+        later.append((apart, QuantizeOptions(store.how)))
+    call = call._replace(stores=stores)
+    _launch_forward(call, builder, _forward_rows(call, views), tiling, threads, *x.shape[-1:])
+    for each in later:
+        plan_quantize(builder, *each)
 
 
 def plan_together(builder: Builder, calls: Sequence[tuple[Views, Call]]) -> None:
-    """Calls that share no results. Two forward calls of one formula share a launch if they can."""
-    if len(calls) == 2 and not calls[0][1].backward:
-        (first, rows), (second, others) = (_forward_rows(c, builder, v) for v, c in calls)
-        is_same = (first.results, first.numbers) == (second.results, second.numbers)
-        if is_same and (both := joined(rows, others)):
-            return _launch_forward(calls[0][1], builder, first, both)
-        _launch_forward(calls[0][1], builder, first, rows)
-        return _launch_forward(calls[1][1], builder, second, others)
-    for views, call in calls:
-        with builder.piece():
-            call.plan(builder, views)
+    """Calls whose results are new, or replace their own x. Two forward calls of one formula share a
+    launch if they can."""
+    if calls[0][1].backward:
+        for views, call in calls:
+            with builder.piece():
+                call.plan(builder, views)
+        return
+    launches = [(call, _forward_rows(call, views)) for views, call in calls]
+    if len(launches) == 2:
+        (first, rows), (second, others) = launches
+        is_same = replace(first.formula, parameters=()) == replace(second.formula, parameters=())
+        launches = [(first, both)] if is_same and (both := joined(rows, others)) else launches
+    for call, rows in launches:
+        _launch_forward(call, builder, rows, *_forward_tiling(call, builder, rows["x"]))
 
 
-def _launch_forward(call: Call, builder: Builder, formula: Formula, rows: Views) -> None:
-    x, pairing, trailing = rows["x"], call.pairing, call.trailing
-    if formula.reductions():
-        tiling = tile_forward(builder, x, x.shape[-1], costly=not trailing)
-        tiling = tile_pairs(builder, tiling, pairing) if pairing else tiling
-        tiling = _within_shared_memory(builder, formula, fill_block(tiling, x, _FORWARD_THREADS))
-        threads = tiling.block
+def _forward_rows(call: Call, views: Views) -> Views:
+    results, quantized = call.formula.results, [store.values for store in call.stores]
+    stored = [n for n in results if results[n].varies == Varies.BY_ELEMENT and n not in quantized]
+    return _rows(views, call.leading, [*_by_element(call.formula), *stored])
+
+
+def _forward_tiling(call: Call, builder: Builder, x: BufferView) -> tuple[RowTiling, int]:
+    """And how many threads a block has."""
+    width, pairing, stores = x.shape[-1], call.pairing, call.stores
+    block = max((store.how.block or 0 for store in stores), default=0)
+    has_small_blocks = any(store.how.scales != "float32" for store in stores)
+    finds_row_scales = any(
+        store.scaling == "row" or (store.scaling, store.how.block) == ("block", width)
+        for store in stores
+        if store.how.scales == "float32"
+    )
+    if not call.formula.reductions() and not finds_row_scales:
+        vec = small_block_vector(x) if has_small_blocks else vector_length(width, x.itemsize)
+        tiling = running_on(width, vec, 1) if block else elementwise_tiling(x, width)
+        return elementwise_pairs(tiling, pairing, _THREADS) if pairing else tiling, _THREADS
+    if has_small_blocks:
+        smallest = [store.how.block or 0 for store in stores if store.how.scales != "float32"]
+        tiling = _tile_small_blocks(builder, x, max(smallest))
     else:
-        tiling, threads = _elementwise(x, pairing), _THREADS
+        costly = bool(stores) or not call.trailing
+        tiling = tile_forward(builder, x, width, costly=costly, fp8_block=block)
+    tiling = tile_pairs(builder, tiling, pairing) if pairing else tiling
+    tiling = tiling.filling(_FORWARD_THREADS) if block else fill_block(tiling, x, _FORWARD_THREADS)
+    tiling = _within_shared_memory(builder, call.formula, tiling, len(stores))
+    return tiling, tiling.block
+
+
+def _launch_forward(
+    call: Call, builder: Builder, rows: Views, tiling: RowTiling, threads: int, line: int = 0
+) -> None:
+    formula = _streaming_tables(call.formula, rows) if call.pairing else call.formula
     # A result that is stored early frees its registers.
     early_first = sorted(formula.results, key=lambda name: len(formula.only([name]).reductions()))
     formula = replace(formula, results={name: formula.results[name] for name in early_first})
-    name = "fused_forward"
-    launch_one_pass(builder, name, formula, rows, tiling, _NOT_QUANTIZED, threads=threads)
+    launch_one_pass(
+        builder,
+        "fused_forward",
+        formula,
+        rows,
+        tiling,
+        _NOT_QUANTIZED,
+        threads=threads,
+        line=line,
+        stores=call.stores,
+    )
 
 
 def _backward(call: Call, builder: Builder, views: Views) -> None:
     """The kernel sums a gradient over rows, or over the whole row. Where one needs both, or a sum
     over part of the row, the kernel leaves terms in scratch."""
-    formula, pairing, leading, trailing, _ = call
+    formula, pairing, leading, trailing, *_ = call
     shape, width = views["x"].shape, math.prod(views["x"].shape[leading:])
     results, per_row, jobs = dict(formula.results), [], []
     for name, node in formula.results.items():

@@ -1,6 +1,7 @@
 """Launches one_pass.cu: the row norms' forward pass, and both passes of the gated ops."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from normcupy._formula.formula import Formula
@@ -9,7 +10,8 @@ from normcupy.kernels._view import BufferView, ceil_div
 from normcupy.kernels.rows._launch import launch_rows, rows_ahead
 from normcupy.kernels.rows._one_pass_code import one_pass_code
 from normcupy.kernels.rows._operands import row_operands
-from normcupy.kernels.rows._quantized import format_type, scaling, with_dtypes
+from normcupy.kernels.rows._quantized import format_type, with_dtypes
+from normcupy.kernels.rows._stores import Store
 from normcupy.kernels.rows._tiling import RowTiling
 
 
@@ -30,22 +32,28 @@ def launch_one_pass(
     blocks_per_sm: int = 1,
     shared_bytes: int = 0,
     line: int = 0,
+    stores: Sequence[Store] = (),
 ) -> None:
-    """Computes the formula's results that are among `views`. `options` say how y is quantised, and
-    `line` is as for `format_type`."""
+    """Computes the formula's results that are among `views`. `options` say how y is quantised, or
+    `stores` how other results are. `line` is as for `format_type`."""
     pairs = pairs or {}
     formula = formula.only({*views, *(pairs[each] for each in pairs if each in views)}).lowered()
-    how, has_array = options.quantization, "scale" in views
-    views = with_dtypes(views, how, "y", "found_scale") if how else views
-    names = dict.fromkeys([*views, "y", "scale", "found_scale"])
+    if how := options.quantization:
+        stores = [Store("y", how, "scale" if "scale" in views else None, "found_scale")]
+    formats = {"Y_FORMAT": format_type(None, False, 0)}
+    for values, how, given, found in stores:
+        views = with_dtypes(views, how, values, found)
+        formats[f"{values.upper()}_FORMAT"] = format_type(how, bool(given), tiling.width, line)
+    names = dict.fromkeys([*views, "y", "scale", "found_scale", *(each.found for each in stores)])
     extents, operands = row_operands(views, list(names), tiling.vec)
     rows = math.prod(extents)
     ahead = rows_ahead(builder.device, map(views.get, formula.streamed()))
-    reductions = len(formula.reductions()) + (scaling(how, has_array) == "row")
+    scalings, scales = [s.scaling for s in stores], [s.how.number or 1.0 for s in stores]
+    reductions = len(formula.reductions()) + scalings.count("row")
     constants: Constants = {
-        "Y_FORMAT": format_type(how, has_array, tiling.width, line),
+        **formats,
         "REDUCES": reductions > 0,
-        "SHUFFLES": scaling(how, has_array) == "block",
+        "SHUFFLES": "block" in scalings,
         "MIN_BLOCKS": blocks_per_sm,
     }
     launch_rows(
@@ -55,11 +63,11 @@ def launch_one_pass(
         constants,
         operands,
         extents,
-        [rows, ahead, (how and how.number) or 1.0, *formula.used_numbers().values()],
+        [rows, ahead, *scales, *formula.used_numbers().values()],
         blocks=grid_size(rows, tiling, threads),
         threads=threads,
         reductions=reductions,
         shared_bytes=shared_bytes,
-        formula=one_pass_code(formula, pairs),
+        formula=one_pass_code(formula, pairs, stores),
         skeleton="one_pass",
     )

@@ -16,6 +16,7 @@ from normcupy.kernels._printing import (
     operand_at,
     unrolled,
 )
+from normcupy.kernels.rows._stores import Store
 
 
 class _Body:
@@ -24,7 +25,8 @@ class _Body:
 
     def __init__(self, known: dict[Node, str], reloads: Sequence[str]) -> None:
         self.lines: list[str] = []
-        self.reductions: list[Node] = []
+        self.members: list[str] = []
+        self._reductions = 0
         self._known, self._reloads = known, reloads
         self._arrays: dict[Node, str] = {}
         self._numbers = itertools.count()
@@ -77,8 +79,10 @@ class _Body:
         values = self.elements(x)
         if x.varies == Varies.BY_ELEMENT:
             self._keep(x, values)
-        number = len(self.reductions)
-        self.reductions.append(node)
+        number, self._reductions = self._reductions, self._reductions + 1
+        centered = f"RowStatistics<{str(node.detail).lower()}, "
+        kind = centered if node.op == "statistics" else "RowSum<"
+        self.members.append(f"{kind}{number}> reduce{number};")
         self._known[node] = name = f"{node.op}{number}"
         call = f"reduce{number}({', '.join([values, *map(self.scalar, eps)])}, args, coord, row)"
         self.lines.append(f"const auto {name} = {call}{' / WIDTH' * (node.op == 'row_mean')};")
@@ -86,8 +90,18 @@ class _Body:
         if self._reloads:
             self.lines += braced("if constexpr (RELOADS_PARAMETERS)", self._reloads)
 
+    def quantize(self, node: Node, store: Store) -> None:
+        values, name = self.elements(node), store.values
+        types = [f"{name}_format", name, store.given, store.found]
+        arguments = ", ".join(each.upper() if each else "Absent" for each in types)
+        self.members.append(f"Output<{self._reductions}, {arguments}> {name}_output;")
+        self._reductions += store.scaling == "row"
+        number = f"args.{name}_scale.value"
+        self.lines.append(f"{name}_output.store(args, coord, row, active, {values}, {number});")
+        self.lines.append(f"if constexpr (decltype({name}_output)::ENDS_LAUNCH) return;")
 
-def one_pass_code(formula: Formula, pairs: dict[str, str]) -> str:
+
+def one_pass_code(formula: Formula, pairs: dict[str, str], stores: Sequence[Store]) -> str:
     """In `pairs`, each key's array holds its own elements and its value's in turn."""
     arrays = {node.detail: node for node in formula.arrays()}
     carriers = {second: first for first, second in pairs.items()}
@@ -106,14 +120,14 @@ def one_pass_code(formula: Formula, pairs: dict[str, str]) -> str:
             loads[carrier] = f"{carrier} = {{coord, {operand}}};"
 
     body = _Body(known, [loads[name] for name in loads if name in formula.parameters])
+    quantized = {store.values: store for store in stores}
     for name, node in formula.results.items():
         operand = operand_at(name)
+        if name in quantized:
+            body.quantize(node, quantized[name])
+            continue
         if node.varies == Varies.BY_ROW:
             store = f"if (stores && coord.thread == 0) {operand}.set(0, {body.scalar(node)});"
-        elif name == "y":
-            store = (
-                f"output.store(args, coord, row, active, {body.elements(node)}, args.scale.value);"
-            )
         elif name in pairs:
             values = body.elements(node, formula.results[pairs[name]])
             store = f"if (stores) store_fragment<2 * VEC>(coord, {operand}, {values});"
@@ -123,12 +137,6 @@ def one_pass_code(formula: Formula, pairs: dict[str, str]) -> str:
             continue
         body.lines.append(store)
 
-    reducers = [
-        f"RowStatistics<{str(node.detail).lower()}, {number}> reduce{number};"
-        if node.op == "statistics"
-        else f"RowSum<{number}> reduce{number};"
-        for number, node in enumerate(body.reductions)
-    ]
     elementwise = [carriers.get(name, name) for name in formula.streamed()]
     streamed = ", ".join(name.upper() for name in loads if name in elementwise)
     compute = f"INLINE void compute({ARGS}, {COORD}, {INDEX}, i64 row, bool active)"
@@ -140,6 +148,7 @@ def one_pass_code(formula: Formula, pairs: dict[str, str]) -> str:
         *braced(f"INLINE void load({ARGS}, {COORD}, {INDEX})", loads.values()),
         *braced(compute, ["const bool stores = active && LAST_LAUNCH;", *body.lines]),
     ]
-    struct = [*reducers, f"Output<{len(reducers)}> output;", *members, *methods]
-    lines = arguments_struct("RowArguments", ["scale", *formula.used_numbers()])
+    struct = [*body.members, *members, *methods]
+    scales = (f"{store.values}_scale" for store in stores)
+    lines = arguments_struct("RowArguments", [*scales, *formula.used_numbers()])
     return "\n".join([*lines, *braced("struct Formula", struct, "};")])

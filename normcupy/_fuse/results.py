@@ -1,0 +1,95 @@
+"""How what a fused function returns maps to the results of its op."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from normcupy._formula.graph import Node, Varies
+from normcupy._fuse.symbol import Quantized, Symbol
+
+
+class Slot(NamedTuple):
+    place: int  # among the op's results, or the function's arguments
+    takes_out: bool = False
+    is_argument: bool = False  # as a format's array of scales is
+
+
+class Group(NamedTuple):
+    members: tuple["Returned", ...]
+    make: Callable[[Any], Any]
+
+
+Returned = Slot | Group
+
+
+def _symbols(returned: Any) -> Iterator[Symbol]:
+    if isinstance(returned, tuple) and returned:
+        for each in returned:
+            yield from _symbols(each)
+    elif isinstance(returned, Symbol) and returned.node.varies != Varies.NEVER:
+        yield returned
+    else:
+        raise TypeError(
+            "a fused function must return an array that it computed, or a tuple of them"
+        )
+
+
+class Results:
+    """`stored` has the op's results and their dtypes, before the scales of those quantised."""
+
+    def __init__(self, returned: Any, dtype: str) -> None:
+        self.stored: list[tuple[Node, str]] = []
+        quantized: dict[Node, int] = {}
+        symbols, places = [*_symbols(returned)], []
+        for each in symbols:
+            if not isinstance(each, Quantized):
+                self.stored.append((each.value_of(each), each.stored or dtype))
+            elif each.node not in quantized:
+                quantized[each.node] = len(self.stored)
+                self.stored.append((each.node, "float32"))
+            places.append(quantized.get(each.node, len(self.stored) - 1))
+
+        slots: list[Slot] = []
+        for each, place in zip(symbols, places, strict=True):
+            if not isinstance(each, Quantized) or not each.is_scale:
+                slots.append(Slot(place, takes_out=Slot(place, True) not in slots))
+            elif (given := each.node.inputs[-1]).op == "array" and _is_the_scale(each.node):
+                slots.append(Slot(given.detail[0], is_argument=True))
+            else:
+                slots.append(Slot(len(self.stored) + [*quantized].index(each.node)))
+        self.returned = _arranged(returned, iter(slots))
+
+
+def _is_the_scale(node: Node) -> bool:
+    """Whether a `quantize` node has a scale that it uses as it is, unlike NVFP4's global one."""
+    return len(node.inputs) == 2 and node.detail[1] == "float32"
+
+
+def _arranged(returned: Any, slots: Iterator[Slot]) -> Returned:
+    if not isinstance(returned, tuple):
+        return next(slots)
+    members = tuple(_arranged(each, slots) for each in returned)
+    return Group(members, getattr(type(returned), "_make", tuple))
+
+
+def place_outs(out: Any, returned: Returned, outs: list[Any]) -> None:
+    """`out` has the form of what is returned, but one array may stand for a quantised pair."""
+    is_several = isinstance(out, tuple | list)
+    if out is None:
+        return
+    if isinstance(returned, Slot):
+        if is_several:
+            raise TypeError("out must be one array, as the function's result is")
+        if not returned.takes_out:
+            raise TypeError("scales are always allocated, and a result takes one out; pass None")
+        outs += [None] * (returned.place + 1 - len(outs))
+        outs[returned.place] = out
+        return
+    members = returned.members
+    if not is_several and [getattr(each, "takes_out", None) for each in members] == [True, False]:
+        out = out, None
+    elif not is_several or len(out) != len(members):
+        raise TypeError(
+            f"out must be a tuple of {len(members)} arrays, as the function's result is"
+        )
+    for each in zip(out, members, strict=True):
+        place_outs(*each, outs)
