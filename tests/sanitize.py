@@ -4,6 +4,7 @@ It checks no values, which the tests do. Each array has an allocation of its own
 past its end is noticed.
 """
 
+import functools
 import subprocess
 import sys
 
@@ -47,6 +48,20 @@ def every_tier():
         both_passes(formula, random(rows, width), random(width), random(rows, 1))
     both_passes(formula, random(96, 49).T, random(96), random(1))
     both_passes(nc.math.maximum, random(5, 222), random(5, 222))
+    for size, span, interleaved in ((128, 128, False), (80, 24, False), (11, 6, True)):
+        positions = cupy.asarray(np.arange(-1, 8)[:, None])  # both ends are outside the tables
+        options = {"rotary_dim": span, "interleaved": interleaved, "positions": positions}
+        arrays = random(9, 3, size), random(9, 1, size), random(size), random(size)
+        both_passes(
+            functools.partial(nc.qk_norm_rope, **options),
+            *arrays,
+            random(7, span // 2),
+            random(7, span),
+        )
+    across_heads = nc.fuse(lambda x, cos: nc.rope(nc.rms_norm(x, axis=(-2, -1)), cos, cos))
+    both_passes(across_heads, random(3, 400, 96), random(3, 1, 48))
+    formats = nc.INT8(), nc.NVFP4(swizzle=True), nc.FP8(block=96)
+    nc.fuse(lambda x: tuple(nc.quantize(nc.rms_norm(x), each) for each in formats))(random(5, 384))
     # One block, a ragged cluster, the cooperative grid and two launches, in each layout.
     for samples, channels, positions in (
         (2, 16, 24),

@@ -15,7 +15,7 @@ from normcupy._fuse.symbol import Symbol
 from normcupy._fuse.trace import NEGATIVE_ZERO, NUMBER, ArrayKind, constant_key, trace
 
 _Returned = TypeVar("_Returned")
-_FLOATS, _NOT_ARRAYS = (float, np.floating), (type, np.generic)
+_FLOATS, _NOT_ARRAYS = (float, np.floating), (type, np.generic, np.dtype)
 _RECENT = 4  # callers that are tried before a call's kinds are looked up
 
 

@@ -410,3 +410,9 @@ def test_a_repeat_call_notices_every_change_of_kind():
     ]
     for args, kwargs, value in calls + calls[::-1]:
         assert same_bits(function(*args, **kwargs), np.full_like(args[0], value))
+
+
+def test_a_dtype_in_any_spelling_is_a_constant():
+    function, x = nc.fuse(lambda x, dtype: x.astype(dtype)), np.ones(2, np.float32)
+    for dtype in (np.dtype("float16"), np.dtype("float64"), np.float16, "float64"):
+        assert function(x, dtype).dtype == dtype
