@@ -21,7 +21,7 @@ class Op(NamedTuple):
 
     shapes: Callable
     ours: Callable
-    torch: Callable
+    torch: Callable | None
     units: tuple  # the fewest bytes moved forward and backward, in inputs; None for no backward
     liger: Callable | None = None
     layout: Callable = lambda x: x
@@ -269,7 +269,7 @@ OPS = {
         with_weight,
         lambda x, w: nc.rms_norm(x, w, quantize=nc.FP8(block=128)),
         lambda x, w: to_fp8(rms(x, w), 128),
-        (1.5, None),
+        (1.5 + 1 / 64, None),
     ),
     "swiglu_fp8_row": Op(
         alone, lambda x: nc.swiglu(x, quantize=nc.FP8()), lambda x: to_fp8(swiglu(x)), (1.25, None)
@@ -278,9 +278,30 @@ OPS = {
         alone,
         lambda x: nc.swiglu(x, quantize=nc.FP8(block=128)),
         lambda x: to_fp8(swiglu(x), 128),
-        (1.25, None),
+        (1.25 + 1 / 128, None),
     ),
 }
+
+# Each format, and its bytes for an element of the result, the scales' share included.
+FORMATS = {
+    "int8": (nc.INT8(), 1),
+    "deepgemm": (nc.FP8(block=128, power_of_two=True, row_multiple=4), 1 + 4 / 128),
+    "mxfp8": (nc.MXFP8(swizzle=True), 1 + 1 / 32),
+    "nvfp4": (nc.NVFP4(swizzle=True), 1 / 2 + 1 / 16),
+}
+
+
+def quantised_ops(name, kind, size):
+    """torch has no ops for these formats, so they are held to the floor alone."""
+    yield (
+        f"rms_{name}",
+        Op(with_weight, partial(nc.rms_norm, quantize=kind), None, (1 + size / 2, None)),
+    )
+    yield f"swiglu_{name}", Op(alone, partial(nc.swiglu, quantize=kind), None, (1 + size / 4, None))
+    yield f"quantize_{name}", Op(alone, lambda x: nc.quantize(x, kind), None, (1 + size / 2, None))
+
+
+OPS |= {key: op for name in FORMATS for key, op in quantised_ops(name, *FORMATS[name])}
 
 
 class Case(NamedTuple):
@@ -356,8 +377,9 @@ SUITES = {
     ],
     "serving": [Case("qk_norm_rope", f"{tokens}x48x128") for tokens in (1, 4, 16, 64, 256)],
     "quantised": [
-        *(Case(f"rms_fp8_{scale}", "8192x7168") for scale in ("row", "block")),
-        *(Case(f"swiglu_fp8_{scale}", "8192x28672") for scale in ("row", "block")),
+        *(Case(f"rms_{name}", "8192x7168") for name in ("fp8_row", "fp8_block", *FORMATS)),
+        *(Case(f"swiglu_{name}", "8192x28672") for name in ("fp8_row", "fp8_block", *FORMATS)),
+        *(Case(f"quantize_{name}", "8192x7168") for name in FORMATS),
     ],
     "fusions": [
         Case("per_head_qkv", "16384x32x128"),

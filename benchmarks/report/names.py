@@ -25,10 +25,18 @@ OPS = {
     "norm_rope": "RMSNorm + RoPE",
     "norm_silu": "RMSNorm + SiLU",
     "qk_norm_rope": "QK norm + RoPE",
-    "rms_fp8_row": "RMSNorm to FP8 by row",
-    "rms_fp8_block": "RMSNorm to FP8 by block",
-    "swiglu_fp8_row": "SwiGLU to FP8 by row",
-    "swiglu_fp8_block": "SwiGLU to FP8 by block",
+}
+QUANTISING = {"rms": "RMSNorm", "swiglu": "SwiGLU", "quantize": "`nc.quantize`"}
+FORMATS = {
+    "fp8_row": "FP8 by row",
+    "fp8_block": "FP8 by block",
+    "deepgemm": "DeepGEMM's FP8",
+    "int8": "INT8",
+    "mxfp8": "swizzled MXFP8",
+    "nvfp4": "swizzled NVFP4",
+}
+OPS |= {
+    f"{op}_{kind}": f"{QUANTISING[op]} to {FORMATS[kind]}" for op in QUANTISING for kind in FORMATS
 }
 MODELS = {
     "llama_train": "Llama, training",

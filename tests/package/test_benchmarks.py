@@ -17,7 +17,7 @@ from benchmarks.report.sections import SECTIONS
 pytestmark = pytest.mark.no_gpu
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", [name for name in OPS if OPS[name].torch])
 def test_we_and_the_peers_are_timed_on_the_same_formula(name):
     rank = next(len(case.sizes) for suite in SUITES.values() for case in suite if case.op == name)
     case = Case(name, {2: "3x256", 3: "2x48x16", 4: "2x64x3x4"}[rank], "float32")
@@ -28,6 +28,14 @@ def test_we_and_the_peers_are_timed_on_the_same_formula(name):
     assert names.kernel_name(str(case))
     for a, b in zip(found, expected, strict=True):
         assert (a.float().flatten() - b.float().flatten()).norm() < 1e-3 * b.float().norm()
+
+
+@pytest.mark.parametrize("name", [case.op for case in SUITES["quantised"]])
+def test_a_quantised_floor_moves_the_bytes_that_the_op_does(name):
+    case = Case(name, "128x1024")
+    moved = case.input_bytes + sum(each.nbytes for each in OPS[name].ours(*case.tensors("cpu")))
+    assert OPS[name].units[0] * case.input_bytes == pytest.approx(moved, rel=2e-3)
+    assert names.kernel_name(str(case))
 
 
 def test_new_rows_replace_their_own_and_keep_the_others(tmp_path):
