@@ -191,7 +191,7 @@ def step_milliseconds(text, size, ops):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--steps", type=int, default=2000 if GPU else 750)
     parser.add_argument("--seconds", type=float, default=110, help="stop after this long")
     arguments = parser.parse_args()
 
