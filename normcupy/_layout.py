@@ -56,6 +56,11 @@ def round_up(n: int, multiple: int) -> int:
     return (n + (multiple - 1)) // multiple * multiple
 
 
+def tile_counts(rows: int, columns: int) -> tuple[int, int]:
+    """Of swizzled scales, down and across."""
+    return (rows + (TILE_ROWS - 1)) // TILE_ROWS, (columns + (TILE_COLUMNS - 1)) // TILE_COLUMNS
+
+
 def dense_strides(shape: Sequence[int], order: Iterable[int] | None = None) -> Shape:
     strides = [0] * len(shape)
     step = 1

@@ -19,7 +19,7 @@ Arrays = Mapping[str, Any]
 Run = Callable[["Op", Arrays, Any, Names], Arrays]
 
 # The argument through which a caller may supply each result.
-OUT_ARGUMENTS = {"y": "out", "total": "residual_out"}
+OUT_ARGUMENTS = {"y": "out", "total": "residual_out", "found_scale": "block_scale"}
 OUT_ARGUMENTS |= {name: f"out[{place}]" for place, name in enumerate(RESULTS)}
 NOT_DIFFERENTIABLE = "quantize= has no gradient; drop it, or call where no gradient is recorded"
 

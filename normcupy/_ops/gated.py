@@ -26,6 +26,7 @@ def gated_options(
     format: Sequence[Any] | None = None,
     scale: float | None = None,
     dependent_launch: bool = True,
+    batch: int = 0,
 ) -> GatedOptions:
     """Checks a caller's options."""
     unlimited = limit is None or (isinstance(limit, float) and limit == math.inf)
@@ -37,6 +38,7 @@ def gated_options(
         up_offset=number("up_offset", up_offset),
         quantization=checked_quantization(format, scale),
         dependent_launch=dependent_launch,
+        batch=batch,
     )
 
 

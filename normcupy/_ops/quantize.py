@@ -17,9 +17,10 @@ def quantize_options(
     format: Sequence[Any] | None = None,
     scale: float | None = None,
     dependent_launch: bool = True,
+    batch: int = 0,
 ) -> QuantizeOptions:
     """Checks a caller's options."""
-    return QuantizeOptions(checked_quantization(format, scale), dependent_launch)
+    return QuantizeOptions(checked_quantization(format, scale), dependent_launch, batch)
 
 
 class _Quantize(QuantizingOp):

@@ -8,7 +8,7 @@ import numpy as np
 
 from normcupy._dtypes import SCALE_DTYPES, VALUE_DTYPES
 from normcupy._host.quantize import swizzled
-from normcupy._layout import TILE_COLUMNS, TILE_ROWS, Result, Shape, Spec, round_up
+from normcupy._layout import TILE_COLUMNS, TILE_ROWS, Result, Shape, Spec, dense_strides, round_up
 from normcupy._ops.backends import BackendOp, Planning, Views
 from normcupy._ops.base import Arrays, Specs
 from normcupy._ops.shapes import broadcasts
@@ -117,6 +117,9 @@ class QuantizingOp(BackendOp):
             views["found_scale"],
             self._unswizzled_shape(views["y"].shape, options),
         )
+        dense = flat.restrided(flat.shape, dense_strides(flat.shape))
+        if flat != dense or flat.alignment() < TILE_COLUMNS:
+            raise ValueError("swizzled scales need an array that is contiguous and 4-byte aligned")
         scales = unswizzled(flat, shape, axis)
         arranged, planner, _ = super()._planning({**views, "found_scale": scales}, options)
 

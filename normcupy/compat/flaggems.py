@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from normcupy import activations, norms
-from normcupy._arguments import required_residual, trailing_axes
+from normcupy._arguments import choice, float_dtype, required_residual, trailing_axes
 from normcupy._frameworks.dispatch import call
+from normcupy._fuse.function import fuse
 from normcupy._ops import (
     GATED_BACKWARD,
     GROUP_NORM,
@@ -18,17 +19,27 @@ from normcupy._ops import (
     ROW_NORM_BACKWARD,
 )
 from normcupy._options import Activation
+from normcupy.math import gelu, silu
 
 __all__ = [
     "dgeglu",
+    "dreglu",
     "dswiglu",
     "fused_add_rms_norm",
     "geglu",
+    "gelu_and_mul",
     "group_norm",
     "group_norm_backward",
+    "layer_norm",
+    "layer_norm_backward",
+    "reglu",
     "rms_norm",
     "rms_norm_backward",
     "rms_norm_forward",
+    "rms_norm_out",
+    "silu_and_mul",
+    "silu_and_mul_out",
+    "skip_layer_norm",
     "swiglu",
 ]
 
@@ -53,10 +64,26 @@ def _shaped_as(result: Any, argument: Any) -> Any:
     return None if result is None else _fitted(result, argument.shape)
 
 
+def _wanted(output_mask: Sequence[bool], x: Any, weight: Any, bias: Any) -> tuple[str, ...]:
+    if len(output_mask) != 3:
+        raise ValueError(f"output_mask is {output_mask!r}; it must have three entries")
+    given = zip(("dx", "dweight", "dbias"), output_mask, (x, weight, bias), strict=True)
+    return tuple(name for name, asked, array in given if asked and array is not None)
+
+
 def rms_norm(x: Any, normalized_shape: _Shape, weight: Any, eps: float = 1e-5) -> Any:
     """Differentiable RMSNorm over the last axes."""
     axis = trailing_axes(x.shape, normalized_shape)
     return norms.rms_norm(x, _fitted(weight, x.shape[axis[0] :]), axis=axis, eps=eps)
+
+
+def rms_norm_out(
+    result: Any, x: Any, normalized_shape: _Shape, weight: Any, eps: float = 1e-5
+) -> Any:
+    """Writes `rms_norm` to `result`, in that array's dtype, and returns it."""
+    axis = trailing_axes(x.shape, normalized_shape)
+    weight = _fitted(weight, x.shape[axis[0] :])
+    return norms.rms_norm(x, weight, axis=axis, eps=eps, dtype=result.dtype, out=result)
 
 
 def rms_norm_forward(
@@ -107,6 +134,66 @@ def fused_add_rms_norm(
     return y, total
 
 
+def layer_norm(
+    input: Any, normalized_shape: _Shape, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> tuple[Any, Any, Any]:
+    """Returns `(y, mean, rstd)`; the last two are flat, with one entry a row."""
+    axis = trailing_axes(input.shape, normalized_shape)
+    row = input.shape[axis[0] :]
+    arrays = (input, None, _fitted(weight, row), _fitted(bias, row), None, None)
+    y, *_, mean, rstd = call(
+        ROW_NORM, arrays, None, ("mean", "rstd"), axis=axis, eps=eps, centered=True
+    )
+    rows = math.prod(mean.shape)
+    return y, mean.reshape(rows), rstd.reshape(rows)
+
+
+def layer_norm_backward(
+    grad_out: Any,
+    input: Any,
+    normalized_shape: _Shape,
+    mean: Any,
+    rstd: Any,
+    weight: Any = None,
+    bias: Any = None,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[Any, Any, Any]:
+    """Returns `(dx, dw, db)`, with None where `output_mask` is false or there is no such array."""
+    axis = trailing_axes(input.shape, normalized_shape)
+    wanted = _wanted((True,) * 3 if output_mask is None else output_mask, input, weight, bias)
+    if not wanted:
+        return None, None, None
+    row, by_row = input.shape[axis[0] :], (*input.shape[: axis[0]], *[1] * len(axis))
+    statistics = _reshaped("mean", mean, by_row), _reshaped("rstd", rstd, by_row)
+    parameters, dy = (_fitted(weight, row), _fitted(bias, row)), _fitted(grad_out, input.shape)
+    arrays = (input, *parameters, None, *statistics, dy, None)
+    dx, _, dweight, dbias, _ = call(
+        ROW_NORM_BACKWARD, arrays, None, wanted, axis=axis, centered=True
+    )
+    return dx, _shaped_as(dweight, weight), _shaped_as(dbias, bias)
+
+
+@fuse
+def _norm_of_sum(x: Any, residual: Any, weight: Any, bias: Any, axis: Any, eps: float) -> Any:
+    return norms.layer_norm(x + residual, weight, bias, axis=axis, eps=eps)
+
+
+def skip_layer_norm(
+    x: Any, residual: Any, normalized_shape: _Shape, weight: Any, bias: Any, eps: float = 1e-5
+) -> Any:
+    """Differentiable LayerNorm of x + residual. The sum is neither rounded nor stored."""
+    axis = trailing_axes(x.shape, normalized_shape)
+    row, residual = (
+        x.shape[axis[0] :],
+        _reshaped("residual", required_residual(residual), tuple(x.shape)),
+    )
+    parameters = (
+        None if array is None else _reshaped(name, array, tuple(row))
+        for name, array in (("weight", weight), ("bias", bias))
+    )
+    return _norm_of_sum(x, residual, *parameters, axis, eps)
+
+
 def _image(input: Any, samples: int, channels: int, positions: int) -> Any:
     shape = tuple(input.shape)
     if (*shape[:2], math.prod(shape[2:])) == (samples, channels, positions):
@@ -142,15 +229,12 @@ def group_norm_backward(
 ) -> tuple[Any, Any, Any]:
     """Returns `(dx, dw, db)`, with None where `output_mask` is false, and for dw with no weight."""
     x = _image(input, N, C, HxW)
-    if len(output_mask) != 3:
-        raise ValueError(f"output_mask is {output_mask!r}; it must have three entries")
     # With no activation the bias is never read: any array of its shape and dtype can stand in.
     bias = weight
-    if weight is None and output_mask[2]:
+    if weight is None and any(output_mask[2:3]):
         first = (0, slice(None), *[0] * (x.ndim - 2))
         bias = x[first] if N * HxW else x.sum((0, *range(2, x.ndim)))
-    given = zip(("dx", "dweight", "dbias"), output_mask, (input, weight, bias), strict=True)
-    wanted = tuple(name for name, asked, array in given if asked and array is not None)
+    wanted = _wanted(output_mask, input, weight, bias)
     if not wanted:
         return None, None, None
     statistics = _reshaped("mean", mean, (N, group)), _reshaped("rstd", rstd, (N, group))
@@ -202,3 +286,36 @@ def dgeglu(grad_output: Any, input_tensor: Any, quantizer: None = None) -> Any:
 def dswiglu(grad_output: Any, input_tensor: Any, quantizer: None = None) -> Any:
     """The packed gradient of `swiglu`."""
     return _gated_backward("silu", grad_output, input_tensor, quantizer)
+
+
+def reglu(input_tensor: Any, quantizer: None = None) -> Any:
+    """ReGLU; the first half is activated."""
+    _refuse(quantizer)
+    return activations.reglu(input_tensor)
+
+
+def dreglu(grad_output: Any, input_tensor: Any, quantizer: None = None) -> Any:
+    """The packed gradient of `reglu`."""
+    return _gated_backward("relu", grad_output, input_tensor, quantizer)
+
+
+@fuse
+def _and_mul(gate: Any, up: Any, approximate: str | None, dtype: Any = None) -> Any:
+    """A formula, since FlagGems broadcasts the two and promotes their dtypes."""
+    y = (silu(gate) if approximate is None else gelu(gate, approximate)) * up
+    return y.astype(dtype or y.dtype)
+
+
+def silu_and_mul(A: Any, B: Any) -> Any:
+    """silu(A) * B, differentiable."""
+    return _and_mul(A, B, None)
+
+
+def silu_and_mul_out(A: Any, B: Any, out: Any) -> Any:
+    """Writes `silu_and_mul` to `out`, in that array's dtype, and returns it."""
+    return _and_mul(A, B, None, float_dtype(out.dtype), out=out)
+
+
+def gelu_and_mul(x: Any, y: Any, approximate: str = "none") -> Any:
+    """gelu(x) * y, differentiable. The GELU is the exact one unless `approximate` is "tanh"."""
+    return _and_mul(x, y, choice("approximate", approximate, ("none", "tanh")))
