@@ -1,6 +1,7 @@
 """RoPE and the norm of q and k, alone and inside a formula, against the float64 oracle."""
 
 import functools
+import random
 
 import numpy as np
 import pytest
@@ -267,3 +268,42 @@ def test_a_damaged_stored_rotation_is_refused(steps):
     text.parse("1;array:0;array:1;rope:half,4 0 1 1;result:float32 2")
     with pytest.raises(ValueError, match="the formula"):
         text.parse(f"1;array:0;array:1;{steps};result:float32 {steps.count(';') + 2}")
+
+
+def in_any_layout(chance, array):
+    order = chance.sample(range(array.ndim), array.ndim)
+    array = array.transpose(order).copy().transpose(np.argsort(order))
+    return chance.choice([array, array, shifted(array), np.flip(array)]) if array.ndim else array
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_calls(backend, seed):
+    chance = random.Random(seed)
+    leading = [chance.choice((1, 2, 3, 9)) for _ in range(chance.randint(0, 3))]
+    span = chance.choice((2, 4, 6, 16, 24, 64, 96, 130, 1024))
+    shape = (*leading, span + chance.choice((0, 0, 1, 8, 32)))
+    options = {"rotary_dim": span, "interleaved": chance.random() < 0.5}
+
+    def some_axes():
+        kept = leading[chance.randint(0, len(leading)) :]
+        return tuple(chance.choice((1, n)) for n in kept)
+
+    axis = (*(a for a in range(-len(shape), -1) if chance.random() < 0.3), -1)
+    if chance.random() < 0.4:
+        options["positions"], axis = places(some_axes(), 4), (-1,)
+    outer = [(4,) if "positions" in options else some_axes() for _ in range(2)]
+    tables = [(*each, chance.choice((span, span // 2))) for each in outer]
+
+    def formula(m, x, weight, cos, sin, **options):
+        return m.rope(m.layer_norm(x, axis=axis, eps=0.5) * weight, cos, sin, **options)
+
+    def with_k(m, x, weight, cos, sin, **options):
+        return m.qk_norm_rope(x, x * 2, weight, weight, cos, sin, eps=0.5, **options)
+
+    arrays = randoms(chance.choice((F32, F64)), shape, shape[-1:], *tables)
+    fused = chance.random() < 0.6
+    if fused:
+        arrays[0] = arrays[0].astype(chance.choice((F16, F32)))
+    arrays = [in_any_layout(chance, each) for each in arrays]
+    wrt = chance.sample(range(4), chance.randint(1, 4))
+    check(backend, formula if fused else with_k, arrays, wrt, fused, **options)
