@@ -386,6 +386,20 @@ def test_code_that_cannot_be_captured_runs_once_a_call_and_is_reported(monkeypat
 
 
 @pytest.mark.no_gpu
+def test_a_long_loop_is_not_unrolled(monkeypatch):
+    def scan(layer, x, cache):
+        return torch.stack([x[: step + 1].mean(0) for step in range(len(x))])
+
+    monkeypatch.setattr(capture, "_MOST_NODES", 100)
+    model, plain, report = trio(Stack(2, scan))
+    x = torch.randn(500, 16)
+    assert_same_step(model, plain, lambda each: each(x))
+    assert "more than 100 ops" in report.left["layers.1"]
+    assert not torch.compiler.is_compiling()
+    assert torch.equal(torch.compile(lambda x: x + 1, backend="eager", fullgraph=True)(x), x + 1)
+
+
+@pytest.mark.no_gpu
 def test_a_fault_in_the_rewriter_is_reported(monkeypatch):
     monkeypatch.setattr(capture, "rewrite", lambda graph: 1 / 0)
     model, plain, report = trio(Stack())

@@ -45,6 +45,7 @@ def exact_step(model, run, size):
 
 
 def assert_as_accurate_as_eager(family, device, dtype, sizes, layout=None):
+    """Gives the report, and how many graphs it had after each size."""
     torch.manual_seed(0)
     model, run = FAMILIES[family]()
     model = scrambled(model).eval().to(device, dtype)
@@ -53,6 +54,7 @@ def assert_as_accurate_as_eager(family, device, dtype, sizes, layout=None):
             weight.data = weight.data.contiguous(memory_format=layout[weight.ndim])
     plain = copy.deepcopy(model)
     report = nct.patch(model, blocks=True)
+    graphs = []
     for size in sizes:
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             found = step(model, run, size), step(plain, run, size), exact_step(plain, run, size)
@@ -62,8 +64,9 @@ def assert_as_accurate_as_eager(family, device, dtype, sizes, layout=None):
             errors = [float((each.cpu() - exact).norm() / exact.norm()) for each in (ours, eager)]
             assert errors[1] < (0.2 if dtype == torch.bfloat16 else 1e-4)  # so the test can tell
             assert errors[0] <= CHANCE * errors[1]
+        graphs.append(report.graphs)
     assert any("norm" in region or "sum" in region for region in report.fused), report
-    return report
+    return report, graphs
 
 
 def assert_all_captured(report):
@@ -73,13 +76,13 @@ def assert_all_captured(report):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_results_and_gradients(device, diffusers, family, dtype):
-    assert_all_captured(assert_as_accurate_as_eager(family, device, dtype, [16]))
+    assert_all_captured(assert_as_accurate_as_eager(family, device, dtype, [16])[0])
 
 
 @pytest.mark.parametrize("family", ["qwen3", "flux", "wan", "sd_vae"])
 def test_new_lengths_and_resolutions_compile_once_more(device, diffusers, family):
     layout = {4: torch.channels_last, 5: torch.channels_last_3d}
-    report = assert_as_accurate_as_eager(family, device, torch.bfloat16, [16, 10, 12, 6], layout)
+    sizes = [16, 10, 12, 6]
+    report, graphs = assert_as_accurate_as_eager(family, device, torch.bfloat16, sizes, layout)
     assert_all_captured(report)
-    kinds = {report._classes[name] for name in report.replaced}
-    assert report.graphs <= 2 * len(kinds)
+    assert graphs[1] == graphs[-1] <= 2 * graphs[0]

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, set_eval_frame
+from torch._dynamo.comptime import comptime
 from torch.compiler import is_dynamo_compiling
 
 from normcupy.torch._blocks.caches import SYMBOLIC_SOURCES
@@ -22,6 +23,7 @@ from normcupy.torch._compile import rewrite
 __all__ = ["RUN_ONLY", "CaptureFailed", "Graph", "compiling", "set_eval_frame"]
 
 RUN_ONLY = False  # as Dynamo's frame callback: use what is compiled, and compile nothing
+_MOST_NODES = 4000  # several times a VAE decoder's
 _SETTINGS = {
     # By default Dynamo trusts that hooks, and a parameter's dtype and strides, stay as they were.
     "skip_nnmodule_hook_guards": False,
@@ -41,9 +43,26 @@ class CaptureFailed(Exception):
     forget: Callable[[], Any] | None = None  # lets such a call be tried again
 
 
+class _TooLong(BaseException):
+    """No Exception, so that nothing in Dynamo takes it for an error of the traced code."""
+
+
+def _limit_trace(context: Any) -> None:
+    """Dynamo unrolls loops, so a scan over a sequence would take minutes at each new length."""
+    graph = context.graph()
+
+    def create_node(*args: Any, **kwargs: Any) -> torch.fx.Node:
+        if len(graph.nodes) >= _MOST_NODES:
+            raise _TooLong
+        return type(graph).create_node(graph, *args, **kwargs)
+
+    graph.create_node = create_node
+
+
 def _forward(forward: Any, module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if not is_dynamo_compiling():  # so no compiled code's guards held
         return NotImplemented
+    comptime(_limit_trace)
     return forward(module, *args, **kwargs)
 
 
@@ -66,7 +85,7 @@ class Graph:
     def __init__(self, name: str) -> None:
         """Dynamo makes a size symbolic once it has seen two values of it under one name."""
         # Dynamo stores what it compiles in the function's globals.
-        names = ("__name__", "__builtins__", "is_dynamo_compiling")
+        names = ("__name__", "__builtins__", "is_dynamo_compiling", "comptime", "_limit_trace")
         namespace = {each: globals()[each] for each in names}
         self.run = types.FunctionType(_forward.__code__.replace(co_name=name), namespace)
         self.fused: tuple[str, ...] = ()
@@ -77,6 +96,7 @@ class Graph:
         return bool(_debug_get_cache_entry_list(self.run.__code__))
 
     def _backend(self, module: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
+        vars(module.graph).pop("create_node", None)
         checkpoint = torch.ops.higher_order.tag_activation_checkpoint
         if any(node.target is checkpoint for node in module.graph.nodes):
             raise CaptureFailed("it checkpoints its parts")
@@ -92,6 +112,8 @@ class Graph:
                 torch.compiler.config.patch(dynamic_sources=",".join(sources)),  # type: ignore[attr-defined]
             ):
                 result = torch.compile(self.run, backend=self._backend, fullgraph=True)(*arguments)
+        except _TooLong:
+            raise CaptureFailed(f"its loops unroll to more than {_MOST_NODES} ops") from None
         except Exception as error:
             frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
             if self.is_compiled() and any(f.f_globals is self.run.__globals__ for f in frames):
