@@ -216,7 +216,7 @@ def parse(text: str) -> Program:
             check_limit(len(nodes) + 1, MOST_STEPS, "steps")
             nodes[str(place)] = apply(op, *inputs, detail=detail) if inputs else leaf[op](detail)
 
-    stores = {}
+    stores: dict[str, Store] = {}
     for name, node in results.items():
         if node.op == "quantize":
             check_limit(len(results) + len(stores) + 1, MOST_RESULTS, "results, counting scales")

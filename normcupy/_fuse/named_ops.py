@@ -77,7 +77,7 @@ def _quantized(y: Any, how: Quantization, scale: Any, along_last: bool) -> list[
         raise TypeError("a format's array must be one of the formula's arguments, as it was passed")
     if along_last and how.block:
         y.trace.needs_last_axis = True
-    elif along_last and (not given or getattr(scale, "ndim", 0)):
+    elif along_last and (not given or getattr(scale, "ndim", 0) > 0):
         y.trace.reduce_over(-1, y.ndim)
     scales = (_in_role(each, SCALE) for each in given)
     node = apply("quantize", y.value_of(y), *scales, detail=how[:-1])

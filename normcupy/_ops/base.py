@@ -70,7 +70,7 @@ class Op(ABC):
         return "x"
 
     def alone(self, name: str) -> str:
-        """A forward operand's name in a call of only those that have its leader."""
+        """An operand's name in a call of only those that have its leader."""
         return name
 
     def may_overwrite(self, output: str, name: str) -> bool:
@@ -89,6 +89,10 @@ class Op(ABC):
         """A `save_for_backward` that keeps the inputs and the statistics."""
         saved = {name: inputs[name] for name in self.inputs if name in inputs}
         return saved | {name: results[name] for name in self.statistics if name in results}, options
+
+    def unread(self, present: Collection[str], needed: Collection[str]) -> Names:
+        """Inputs that need not be saved, if only the `needed` ones are to get gradients."""
+        return ()
 
     def vjp(
         self, run: Run, saved: Arrays, options: Any, cotangents: Arrays, needed: Collection[str]

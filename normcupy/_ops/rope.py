@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, get_args
 
 from normcupy import _definitions
-from normcupy._arguments import choice, integer, number
+from normcupy._arguments import choice, flag, integer, number
 from normcupy._dtypes import dtype_name
 from normcupy._formula import graph, text
 from normcupy._layout import Result, Shape
@@ -28,6 +28,7 @@ _SIDES = (
 _INPUTS = tuple(name for side in _SIDES for name in side[:5])
 _POSITIONS = tuple(side[4] for side in _SIDES)
 _LEADERS = {prefix + name: side[0] for side in _SIDES for name in side for prefix in ("", "d")}
+_AS_FIRST = {d + k: d + q for q, k in zip(*_SIDES, strict=True) for d in ("", "d")}
 
 
 class RopeOptions(NamedTuple):
@@ -56,12 +57,10 @@ def rope_options(
     *,
     dependent_launch: bool = True,
 ) -> RopeOptions:
-    if interleaved not in (False, True):
-        raise TypeError(f"interleaved must be True or False, got {interleaved!r}")
     if rotary_dim is not None and integer("rotary_dim", rotary_dim, minimum=2) % 2:
         raise ValueError(f"rotary_dim must be even, got {rotary_dim}")
     return RopeOptions(
-        bool(interleaved),
+        flag("interleaved", interleaved),
         None if rotary_dim is None else int(rotary_dim),
         number("eps", eps, minimum=0),
         number("weight_offset", weight_offset),
@@ -206,7 +205,15 @@ class _Forward(_RopeOp):
     overwritable = ("x", "k")
 
     def alone(self, name: str) -> str:
-        return dict(zip(_SIDES[1], _SIDES[0], strict=True)).get(name, name)
+        return _AS_FIRST.get(name, name)
+
+    def unread(self, present: Collection[str], needed: Collection[str]) -> Names:
+        """With no norm the op is linear in x, so only the tables' gradients read that."""
+        return tuple(
+            x
+            for x, weight, cos, sin, *_ in _SIDES
+            if weight not in present and cos not in needed and sin not in needed
+        )
 
     def may_overwrite(self, output: str, name: str) -> bool:
         return name == self.leader(output)
@@ -224,7 +231,15 @@ class _Forward(_RopeOp):
         given = {f"d{name}": each for name, each in cotangents.items() if each is not None}
         reached = set(map(self.leader, given))
         wanted = gradient_names([n for n in needed if self.leader(n) in reached], self.inputs)
-        return by_input(run(ROPE_BACKWARD, {**saved, **given}, options, wanted)) if wanted else {}
+        if not wanted:
+            return {}
+        # A cotangent has the shape and dtype of an x that is not read, and so can stand in for it.
+        unread = self.unread(saved, needed)
+        given |= {self.leader(n): each for n, each in given.items() if self.leader(n) in unread}
+        named = self.alone if reached == {"k"} else str
+        inputs = {named(n): a for n, a in {**saved, **given}.items() if self.leader(n) in reached}
+        found = run(ROPE_BACKWARD, inputs, options, tuple(map(named, wanted)))
+        return by_input({name: found[named(name)] for name in wanted})
 
 
 class _Backward(_RopeOp):

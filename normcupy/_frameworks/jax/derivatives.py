@@ -75,7 +75,8 @@ class _Jacobian:
     def _formula(self, saved: Arrays) -> tuple[Callable[[Arrays], Arrays], Arrays]:
         """The op's formula, and the inputs at which to differentiate it."""
         self.request.op.vjp(_run, saved, self.saved_options, {}, ())  # raises if the op has none
-        # An input that is not saved has been added into one that is, as the residual into x.
+        # An input that is not saved has been added into one that is, as the residual into x, or
+        # the op is linear in it.
         zeros = {n: jnp.zeros(t.shape, t.dtype) for n, t in self.inputs.items() if n not in saved}
         zeros = by_name(tuple(zeros), sharding.vary_like([*zeros.values()], [*saved.values()]))
         types = self.inputs, self.results
@@ -139,6 +140,8 @@ def _forward(request: Request, inputs: Arrays, saving: bool) -> Arrays:
         results = _only(found, visible)
         statistics = by_name(op.statistics, [found.get(_SAVED + name) for name in op.statistics])
         saved, saved_options = op.save_for_backward(inputs, results | statistics, options)
+        unread = op.unread(inputs, tangents[0])
+        saved = {name: each for name, each in saved.items() if name not in unread}
         jacobian = _Jacobian(request, saved_options, _types(inputs), _types(results))
         return found if saving else results, jacobian.jvp(saved, tangents[0], visible)
 
