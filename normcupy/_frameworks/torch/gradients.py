@@ -33,9 +33,13 @@ class Rule(NamedTuple):
         return (*map(found.get, self.inputs), None)
 
 
-def rule_for(op: Op, options: Any, inputs: Names, operands: Arrays) -> tuple[Rule, list[Any]]:
+def rule_for(
+    op: Op, options: Any, inputs: Names, operands: Arrays, needs: Sequence[bool]
+) -> tuple[Rule, list[Any]]:
     """The rule for a call with these operands, and those of them that it saves."""
     given = {name: each for name, each in operands.items() if name in op.inputs}
     results = {name: each for name, each in operands.items() if name in op.outputs}
     kept, kept_options = op.save_for_backward(given, results, options)
+    unread = op.unread(given, [name for name, need in zip(inputs, needs, strict=False) if need])
+    kept = {name: each for name, each in kept.items() if name not in unread}
     return Rule(op, kept_options, inputs, tuple(kept)), list(kept.values())

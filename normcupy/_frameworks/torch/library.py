@@ -145,7 +145,9 @@ def _register(op: Op) -> None:
         if op in FORWARD_OF:
             ctx.names, ctx.text, saved = tuple(given), inputs[-1], list(given.values())
         else:
-            ctx.rule, saved = rule_for(op, op.decode(inputs[-1])[0], op.inputs, given | results)
+            ctx.rule, saved = rule_for(
+                op, op.decode(inputs[-1])[0], op.inputs, given | results, ctx.needs_input_grad
+            )
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[results[name] for name in op.statistics if name in results])

@@ -41,9 +41,9 @@ class _ForwardRunner(EagerRunner):
         last differentiable one, which leaves out the statistics."""
         specs = self.write_call(code, op, given, options, op.statistics)
         operands = {name: _Variable(name, spec.dtype) for name, spec in specs.items()}
-        rule, saved = rule_for(op, options, tuple(given), operands)
-        last = max(op.outputs.index(n) for n in op.outputs if n in specs and n not in op.statistics)
         needs = tuple(tensor.requires_grad for tensor in given.values())
+        rule, saved = rule_for(op, options, tuple(given), operands, needs)
+        last = max(op.outputs.index(n) for n in op.outputs if n in specs and n not in op.statistics)
         backward_state = code.bind("backward_state", (rule, needs, []))
         results = variables(op.outputs[: last + 1], specs)
         last_argument = listed([backward_state, listed(each.name for each in saved), results])
