@@ -22,6 +22,18 @@ _PROGRAMS = "_normcupy_programs"
 _subclasses: weakref.WeakValueDictionary[Any, type] = weakref.WeakValueDictionary()
 
 
+def _exporting_flag() -> bool:
+    return torch.compiler._is_exporting_flag
+
+
+# Under torch 2.11's Dynamo the public function is always true, and torch 2.16 has no flag.
+_is_exporting = (
+    _exporting_flag
+    if hasattr(torch.compiler, "_is_exporting_flag")
+    else torch.compiler.is_exporting
+)
+
+
 class StandIn(Protocol):
     method: str
 
@@ -49,8 +61,7 @@ class _Blank:
 def _make_subclass(original: Any, name: str, compiled: bool) -> type:
     # It goes by `super`, since Dynamo cannot look into a class that `allow_in_graph` has marked.
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # The flag, since under torch 2.11's Dynamo `is_exporting()` is always true.
-        if is_dynamo_compiling() and not (compiled or torch.compiler._is_exporting_flag):
+        if is_dynamo_compiling() and not (compiled or _is_exporting()):
             return getattr(super(subclass, self), name)(*args, **kwargs)
         programs = self.__dict__.get(_PROGRAMS)
         result = NotImplemented if programs is None else programs.run(self, args, kwargs)
