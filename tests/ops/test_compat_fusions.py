@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from checks import BF16, F32, as_double, assert_close, normal, same_bits
-from quantized import assert_quantized
+from quantized import assert_quantized, on_host
 from torch.nn import functional
 
 import normcupy as nc
@@ -19,10 +19,6 @@ def draw(device, *shapes, dtype=torch.float32):
 
 def doubles(*tensors):
     return [None if each is None else each.detach().cpu().double() for each in tensors]
-
-
-def host(tensor):
-    return (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor.float()).cpu().numpy()
 
 
 def rms(x, weight=1, eps=1e-6):
@@ -38,7 +34,7 @@ def test_layernorm_quant(device):
     out = empty(x, (5, 64), torch.float8_e5m2)
     assert flashinfer.layernorm_quant(out, x, gamma, beta, 0.25) is None
     y = functional.layer_norm(*doubles(x), (64,), *doubles(gamma, beta), 1e-6)
-    assert_quantized(host(out), np.float32(0.25), y, nc.FP8("e5m2", 0.25), 1e-5)
+    assert_quantized(on_host(out), np.float32(0.25), y, nc.FP8("e5m2", 0.25), 1e-5)
 
 
 def test_rmsnorm_silu_takes_its_format_from_out(device):
@@ -47,13 +43,13 @@ def test_rmsnorm_silu_takes_its_format_from_out(device):
     assert_close(flashinfer.fused_rmsnorm_silu(x, weight), y)
     out = empty(x, (5, 64), torch.float8_e4m3fn)
     assert flashinfer.fused_rmsnorm_silu(x, weight, out=out) is out
-    assert_quantized(host(out), np.float32(1), y, nc.FP8(scale=1), 1e-5)
+    assert_quantized(on_host(out), np.float32(1), y, nc.FP8(scale=1), 1e-5)
     for given in (None, empty(x, (5, 4), torch.float8_e4m3fn)):
         out = empty(x, (5, 32), torch.float4_e2m1fn_x2)
         values, scale = flashinfer.fused_rmsnorm_silu(x, weight, out=out, block_scale=given)
         assert values is out
         assert given is None or scale is given
-        assert_quantized(host(out), host(scale), y, nc.NVFP4(), 1e-5)
+        assert_quantized(on_host(out), on_host(scale), y, nc.NVFP4(), 1e-5)
 
 
 def test_block_fp8_for_deepgemm(backend):
@@ -100,7 +96,7 @@ def test_add_rmsnorm_fp4quant(device, both, keeps_y):
     assert torch.equal(residual, total)
     y = rms(*doubles(total, weight))
     for scale, swizzle in zip(scales, [True, False] if both else [False], strict=True):
-        assert_quantized(host(values), host(scale), y, nc.NVFP4(swizzle=swizzle), 1e-5)
+        assert_quantized(on_host(values), on_host(scale), y, nc.NVFP4(swizzle=swizzle), 1e-5)
     if keeps_y:
         assert_close(y_out, y)
 
@@ -113,9 +109,9 @@ def test_experts_each_have_their_own_scales(device):
     assert (scale.shape, scale.dtype) == ((32, 4, 2, 4, 2, 3), torch.float8_e4m3fn)
     gate, up = doubles(a)[0].chunk(2, -1)
     for expert, y in enumerate(functional.silu(gate) * up):
-        flat = host(scale)[..., expert].transpose(2, 4, 0, 1, 3).ravel()
+        flat = on_host(scale)[..., expert].transpose(2, 4, 0, 1, 3).ravel()
         format = nc.NVFP4(float(factors[expert]), swizzle=True)
-        assert_quantized(host(values[..., expert]), flat, y, format, 1e-5)
+        assert_quantized(on_host(values[..., expert]), flat, y, format, 1e-5)
 
 
 def test_gated_residuals_and_the_sigmoid_gate(device):
@@ -182,8 +178,8 @@ def test_dit_layernorms_quantise_each_sample(device, format):
     _, words = norm(x, scale, shift, sf_out=scales, **options)
     assert (words.dtype, words.shape[-1]) == (torch.int32, 16 if is_fp4 else 32)
     for sample, y in enumerate(doubles(norm(x, scale, shift)[1])[0]):
-        values = host(words[sample].view(torch.uint8))
-        assert_quantized(values, host(scales[sample]).ravel(), y, format)
+        values = on_host(words[sample].view(torch.uint8))
+        assert_quantized(values, on_host(scales[sample]).ravel(), y, format)
     out = torch.zeros_like(words)
     assert norm(x, scale, shift, norm_out=out, **options)[1] is out
     assert torch.equal(out, words)

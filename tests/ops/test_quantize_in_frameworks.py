@@ -12,7 +12,7 @@ import torch
 from checks import BF16, F32, as_double, normal
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from quantized import assert_quantized
+from quantized import assert_quantized, on_host
 
 import normcupy as nc
 
@@ -26,18 +26,12 @@ EVERY_FORMAT = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 X = normal((4, 5, 96))
 
 
-def host(array):
-    if isinstance(array, torch.Tensor):
-        return (array.view(torch.uint8) if array.itemsize == 1 else array).cpu().numpy()
-    return np.asarray(array)
-
-
 def both(x, format):
     return *nc.quantize(x, format), *nc.rms_norm(x, quantize=format)
 
 
 def assert_both(results, x, format):
-    values, scale, norm_values, norm_scale = map(host, results)
+    values, scale, norm_values, norm_scale = map(on_host, results)
     assert_quantized(values, scale, x, format)
     y = oracle.row_norm(as_double(x), centered=False, eps=1e-6)[0]
     assert_quantized(norm_values, norm_scale, y, format, noise=1e-5)
@@ -72,7 +66,7 @@ def test_torchs_out_may_hold_bits(device, dtype, compiled):
     out = torch.zeros(4, 5, 48, dtype=torch.uint8, device=device).view(dtype)
     run = torch.compile(function, backend="aot_eager", fullgraph=True) if compiled else function
     scale = run(torch.tensor(X, device=device), torch.tensor([3.0], device=device), out)
-    assert_quantized(host(out), host(scale), X, nc.NVFP4(3.0))
+    assert_quantized(on_host(out), on_host(scale), X, nc.NVFP4(3.0))
 
 
 class Every(torch.nn.Module):
@@ -87,7 +81,9 @@ class Every(torch.nn.Module):
 @pytest.mark.parametrize("way", ["aot_eager", "inductor", "export", "saved"])
 def test_torch_traced_with_any_number_of_rows(device, way):
     torch.compiler.reset()
-    formats = [*FORMATS.values()][: 3 if way == "saved" else 4]  # torch cannot save its FP4 dtype
+    formats = [*FORMATS.values()]
+    if way == "saved":  # torch cannot save its FP4 dtype, and only its later releases E8M0
+        formats = formats[: 3 if torch.__version__ >= "2.13" else 2]
     if way in ("export", "saved"):
         rows = {"x": {0: torch.export.Dim.DYNAMIC}}
         program = torch.export.export(
@@ -160,7 +156,7 @@ def sample(dtype):
 
 def assert_same_bytes(backend, ours, theirs):
     for found, expected in zip(ours, theirs, strict=True):
-        assert backend.get(found).tobytes() == host(expected.contiguous()).tobytes()
+        assert backend.get(found).tobytes() == on_host(expected.contiguous()).tobytes()
 
 
 def torchao(module):

@@ -1,6 +1,14 @@
 """The quantised formats in float64, from their definitions. It shares no code with normcupy."""
 
 import numpy as np
+import torch
+
+
+def on_host(array):
+    """A torch or JAX result as a NumPy array. torch's one-byte dtypes become their bits."""
+    if not isinstance(array, torch.Tensor):
+        return np.asarray(array)
+    return (array.view(torch.uint8) if array.itemsize == 1 else array.float()).cpu().numpy()
 
 
 def _magnitudes(exponent_bits, mantissa_bits, count):

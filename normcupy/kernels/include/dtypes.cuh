@@ -87,7 +87,7 @@ struct float4_e2m1fn_x2 {
 
 // Where a quantised result's scale comes from: the caller's array or number, or the amax of each
 // row or of each block.
-enum class Scaling { none, array, number, row, block };
+enum class Scaling { array, number, row, block };
 
 // COLUMNS elements share a scale. Swizzled scales form a matrix of SWIZZLED columns; else it is 0.
 template <Scaling SCALING_, i64 COLUMNS_, bool POWER_OF_TWO_, i64 SWIZZLED_>
@@ -96,7 +96,6 @@ struct Format {
   static constexpr i64 COLUMNS = COLUMNS_, SWIZZLED = SWIZZLED_;
   static constexpr bool POWER_OF_TWO = POWER_OF_TWO_;
 };
-using Unquantized = Format<Scaling::none, 1, false, 0>;
 
 // Defined in operand.cuh. An array that the call does not have is Absent.
 template <class T, int BUFFER, int VIEW, int ALIGN, int FIRST_FOLD = 0, int FOLDS = 0>

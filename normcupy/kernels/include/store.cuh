@@ -1,4 +1,4 @@
-// Stores a row of a result, either as it is or quantised:
+// Stores a row of a quantised result:
 //   values = y * (1 / scale),  where scale is given, or is found as scales.cuh says
 #include "include/fragment.cuh"
 #include "include/row_reduce.cuh"
@@ -6,8 +6,7 @@
 
 // ID is the number of the RowReduction that finds a row's amax. How is a Format. The operands hold
 // the values, the caller's scales or global scale, and the scales that are stored.
-template <int ID, class How = Y_FORMAT, class Target = Y, class Given = SCALE,
-          class Found = FOUND_SCALE>
+template <int ID, class How, class Target, class Given, class Found>
 class Output {
   using Values = typename Target::Element;
   using Scales = typename Found::Element;
@@ -90,37 +89,33 @@ class Output {
     const Index<RANK> index(row, layout.extents);
     const Target target(layout, index);
     const bool stores = active && LAST_LAUNCH;
-    if constexpr (SCALING == Scaling::none) {
-      if (stores) store_fragment(coord, target, y);
-    } else {
-      const Given given(layout, index);
-      const Found found(layout, index);
-      const float factor = float(Given::PRESENT && FINDS ? given.get() : number);
-      Scale scale = Scale::of(factor);
-      if constexpr (SCALING == Scaling::row) {
-        Size amax{};
+    const Given given(layout, index);
+    const Found found(layout, index);
+    const float factor = float(Given::PRESENT && FINDS ? given.get() : number);
+    Scale scale = Scale::of(factor);
+    if constexpr (SCALING == Scaling::row) {
+      Size amax{};
 #pragma unroll
-        for (int vector = 0; vector < VECTORS; ++vector)
-          if (coord.in_bounds(vector)) amax.merge(amax_of(y + vector * VEC));
-        scale = scale_of(reduce(amax, layout, row), factor);
-      }
-      if constexpr (SCALING == Scaling::row || SCALING == Scaling::number) {
-        if (stores && coord.thread == 0 && Found::first_at(layout, index))
-          store_scale(layout, found, 0, scale.bits);
-      }
+      for (int vector = 0; vector < VECTORS; ++vector)
+        if (coord.in_bounds(vector)) amax.merge(amax_of(y + vector * VEC));
+      scale = scale_of(reduce(amax, layout, row), factor);
+    }
+    if constexpr (SCALING == Scaling::row || SCALING == Scaling::number) {
+      if (stores && coord.thread == 0 && Found::first_at(layout, index))
+        store_scale(layout, found, 0, scale.bits);
+    }
 #pragma unroll
-      for (int vector = 0; vector < VECTORS; ++vector) {
-        const real* values = y + vector * VEC;
-        const i64 column = coord.column(vector);
-        if constexpr (SCALING == Scaling::block)
-          scale = scale_of(reduce_lanes<How::COLUMNS / VEC>(amax_of(values)), factor);
-        if (!stores || !coord.in_bounds(vector)) continue;
-        if constexpr (SCALING == Scaling::array)
-          scale = Scale::of(float(given.get(column / How::COLUMNS)));
-        if (SCALING == Scaling::block && column % How::COLUMNS == 0)
-          store_scale(layout, found, column / How::COLUMNS, scale.bits);
-        store_values(target, column, values, scale.inverse);
-      }
+    for (int vector = 0; vector < VECTORS; ++vector) {
+      const real* values = y + vector * VEC;
+      const i64 column = coord.column(vector);
+      if constexpr (SCALING == Scaling::block)
+        scale = scale_of(reduce_lanes<How::COLUMNS / VEC>(amax_of(values)), factor);
+      if (!stores || !coord.in_bounds(vector)) continue;
+      if constexpr (SCALING == Scaling::array)
+        scale = Scale::of(float(given.get(column / How::COLUMNS)));
+      if (SCALING == Scaling::block && column % How::COLUMNS == 0)
+        store_scale(layout, found, column / How::COLUMNS, scale.bits);
+      store_values(target, column, values, scale.inverse);
     }
   }
 };

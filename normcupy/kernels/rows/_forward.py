@@ -40,7 +40,7 @@ def plan_forward(builder: Builder, views: dict[str, BufferView], options: RowNor
         views["scale"] = scale.restrided(blocks, scale.strides)
     rows = flatten_rows(views, row_axes)
     if how and how.scales != "float32":
-        tiling = _tile_small_blocks(builder, rows["x"], block)
+        tiling = tile_small_blocks(builder, rows["x"], block)
     else:
         tiling = _tile(builder, rows["x"], costly, block)
     if not how or stores_in_one_launch(tiling, how, "scale" in views):
@@ -69,7 +69,7 @@ def _tile(builder: Builder, x: BufferView, costly: bool, fp8_block: int = 0) -> 
     return fill_block(tiling, x, _THREADS)
 
 
-def _tile_small_blocks(builder: Builder, x: BufferView, block: int) -> RowTiling:
+def tile_small_blocks(builder: Builder, x: BufferView, block: int) -> RowTiling:
     """Adjacent threads take adjacent columns in any layout, since they share a block's amax."""
     width, vec, each = (
         x.shape[-1],

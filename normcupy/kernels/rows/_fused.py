@@ -16,7 +16,7 @@ from normcupy.kernels._view import BufferView
 from normcupy.kernels.elementwise._quantize import plan_quantize
 from normcupy.kernels.elementwise._tiling import elementwise_tiling, running_on
 from normcupy.kernels.rows._backward import plan_formula_backward, tile_backward
-from normcupy.kernels.rows._forward import _tile_small_blocks
+from normcupy.kernels.rows._forward import tile_small_blocks
 from normcupy.kernels.rows._joined import joined
 from normcupy.kernels.rows._one_pass import launch_one_pass
 from normcupy.kernels.rows._operands import flatten_rows
@@ -201,7 +201,7 @@ def _forward_tiling(call: Call, builder: Builder, x: BufferView) -> tuple[RowTil
         return elementwise_pairs(tiling, pairing, _THREADS) if pairing else tiling, _THREADS
     if has_small_blocks:
         smallest = [store.how.block or 0 for store in stores if store.how.scales != "float32"]
-        tiling = _tile_small_blocks(builder, x, max(smallest))
+        tiling = tile_small_blocks(builder, x, max(smallest))
     else:
         costly = bool(stores) or not call.trailing
         tiling = tile_forward(builder, x, width, costly=costly, fp8_block=block)

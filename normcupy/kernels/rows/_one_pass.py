@@ -40,11 +40,11 @@ def launch_one_pass(
     formula = formula.only({*views, *(pairs[each] for each in pairs if each in views)}).lowered()
     if how := options.quantization:
         stores = [Store("y", how, "scale" if "scale" in views else None, "found_scale")]
-    formats = {"Y_FORMAT": format_type(None, False, 0)}
+    formats = {}
     for values, how, given, found in stores:
         views = with_dtypes(views, how, values, found)
         formats[f"{values.upper()}_FORMAT"] = format_type(how, bool(given), tiling.width, line)
-    names = dict.fromkeys([*views, "y", "scale", "found_scale", *(each.found for each in stores)])
+    names = dict.fromkeys([*views, *(each.found for each in stores)])
     extents, operands = row_operands(views, list(names), tiling.vec)
     rows = math.prod(extents)
     ahead = rows_ahead(builder.device, map(views.get, formula.streamed()))

@@ -14,10 +14,8 @@ from normcupy.kernels.rows._tiling import WARP, RowTiling
 _SMALL_BLOCK_VECTOR = 16
 
 
-def scaling(how: Quantization | None, has_array: bool) -> str:
+def scaling(how: Quantization, has_array: bool) -> str:
     """Where the scales come from, as dtypes.cuh's `Scaling` has it."""
-    if not how:
-        return "none"
     if how.finds_scales(has_array):
         return "block" if how.block else "row"
     return "array" if has_array else "number"
@@ -31,11 +29,9 @@ def with_dtypes(
     return {name: replace(view, dtype=dtypes.get(name, view.dtype)) for name, view in views.items()}
 
 
-def format_type(how: Quantization | None, has_array: bool, width: int, line: int = 0) -> Type:
+def format_type(how: Quantization, has_array: bool, width: int, line: int = 0) -> Type:
     """The `Format` of rows of this width. `line` is the length of their last axis, if they have
     several."""
-    if not how:
-        return Type("Unquantized")
     columns = how.block or width
     swizzled = (line or width) // columns * how.swizzle
     fields = f"{columns}, {str(how.power_of_two).lower()}, {swizzled}"
