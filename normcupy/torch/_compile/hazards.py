@@ -8,11 +8,10 @@ from torch._subclasses import FakeTensor
 from torch.fx import Graph, Node
 
 from normcupy.torch._compile.calls import name_of, tensors_in, written_by
-from normcupy.torch._compile.operations import Operation, shares_memory, sources
-from normcupy.torch._compile.tensors import example, is_plain
+from normcupy.torch._compile.movement import VIEW_OR_COPY
+from normcupy.torch._compile.operations import Operation, operation_of, shares_memory, sources
+from normcupy.torch._compile.tensors import described, example, is_plain
 
-# These return their argument's memory or a copy, by strides that tracing may have got wrong.
-_VIEW_OR_COPY = ("contiguous", "reshape", "reshape_as", "flatten")
 _AUTOGRAD_METHODS = ("requires_grad_", "detach_", "register_hook", "retain_grad", "backward")
 
 
@@ -51,13 +50,13 @@ class Hazards:
         self._shared: dict[Any, set[Any]] = defaultdict(set)
         self._last_write: dict[Any, int] = {}
         for node in graph.nodes:
-            if name_of(node) in _VIEW_OR_COPY and node.all_input_nodes:
+            if name_of(node) in VIEW_OR_COPY and node.all_input_nodes:
                 own = self._memory(node) | self._memory(node.all_input_nodes[0])
                 self._shared |= dict.fromkeys(own, own)
         for place, node in enumerate(graph.nodes):
             for target in written_by(node):
                 self._last_write |= dict.fromkeys(self._memory(target), place)
-            if (name_of(node) or "").startswith("dropout"):
+            if name_of(node) == "dropout" and described(node) and not operation_of(node):
                 self.left.append("dropout: it draws random numbers")
 
     def _memory(self, node: Node) -> set[Any]:

@@ -56,6 +56,13 @@ def _reshape(result: Tensor, input: Any, *_: Any, **__: Any) -> Moved | None:
     return Moved(input, lambda index, extents: reshaped(index, result.shape, source.shape, extents))
 
 
+def _dropout(
+    result: Tensor, input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False
+) -> Moved | None:
+    """When it drops nothing, it returns its argument."""
+    return _reshape(result, input) if training is False or p == 0 else None
+
+
 def _permuted(input: Any, order: Sequence[Any]) -> Moved | None:
     if not all(type(axis) is int for axis in order):
         return None
@@ -206,6 +213,8 @@ def _pad(result: Tensor, input: Any, pad: Any, mode: str = "constant", value: An
 
 
 _RESHAPES = ("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten")
+# Tracing may be wrong about whether these return their argument's memory.
+VIEW_OR_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "dropout")
 SPLITS = ("chunk", "split", "split_with_sizes", "unbind")
 MOVEMENT: dict[str, Callable[..., Any]] = {
     **dict.fromkeys((*_RESHAPES, "squeeze", "unsqueeze"), _reshape),
@@ -222,5 +231,6 @@ MOVEMENT: dict[str, Callable[..., Any]] = {
     "cat": lambda result, tensors, dim=0: _joined(result, tensors, dim, False),
     "stack": lambda result, tensors, dim=0: _joined(result, tensors, dim, True),
     "pad": _pad,
+    "dropout": _dropout,
     "complex_product": lambda result, a, b: ComplexProduct((a, b)) if described(b) else None,
 }

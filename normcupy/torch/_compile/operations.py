@@ -59,7 +59,8 @@ def _tensors(node: Node) -> Any:
 
 
 def shares_memory(node: Node, operation: Operation) -> bool:
-    return any(tensor(each).storage is tensor(node).storage for each in sources(operation))
+    storages = (tensor(each).storage for each in sources(operation))
+    return name_of(node) == "dropout" or any(each is tensor(node).storage for each in storages)
 
 
 def operation_of(node: Node) -> Operation | None:

@@ -233,6 +233,8 @@ class Schedule:
                 new.target = str(new.target).replace("view", "reshape")
             elif name_of(node) == "contiguous" and self._is_view(node):
                 new, layout = self._without(new), self._values[loose[0]].layout
+        if name_of(node) == "dropout" and node in self._light:
+            new = self._without(new)
         self._values[node] = _Value(lambda: new, layout)
 
     def _without(self, new: Node) -> Any:

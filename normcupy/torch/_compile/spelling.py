@@ -11,8 +11,8 @@ from torch.fx import Graph, Node, Proxy, map_arg
 from normcupy._layout import dense_strides
 from normcupy.torch._compile import sizes
 from normcupy.torch._compile.arithmetic import ARITHMETIC, COPIES, Arithmetic
-from normcupy.torch._compile.calls import has_effects, keywords, name_of, named
-from normcupy.torch._compile.movement import SPLITS, Moved
+from normcupy.torch._compile.calls import has_effects, keywords, name_of, named, tensors_in
+from normcupy.torch._compile.movement import SPLITS, VIEW_OR_COPY, Moved
 from normcupy.torch._compile.operations import operation_of
 from normcupy.torch._compile.tensors import Tensor, describe, described, example, is_plain, tensor
 
@@ -20,7 +20,6 @@ CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 _PRODUCTS = ("linear", "matmul", "bmm", "mm", "scaled_dot_product_attention", *CONVOLUTIONS)
 _UPDATES = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "div"}
 _LARGEST_EPS = 1e-3
-_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 
 
 @named
@@ -79,17 +78,12 @@ def _pin_float(node: Node) -> None:
             user.args, user.kwargs = map_arg(given, lambda n: float(value) if n is node else n)
 
 
-def _drop_idle(node: Node) -> None:
-    """These return their argument itself. A cast to another tensor's dtype need not read it."""
-
-    def drops(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> bool:
-        return training is not False and p != 0
-
+def _simplify_cast(node: Node) -> None:
+    """A cast to the same dtype is its argument, and one to another tensor's need not read that."""
     name, source = name_of(node), node.args[0] if node.args else None
     if not (result := described(node)) or not isinstance(source, Node) or not described(source):
         return
     is_idle = name in COPIES and name != "contiguous" and "memory_format" not in node.kwargs
-    is_idle |= name in _DROPOUTS and not drops(*node.args, **node.kwargs)
     takes_dtype = name in ("type_as", "to") and len(node.args) == 2 and described(node.args[1])
     if is_idle and tensor(source).storage is result.storage:
         _replace(node, source)
@@ -238,10 +232,12 @@ def _views(graph: Graph) -> Counter[Any]:
     first: dict[Any, Any] = {}
     count: Counter[Any] = Counter()
     for node in graph.nodes:
-        for fake in filter(is_plain, torch.utils._pytree.tree_leaves(example(node))):
+        for fake in filter(is_plain, tensors_in(example(node))):
             storage = fake.untyped_storage()
-            is_update = first.setdefault(storage, fake) is fake and name_of(node) != "contiguous"
-            count[storage] += not is_update
+            count[storage] += first.setdefault(storage, fake) is not fake
+        if name_of(node) in VIEW_OR_COPY:
+            fakes = filter(is_plain, map(example, (node, *node.all_input_nodes)))
+            count.update(each.untyped_storage() for each in fakes)
     return count
 
 
@@ -251,7 +247,7 @@ def respell(graph: Graph) -> None:
         _pin_float(node)
         _size_from_symbols(node, symbols)
     for node in [*graph.nodes]:
-        _drop_idle(node)
+        _simplify_cast(node)
     sharers, place = _views(graph), {node: place for place, node in enumerate(graph.nodes)}
     for node in [*graph.nodes]:
         _out_of_place(node, sharers, place)
