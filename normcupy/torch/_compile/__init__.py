@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch.fx import Graph, GraphModule
 
 from normcupy.torch._compile import policy, runtime, sizes
+from normcupy.torch._compile.attention import group_attention
 from normcupy.torch._compile.group_norm import fuse_group_norms
 from normcupy.torch._compile.hazards import why_left
 from normcupy.torch._compile.schedule import Schedule
@@ -39,6 +40,7 @@ def rewrite(module: GraphModule, for_inductor: bool = False) -> Rewritten:
         return Rewritten(module.forward, [], [f"the whole graph: {reason}"])
     graph = _copy(module.graph)
     respell(graph)
+    group_attention(graph)
     group_norms = fuse_group_norms(graph)
     schedule = Schedule(graph, policy.beats_inductor if for_inductor else policy.beats_eager)
     for node, region in schedule.regions.items():

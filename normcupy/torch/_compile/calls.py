@@ -95,3 +95,10 @@ def has_effects(node: Node) -> bool:
     is_known = name_of(node) or isinstance(node.target, torch._ops.OpOverload)
     gives_nothing = example(node) is None and not node.users
     return not is_known or gives_nothing or name_of(node) in _UPDATING or bool(written_by(node))
+
+
+def is_calm(start: Node, end: Node) -> bool:
+    """Whether nothing between them could change what a node reads, or how it runs."""
+    while start is not end and not has_effects(start):
+        start = start.next
+    return start is end

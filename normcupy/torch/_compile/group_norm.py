@@ -9,7 +9,7 @@ from normcupy import norms
 from normcupy._formula import graph as formula
 from normcupy.torch._compile import sizes
 from normcupy.torch._compile.arithmetic import Arithmetic
-from normcupy.torch._compile.calls import has_effects, name_of, named
+from normcupy.torch._compile.calls import is_calm, name_of, named
 from normcupy.torch._compile.operations import operation_of
 from normcupy.torch._compile.tensors import Tensor, describe, described, holds, tensor
 
@@ -41,16 +41,9 @@ def _is_by_channel(addend: Tensor, x: Tensor) -> bool:
     return sizes.same(shape[1], x.shape[1]) and all(sizes.same(n, 1) for n in shape[2:])
 
 
-def _is_calm(start: Node, end: Node) -> bool:
-    """Whether nothing between them could change what a node reads, or how it runs."""
-    while start is not end and not has_effects(start):
-        start = start.next
-    return start is end
-
-
 def _before(node: Node, x: Any) -> tuple[Node, list[Node]]:
     addends: list[Node] = []
-    while (found := _formula_of(x)) and _is_calm(x, node):
+    while (found := _formula_of(x)) and is_calm(x, node):
         first, *rest = x.all_input_nodes
         if found is _A and holds(tensor(x), tensor(first)):
             x = first
@@ -73,7 +66,7 @@ def _after(node: Node) -> tuple[list[Node], str | None]:
     for op in ("activate", "round"):
         user, *others = chain[-1].users or [node]
         found = None if others else _formula_of(user)
-        if found and (found.op, found.inputs) == (op, (_A,)) and _is_calm(node, user):
+        if found and (found.op, found.inputs) == (op, (_A,)) and is_calm(node, user):
             chain.append(user)
             activation = found.detail if op == "activate" else activation
     return chain, activation
