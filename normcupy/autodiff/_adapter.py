@@ -36,7 +36,8 @@ class TracedAdapter(Adapter):
             return tape.save(array, is_constant)
 
         saved, saved_options = op.save_for_backward(plain, results, options)
-        saved = {name: save(name, array) for name, array in saved.items()}
+        unread = op.unread(plain, needed)
+        saved = {name: save(name, array) for name, array in saved.items() if name not in unread}
         names = tuple(name for name in results if name not in op.statistics or name in wanted)
 
         def back(cotangents: list[Any]) -> list[Any]:

@@ -199,6 +199,7 @@ def repeated(step, c, count=30):
         ("unused = (h * h).sum(); h = h + 1", 0),
         ("h = h * c", 1),  # one copy of the constant
         ("h = h @ c.T / 256", 1),
+        ("h = nc.rope(h, c[0], c[1]) / 2", 0),
         ("h = square(h)", 30),
         ("h = nc.rms_norm(h)", 30),
         ("h = nc.add_rms_norm(h * 2, h * 3)[0]", 30),
