@@ -16,7 +16,7 @@ from normcupy._layout import Spec, dense_strides
 from normcupy._ops import FUSED
 from normcupy._ops.base import Names, Op, by_name
 from normcupy.autodiff._transforms import is_jax
-from normcupy.formats import FP8
+from normcupy.formats import Format
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,8 +141,9 @@ class _FakeAdapter(Adapter):
 
 
 def _fake(name: str, value: Any, explanation: Explanation) -> Any:
-    if isinstance(value, FP8):
-        return dataclasses.replace(value, scale=_fake("scale", value.scale, explanation))
+    if isinstance(value, Format):
+        fields = {field: _fake(field, each, explanation) for field, each in vars(value).items()}
+        return dataclasses.replace(value, **fields)
     if isinstance(value, type) or not any(hasattr(value, p) for p, _ in registry.PROTOCOLS):
         return value
     return _FakeArray(*registry.adapter_for(name, value).layout(name, value), explanation)
@@ -154,10 +155,10 @@ def _trace_in_jax(call: Callable[[], Any], first: _FakeArray) -> None:
 
     from normcupy._frameworks.jax.adapter import watcher
 
-    def watch(op: Op, arrays: Sequence[Any], *rest: Any) -> None:
+    def watch(op: Op, arrays: Sequence[Any], *rest: Any) -> list[Any]:
         fakes = [_fake("an argument", array, first.explanation) for array in arrays]
         fakes[0] = dataclasses.replace(fakes[0], ordinal=first.ordinal)  # a tracer has no device
-        _FakeAdapter().call(op, fakes, *rest)
+        return _FakeAdapter().call(op, fakes, *rest)
 
     token = watcher.set(watch)
     try:

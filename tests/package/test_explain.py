@@ -1,4 +1,4 @@
-"""`explain` takes each framework's layers, and gives the plan of the op that they call."""
+"""`explain` takes the layers of each framework, and gives the plan of the op that they call."""
 
 import pytest
 import torch
@@ -38,3 +38,9 @@ def test_flax_layers_among_other_code_that_is_compiled_already():
     block = jax.jit(lambda x: nc.swiglu(layer(x) @ x.T))
     block(x)
     assert len(nc.explain(block, x).steps) == 2
+
+
+@pytest.mark.parametrize("make", [lambda s: nc.FP8(scale=s), nc.INT8, nc.NVFP4])
+def test_a_format_whose_scale_is_an_array(device, make):
+    x, scale = torch.ones(4, 64, device=device), torch.ones((), device=device)
+    assert len(nc.explain(nc.rms_norm, x, quantize=make(scale)).steps) == 1
