@@ -41,6 +41,15 @@ def every_tier():
     for packing in ("gate_up", "interleaved"):
         both_passes(lambda x, packing=packing: nc.swiglu(x, packing=packing), random(5, 222))
     nc.swiglu(random(2, 80_000), quantize=nc.FP8())
+    for format in (
+        nc.INT8(0.1),
+        nc.MXFP8(swizzle=True),
+        nc.NVFP4(),
+        nc.FP8(block=32, row_multiple=4),
+    ):
+        nc.quantize(random(5, 96), format)
+        nc.rms_norm(random(131, 160), quantize=format)
+        nc.swiglu(random(3, 192), quantize=format)
     formula = nc.fuse(
         lambda x, w, s: (nc.rms_norm(nc.layer_norm(x * s) * w), x.sum(-1, keepdims=True))
     )

@@ -10,6 +10,7 @@ import numpy as np
 
 from normcupy._frameworks import lazy_torch, opaque, registry
 from normcupy._frameworks.cache import BoundedCache
+from normcupy._frameworks.dlpack import adapter as dlpack
 from normcupy._fuse.caller import Caller, write_caller
 from normcupy._fuse.symbol import Symbol
 from normcupy._fuse.trace import NEGATIVE_ZERO, NUMBER, ArrayKind, constant_key, trace
@@ -17,6 +18,15 @@ from normcupy._fuse.trace import NEGATIVE_ZERO, NUMBER, ArrayKind, constant_key,
 _Returned = TypeVar("_Returned")
 _FLOATS, _NOT_ARRAYS = (float, np.floating), (type, np.generic, np.dtype)
 _RECENT = 4  # callers that are tried before a call's kinds are looked up
+
+
+def _unwrapped(value: Any) -> Any:
+    """The array that an object of no known framework stands for, which has a dtype and a rank."""
+    if isinstance(value, type) or not any(hasattr(value, each) for each, _ in registry.PROTOCOLS):
+        return value
+    if registry.adapter_for("an argument", value) is dlpack.ADAPTER:
+        return dlpack.ADAPTER.to_foreign("an argument", value, writing=False)
+    return value if hasattr(value, "ndim") else value.__jax_array__()
 
 
 def _kind(value: Any) -> Any:
@@ -52,7 +62,7 @@ def fuse(function: Callable[..., _Returned]) -> Callable[..., _Returned]:
 
     def run(*args: Any, out: Any = None, **kwargs: Any) -> Any:
         nonlocal recent
-        values, keywords = [*args, *kwargs.values()], tuple(kwargs)
+        values, keywords = [*map(_unwrapped, (*args, *kwargs.values()))], tuple(kwargs)
         if any(isinstance(value, Symbol) for value in values):
             if out is not None:
                 raise TypeError("out= cannot be used inside a formula")
@@ -66,7 +76,8 @@ def fuse(function: Callable[..., _Returned]) -> Callable[..., _Returned]:
             callers.add(key, caller := write_caller(traced, values, keywords, kinds))
         if caller not in recent:
             recent = (caller, *recent)[:_RECENT]
-        return caller(args, kwargs, out)
+        named = dict(zip(keywords, values[len(args) :], strict=True))
+        return caller(values[: len(args)], named, out)
 
     token = opaque.register(run)
 

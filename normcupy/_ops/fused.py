@@ -33,6 +33,7 @@ from normcupy._ops.shapes import own_shape
 from normcupy._options import FusedOptions
 from normcupy.kernels._builder import Builder
 from normcupy.kernels.rows import _fused as kernels
+from normcupy.kernels.rows._fused_call import Call
 from normcupy.kernels.rows._quantized import clear_padding, unswizzled
 
 
@@ -210,7 +211,7 @@ class _FusedOp(BackendOp):
                 terms = expanded[f"d{name}"]
                 arrays[f"d{name}"][...] = tables.gradient(name, terms, arrays, library)
 
-    def kernel_call(self, views: Views, options: FusedOptions) -> tuple[Views, kernels.Call]:
+    def kernel_call(self, views: Views, options: FusedOptions) -> tuple[Views, Call]:
         expanded = _expanded_views(views, self.tables(views, options))
         row = self.row_axes(views["x"].ndim, options)
         views, call = kernels.call_of(
@@ -230,7 +231,7 @@ class _FusedOp(BackendOp):
         def plan(builder: Builder, piece: Views) -> None:
             for each in padded:
                 clear_padding(builder, *each)
-            call.plan(builder, piece)
+            kernels.plan(call, builder, piece)
 
         # A forward piece could overwrite an input that later pieces share. Pieces cannot add up a
         # gradient that positions scatter.

@@ -416,3 +416,13 @@ def test_a_dtype_in_any_spelling_is_a_constant():
     function, x = nc.fuse(lambda x, dtype: x.astype(dtype)), np.ones(2, np.float32)
     for dtype in (np.dtype("float16"), np.dtype("float64"), np.float16, "float64"):
         assert function(x, dtype).dtype == dtype
+
+
+@pytest.mark.parametrize("traits", [{}, {"ndim": 1, "dtype": "of its own"}])
+def test_an_array_that_has_only_dlpack(traits):
+    x = np.array([3.0, -1.0], np.float32)
+    methods = {name: getattr(x, name) for name in ("__dlpack__", "__dlpack_device__")}
+    foreign, function = type("Foreign", (), methods | traits)(), nc.fuse(lambda a, b: a * b)
+    for _ in range(2):
+        assert same_bits(function(foreign, b=foreign), x * x)
+        assert same_bits(nc.math.abs(foreign), np.abs(x))

@@ -218,3 +218,48 @@ def test_positions_may_come_from_another_framework():
     found = nc.rope(torch.from_numpy(x), table, table, positions=POSITIONS)
     expected = ORACLE.rope(*map(as_double, (x, table, table)), positions=POSITIONS)
     assert_all_near([found], [expected])
+
+
+def with_constant_tables(m, tables, positions, sides=slice(2)):
+    """Only k has a norm, so nothing reads q in the backward pass."""
+
+    def function(k, weight, q):
+        options = {"rotary_dim": 4, "positions": positions}
+        return m.qk_norm_rope(q, k, None, weight, *tables, **options)[sides]
+
+    return function
+
+
+@pytest.mark.parametrize("sides", [slice(2), slice(1)], ids=["both", "q"])
+def test_constant_tables(device, sides):
+    def reached(function):
+        return lambda k, weight, q: [*function(k, weight, q), 0 * k * weight]
+
+    q, k, weight, *tables = arrays = arrays_for("indexed")
+    oracle = with_constant_tables(ORACLE, [*map(as_double, tables)], POSITIONS, sides)
+
+    def expected(mode):
+        return mode(reached(oracle), [*map(as_double, (k, weight, q))])
+
+    *given, positions = jax.device_put([*arrays, POSITIONS], jax.devices(device)[0])
+    function = reached(with_constant_tables(OURS, given[3:], positions, sides))
+    for mode, found in shared.in_every_jax_mode(function, [*given[1:3], given[0]]).items():
+        assert_all_near(found, expected(mode))
+    *given, positions = tensors_for("indexed", device)
+    function = reached(with_constant_tables(OURS, given[3:], positions, sides))
+    for mode in (first_order, shared.mapped, shared.penalty, shared.hessian):
+        assert_all_near(mode(function, [*given[1:3], given[0]]), expected(mode))
+
+
+def test_x_is_saved_only_for_the_tables_gradients(device):
+    x, cos, sin, _ = tensors_for("interleaved", device)
+    for trains_cos in (False, True):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t, s=saved: s.append(t) or t, lambda t: t
+        ):
+            nc.rope(x.requires_grad_(), cos.requires_grad_(trains_cos), sin)
+        assert (x.shape in [each.shape for each in saved]) == trains_cos
+    x, cos, sin = jax.device_put(arrays_for("interleaved"), jax.devices(device)[0])
+    _, pullback = jax.vjp(lambda x: nc.rope(x, cos, sin), x)
+    assert x.shape not in [each.shape for each in jax.tree.leaves(pullback)]

@@ -1,0 +1,73 @@
+"""What the planners of a formula's two passes share."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from normcupy._dtypes import ITEMSIZE
+from normcupy._formula.formula import Formula
+from normcupy._formula.graph import Pairing, Varies
+from normcupy._options import RowNormOptions
+from normcupy.kernels._builder import Builder
+from normcupy.kernels._view import BufferView
+from normcupy.kernels.rows._operands import flatten_rows
+from normcupy.kernels.rows._stores import Store
+from normcupy.kernels.rows._tiling import RowTiling
+
+Views = dict[str, BufferView]
+THREADS = 256
+NOT_QUANTIZED = RowNormOptions()
+# A column-major block passes each thread's reduction states through shared memory.
+_MOST_TRANSPOSED_BYTES = 32
+
+
+class Call(NamedTuple):
+    formula: Formula
+    pairing: Pairing | None  # of the whole formula, so that the results asked for change no tiling
+    leading: int  # how many axes precede the row's
+    trailing: bool  # whether the row's axes were the caller's last
+    backward: bool
+    stores: Sequence[Store] = ()
+
+
+def as_rows(views: Views, leading: int, whole: list[str]) -> Views:
+    """Each view with its row as one axis. Those that are not `whole` may have length 1 there."""
+    row = views["x"].shape[leading:]
+    spread = {
+        name: view.restrided(view.shape[:leading] + row, view.strides) if name in whole else view
+        for name, view in views.items()
+    }
+    for name, view in spread.items():
+        if view.table:  # one that all periods share needs no fold
+            outer = (
+                view.shape[leading:-1] if any(view.strides[leading:-1]) else [1] * (len(row) - 1)
+            )
+            shape = (*view.shape[:leading], *outer, view.table.width)
+            spread[name] = view.restrided(shape, view.strides)
+    return flatten_rows(spread, len(row))
+
+
+def by_element(formula: Formula) -> list[str]:
+    return [node.detail for node in formula.arrays() if node.varies == Varies.BY_ELEMENT]
+
+
+def within_shared_memory(
+    builder: Builder, formula: Formula, tiling: RowTiling, stores: int = 0
+) -> RowTiling:
+    numbers = stores + sum(3 if node.detail else 1 for node in formula.reductions())
+    fits = numbers * ITEMSIZE[builder.real] <= _MOST_TRANSPOSED_BYTES
+    return tiling if fits else replace(tiling, column_major=False)
+
+
+def streaming_tables(formula: Formula, rows: Views) -> Formula:
+    """RoPE's tables change every few rows. As parameters, they would end a block's run there."""
+    is_table = {
+        name: math.prod(rows[name].shape[:-1]) > 1 for name in formula.parameters if name in rows
+    }
+    kept = tuple(
+        name
+        for name in is_table
+        if not is_table[name] or f"d{name}".replace("da0", "dx") in formula.sums
+    )
+    return replace(formula, parameters=kept)
