@@ -23,6 +23,7 @@ class Formula:
     parameters: tuple[str, ...] = ()  # the arrays that many rows share
     sums: tuple[str, ...] = ()  # the results that are added up over those rows
     per_row: tuple[str, ...] = ()  # the gradients that have one value for each row
+    tables: tuple[str, ...] = ()  # streamed arrays that adjacent rows share, so mostly in cache
 
     def only(self, names: Container[str]) -> "Formula":
         results = {name: node for name, node in self.results.items() if name in names}

@@ -4,7 +4,7 @@ Each pass over a row recomputes what it needs from the packed inputs, and the co
 has registers for.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from normcupy._formula.formula import Formula
 from normcupy._formula.graph import REDUCTIONS, Node, Varies, in_order
@@ -29,12 +29,13 @@ def _each_element(lines: list[str]) -> list[str]:
     return unrolled("i", "vector * VEC", "(vector + 1) * VEC", lines)
 
 
-def _inputs(streamed: list[str], by_row: list[str]) -> list[str]:
+def _inputs(streamed: list[str], by_row: list[str], tables: Container[str]) -> list[str]:
     members = [f"Fragment<{name.upper()}> {name};" for name in streamed]
     members += [f"real {name};" for name in by_row]
     loads = [f"{name} = {{coord, {operand_at(name)}}};" for name in streamed]
     loads += [f"{name} = {operand_at(name)}.get();" for name in by_row]
-    prefetches = [f"coord.prefetch<32>({operand_at(name)});" for name in streamed]
+    gaps = {name: 128 if name in tables else 32 for name in streamed}
+    prefetches = [f"coord.prefetch<{gap}>({operand_at(name)});" for name, gap in gaps.items()]
     prefetches += braced(
         "if (coord.thread == 0)", [f"prefetch_to_l2({operand_at(name)}.start);" for name in by_row]
     )
@@ -170,5 +171,5 @@ def backward_code(formula: Formula, has_column_blocks: bool) -> str:
             line for head, body in group.items() for line in braced(f"{prefix} {head}", body)
         ]
     lines = arguments_struct("BackwardArguments", formula.used_numbers())
-    lines += _inputs(formula.streamed(), by_row)
+    lines += _inputs(formula.streamed(), by_row, formula.tables)
     return "\n".join([*lines, *braced("struct Formula", members, "};")])

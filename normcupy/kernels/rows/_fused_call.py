@@ -62,12 +62,12 @@ def within_shared_memory(
 
 def streaming_tables(formula: Formula, rows: Views) -> Formula:
     """RoPE's tables change every few rows. As parameters, they would end a block's run there."""
-    is_table = {
-        name: math.prod(rows[name].shape[:-1]) > 1 for name in formula.parameters if name in rows
-    }
-    kept = tuple(
+    tables = tuple(
         name
-        for name in is_table
-        if not is_table[name] or f"d{name}".replace("da0", "dx") in formula.sums
+        for name in formula.parameters
+        if name in rows
+        and math.prod(rows[name].shape[:-1]) > 1
+        and ("dx" if name == "a0" else f"d{name}") not in formula.sums
     )
-    return replace(formula, parameters=kept)
+    kept = tuple(name for name in formula.parameters if name not in tables)
+    return replace(formula, parameters=kept, tables=tables)

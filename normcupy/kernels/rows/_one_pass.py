@@ -47,7 +47,8 @@ def launch_one_pass(
     names = dict.fromkeys([*views, *(each.found for each in stores)])
     extents, operands = row_operands(views, list(names), tiling.vec)
     rows = math.prod(extents)
-    ahead = rows_ahead(builder.device, map(views.get, formula.streamed()))
+    unshared = (views.get(name) for name in formula.streamed() if name not in formula.tables)
+    ahead = rows_ahead(builder.device, unshared)
     scalings, scales = [s.scaling for s in stores], [s.how.number or 1.0 for s in stores]
     reductions = len(formula.reductions()) + scalings.count("row")
     constants: Constants = {
