@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, get_args
 
 from normcupy import _definitions
 from normcupy._arguments import choice, flag, integer, number
+from normcupy._cuda.device import Device
+from normcupy._cuda.plan import Plan
 from normcupy._dtypes import dtype_name
 from normcupy._formula import graph, text
 from normcupy._layout import Result, Shape
@@ -189,6 +191,15 @@ class _RopeOp(BackendOp):
         dtypes = {name: dtype_name(array.dtype) for name, array in arrays.items()}
         for side in self._sides_with_results(dtypes, options):
             self.fused.run_on_host(side.inward(arrays), side.options)
+
+    def plan(
+        self, specs: Specs, options: RopeOptions, device: Device, scratch_limit: float | None = None
+    ) -> Plan:
+        """One side alone is a call of the fused op, which can run in pieces to save scratch."""
+        side, *others = self.sides({name: spec.dtype for name, spec in specs.items()}, options)
+        if others:
+            return super().plan(specs, options, device, scratch_limit)
+        return self.fused.plan(side.inward(specs), side.options, device, scratch_limit)
 
     def _planning(self, views: Views, options: RopeOptions) -> Planning:
         sides = self._sides_with_results({n: view.dtype for n, view in views.items()}, options)

@@ -10,7 +10,11 @@ from formulas import OURS, as_tuple, assert_near, expected
 
 import normcupy as nc
 from normcupy import qk_norm_rope, rope
+from normcupy._cuda.device import H100
 from normcupy._formula import text
+from normcupy._layout import Spec
+from normcupy._ops import ROPE_BACKWARD
+from normcupy.kernels import _pieces
 
 
 def rotate(m, x, cos, sin, **options):
@@ -307,3 +311,15 @@ def test_random_calls(backend, seed):
     arrays = [in_any_layout(chance, each) for each in arrays]
     wrt = chance.sample(range(4), chance.randint(1, 4))
     check(backend, formula if fused else with_k, arrays, wrt, fused, **options)
+
+
+def test_a_large_calls_table_gradients_run_in_pieces(backend, monkeypatch):
+    monkeypatch.setattr(_pieces, "_LARGE_BYTES", 0)
+    check(backend, rotate, randoms(F32, (40, 3, 16), (40, 3, 8), (3, 16)))
+    x, half = (
+        Spec((4096, 32, 128), (4096, 128, 1), "float32"),
+        Spec((4096, 32, 64), (2048, 64, 1), "float32"),
+    )
+    specs = {"x": x, "cos": half, "sin": half, "dy": x, "dx": x, "dcos": half}
+    plan = ROPE_BACKWARD.plan(specs, ROPE_BACKWARD.options_type(), H100)
+    assert plan.scratch_bytes < 0.1 * x.size * x.itemsize
