@@ -87,6 +87,7 @@ def choose_pipeline(
 ) -> Pipeline:
     awaited = [node.detail for node in leaves(formula.reductions(), "array")]
     first_pass = [name for name in formula.streamed() if name in awaited and name in views]
+    first_pass = [name for name in first_pass if name not in formula.tables]
     element_bytes = sum(views[name].itemsize for name in first_pass)
     block_bytes = tiling.rows_per_block * tiling.width // tiling.blocks_per_row * element_bytes
 
@@ -98,7 +99,9 @@ def choose_pipeline(
     # So is a long formula in a small block, if it stalls on masks or on its cluster.
     stalls = tiling.cluster > 1 or tiling.is_ragged
     long = len(formula.streamed()) > 3 and tiling.block < USUAL_BLOCK and stalls
-    wants_two = narrow or long or 2 * block_bytes < _BYTES_IN_FLIGHT * 0.9
+    # And so is RoPE on the short rows of heads, where lookahead took 1.4 times as long.
+    rotates_heads = bool(formula.pairing()) and tiling.rows_per_block > 1
+    wants_two = narrow or long or rotates_heads or 2 * block_bytes < _BYTES_IN_FLIGHT * 0.9
     blocks_per_sm = 2 if wants_two and fits(2, False) else 1
     lookahead = blocks_per_sm == 1 and not narrow and fits(1, True)  # a second block does as well
     in_flight = blocks_per_sm * block_bytes / _BYTES_IN_FLIGHT  # by one row for each slot
