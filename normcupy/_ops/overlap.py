@@ -99,8 +99,8 @@ class OverlapCheck:
     def _refuse_if_shared(self, name: str, other: str, distance: int) -> None:
         if _collide(self._specs[name], self._specs[other], distance):
             overwritable = [each for each in self._specs if self._op.may_overwrite(name, each)]
+            in_place = f"be exactly {' or '.join(overwritable)}, or " if overwritable else ""
             raise ValueError(
                 f"{OUT_ARGUMENTS[name]} overlaps {OUT_ARGUMENTS.get(other, other)}; an output must "
-                f"be exactly {' or '.join(overwritable)}, or share no memory with the "
-                "other arguments"
+                f"{in_place}share no memory with the other arguments"
             )

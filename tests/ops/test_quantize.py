@@ -219,6 +219,12 @@ def test_bad_input_writes_nothing(code, error, message):
     assert not out.any()
 
 
+def test_out_may_not_overlap_y(backend):
+    y = backend.put(normal((2, 48)))
+    with pytest.raises(ValueError, match="an output must share no memory"):
+        nc.quantize(y, nc.INT8(), out=y.view(np.int8)[:, :48])
+
+
 @EVERY_FORMAT
 def test_a_format_survives_pickling(format):
     assert vars(pickle.loads(pickle.dumps(format))) == vars(format)
