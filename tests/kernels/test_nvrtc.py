@@ -104,6 +104,15 @@ def test_compiles_and_matches_its_plan(case, capability):
         assert_compiled_fits(device, launch)
 
 
+@pytest.mark.parametrize("capability", [100, 120])
+def test_blackwell_converts_to_fp4_in_hardware(capability):
+    """Of two -arch options NVRTC takes the first, which is how ours overrides CuPy's."""
+    (plan,) = plans.row_norm(plans.DEVICES[capability], (128, 4096), quantization=NVFP4)
+    (launch,) = plan.launches
+    ptx, _ = compiled(launch.kernel, capability, (f"-arch=sm_{capability}a",))
+    assert "cvt.rn.satfinite.e2m1x2.f32" in ptx
+
+
 def test_a_compilers_error_names_the_real_file_and_line():
     kernel = plans.row_norm(plans.H100, (64, 4096))[0].kernels[0]
     constants = re.sub(r"constexpr auto (COLUMN_MAJOR|REDUCES) = .*", "", kernel.constants)

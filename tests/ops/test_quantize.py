@@ -81,7 +81,7 @@ def test_other_dtypes_in_narrow_rows(backend, format, dtype, width):
 
 
 @pytest.mark.parametrize("format", [nc.INT8(), nc.NVFP4(swizzle=True)], ids=["int8", "nvfp4"])
-@pytest.mark.parametrize("width", [20_000, 300_000])
+@pytest.mark.parametrize("width", [20_016, 300_000])
 def test_wide_rows(backend, format, width):
     y = normal((2, width), BF16)
     assert_quantized(*quantize(backend, y, format), y, format)

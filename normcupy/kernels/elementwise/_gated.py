@@ -14,8 +14,8 @@ from normcupy.kernels.rows._one_pass import grid_size, launch_one_pass
 from normcupy.kernels.rows._operands import flatten_rows
 from normcupy.kernels.rows._tiling import RowTiling
 
-_STREAMING_BLOCKS = 6  # per SM, which keeps 48 KB in flight
-_LONG_WAVES = 8
+_STREAMING_BLOCKS = 5  # per SM, which keeps 40 KB in flight
+_LONG_WAVES = 4
 
 
 def _halves(views: dict[str, BufferView], options: GatedOptions) -> dict[str, str]:

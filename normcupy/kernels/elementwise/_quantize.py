@@ -11,7 +11,7 @@ from normcupy.kernels._view import BufferView
 from normcupy.kernels.elementwise._tiling import THREADS, elementwise_tiling, running_on
 from normcupy.kernels.rows._one_pass import launch_one_pass
 from normcupy.kernels.rows._quantized import blocks_as_rows, small_block_vector
-from normcupy.kernels.rows._tiling import tile_forward
+from normcupy.kernels.rows._tiling import WARP, tile_forward
 
 
 def plan_quantized(
@@ -28,16 +28,18 @@ def plan_quantized(
         views = blocks_as_rows(views, how.block)
         options = options._replace(quantization=how._replace(block=None))
     x, width = views["x"], views["y"].shape[-1] * how.per_byte
+    is_alone = len(formula.arrays()) == 1
     if how.scales != "float32":
-        tiling = running_on(width, small_block_vector(x), 1)
+        vec = small_block_vector(x)
+        # FP4 from one array is bound by instructions, and two vectors share a thread's overhead.
+        doubled = is_alone and vec == how.block and width >= 2 * WARP * vec
+        tiling = running_on(width, vec, 1 + doubled)
     elif how.finds_scales("scale" in views):
-        tiling = tile_forward(builder, x, width, costly=len(formula.arrays()) == 1).filling(THREADS)
+        tiling = tile_forward(builder, x, width, costly=is_alone).filling(THREADS)
         threads = tiling.block
         blocks_per_sm = RESIDENT_THREADS // threads if builder.real == "float32" else 1
-    elif len(formula.arrays()) == 1:
-        tiling = elementwise_tiling(x, width, vectors=2)
     else:
-        tiling = elementwise_tiling(x, width)
+        tiling = elementwise_tiling(x, width, vectors=1 + is_alone)
     launch_one_pass(
         builder,
         name,

@@ -68,20 +68,21 @@ struct float4_e2m1fn_x2 {
   // At most one of the three terms below is not whole, so their sum rounds once.
   template <int N>
   static INLINE u32 word(const float* values) {
-    u32 word = 0;
+    u32 word = 0, rounders = 0;
 #pragma unroll
     for (int i = N - 1; i >= 0; --i) {
       if constexpr (HAS_E2M1) {
         if (i % 2) word = word << 8 | e2m1_pair(values[i - 1], values[i]);
       } else {
         const float size = fabsf(values[i]);
-        float code = fmaf(saturate(size * 0.5f), 4, ROUNDER);
-        code = fmaf(saturate(fmaf(size, 0.5f, -1)), 2, code);
-        code += saturate(fmaf(size, 0.5f, -2));
-        word = (word << 1 | bits_of(values[i]) >> 31) * 8 + (bits_of(code) - bits_of(ROUNDER));
+        float code = fmaf(fma_saturated(size, 0.5f, 0), 4, ROUNDER);
+        code = fmaf(fma_saturated(size, 0.5f, -1), 2, code);
+        code += fma_saturated(size, 0.5f, -2);
+        word = (word << 1 | bits_of(values[i]) >> 31) * 8 + bits_of(code);
+        rounders = rounders * 16 + bits_of(ROUNDER);
       }
     }
-    return word;
+    return word - rounders;
   }
 };
 

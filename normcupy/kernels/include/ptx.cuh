@@ -223,12 +223,15 @@ INLINE float fast_rsqrt(float x) {
   return x;
 }
 
-// Clamps to [0, 1], at no cost after a product. NaN becomes 0.
-INLINE float saturate(float x) { return __saturatef(x); }
+// a * b + c, clamped to [0, 1] by the same instruction. NaN becomes 0.
+INLINE float fma_saturated(float a, float b, float c) {
+  asm("fma.rn.ftz.sat.f32 %0, %0, %1, %2;" : "+f"(a) : "f"(b), "f"(c));
+  return a;
+}
 
 INLINE float max_or_nan(float a, float b) {
 #if __CUDA_ARCH__ >= 800
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  asm("max.ftz.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 #else
   return a > b || a != a ? a : b;

@@ -92,7 +92,7 @@ inline u32 bfloat16_pair(float low, float high) { return soft_bfloat16_pair(low,
 inline u32 e4m3_pair(float low, float high) { return soft_e4m3_pair(low, high); }
 inline u32 e5m2_pair(float low, float high) { return soft_e5m2_pair(low, high); }
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
-inline float saturate(float x) { return x > 1 ? 1 : x > 0 ? x : 0; }
+inline float fma_saturated(float a, float b, float c) { return __builtin_fminf(fmaxf(fmaf(a, b, c), 0), 1); }
 inline float e4m3_to_float(u32 code) {
   return 256 * float16_to_float((code & 0x7f) == 0x7f ? 0x7e00 : code << 7);
 }
