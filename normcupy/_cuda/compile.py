@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from normcupy._cuda import context, driver, source
@@ -14,14 +14,23 @@ _locks: dict[tuple[int, Kernel], threading.Lock] = {}
 _loaded: dict[tuple[int, Kernel], Any] = {}
 
 
+def _options(kernel: Kernel, capability: int, known: Container[int]) -> tuple[str, ...]:
+    """Blackwell converts to FP4 only in code for its own architecture, such as sm_100a. CuPy adds
+    an -arch option after ours, and NVRTC takes the first."""
+    specific = capability >= 100 and capability in known and "float4_e2m1" in kernel.constants
+    return (f"-arch=sm_{capability}a",) * specific + source.COMPILE_OPTIONS
+
+
 def _compile(kernel: Kernel, ordinal: int) -> Any:
     cupy = driver.import_cupy()
     try:
         major, minor = cupy.cuda.nvrtc.getVersion()
     except Exception as error:  # CuPy's type for a missing library differs between releases
         raise ImportError(f"NVRTC could not be loaded: {driver.INSTALL_ADVICE}") from error
+    device, known = driver.device_facts(ordinal), cupy.cuda.nvrtc.getSupportedArchs()
+    options = _options(kernel, device.capability, known)
     try:
-        module = cupy.RawModule(code=source.join(kernel), options=source.COMPILE_OPTIONS)
+        module = cupy.RawModule(code=source.join(kernel), options=options)
         return module.get_function(kernel.name).kernel
     except OSError as error:
         raise OSError(
@@ -29,8 +38,7 @@ def _compile(kernel: Kernel, ordinal: int) -> Any:
             "can be written, or CUPY_CACHE_IN_MEMORY=1"
         ) from error
     except Exception as error:
-        device = driver.device_facts(ordinal)
-        if device.capability in cupy.cuda.nvrtc.getSupportedArchs():
+        if device.capability in known:
             raise
         raise RuntimeError(
             f"NVRTC {major}.{minor} cannot compile for {device.name}, of compute capability "
