@@ -35,8 +35,8 @@ class _AddOptions(_Options, total=False):
     residual_out: Any
 
 
-# The functions here give `call` their options by position, because its cache is slower with
-# keywords. mypy checks them against the op's `make_options`.
+# The functions here give `call` their options one by one and by position, since a starred call and
+# keywords are both slower. mypy checks them against the op's `make_options`.
 
 
 @overload
@@ -100,8 +100,10 @@ def rms_norm(
     outs = None if out is None else (out, None)
     axis = axis if type(axis) is int else axes(axis)
     run = call if quantize is None else call_quantized
-    options = axis, eps, weight_offset, rounding, gate_position, dtype, activation
-    return run(ROW_NORM, arrays, outs, (), *options)[0]
+    return run(
+        ROW_NORM, arrays, outs, (),
+        axis, eps, weight_offset, rounding, gate_position, dtype, activation,
+    )[0]  # fmt: skip
 
 
 @overload
@@ -149,8 +151,10 @@ def layer_norm(
     outs = None if out is None else (out, None)
     axis = axis if type(axis) is int else axes(axis)
     run = call if quantize is None else call_quantized
-    options = axis, eps, weight_offset, rounding, gate_position, dtype, activation
-    return run(ROW_NORM, arrays, outs, (), *options, True)[0]
+    return run(
+        ROW_NORM, arrays, outs, (),
+        axis, eps, weight_offset, rounding, gate_position, dtype, activation, True,
+    )[0]  # fmt: skip
 
 
 @overload
@@ -205,8 +209,10 @@ def add_rms_norm(
     outs = None if out is None and residual_out is None else (out, residual_out)
     axis = axis if type(axis) is int else axes(axis)
     run = call if quantize is None else call_quantized
-    options = axis, eps, weight_offset, rounding, gate_position, dtype, activation
-    results = run(ROW_NORM, arrays, outs, (), *options)
+    results = run(
+        ROW_NORM, arrays, outs, (),
+        axis, eps, weight_offset, rounding, gate_position, dtype, activation,
+    )  # fmt: skip
     return results[0], results[1]
 
 
@@ -259,8 +265,10 @@ def add_layer_norm(
     outs = None if out is None and residual_out is None else (out, residual_out)
     axis = axis if type(axis) is int else axes(axis)
     run = call if quantize is None else call_quantized
-    options = axis, eps, weight_offset, rounding, gate_position, dtype, activation
-    results = run(ROW_NORM, arrays, outs, (), *options, True)
+    results = run(
+        ROW_NORM, arrays, outs, (),
+        axis, eps, weight_offset, rounding, gate_position, dtype, activation, True,
+    )  # fmt: skip
     return results[0], results[1]
 
 

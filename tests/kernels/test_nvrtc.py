@@ -12,6 +12,7 @@ import plans
 import pytest
 
 from normcupy._cuda import source
+from normcupy._cuda.compile import _options
 from normcupy._cuda.device import STATIC_SHARED_BYTES
 from normcupy._ops import GROUP_NORM, ROW_NORM
 from normcupy._options import Quantization
@@ -69,10 +70,10 @@ TUNED = [
 
 
 @functools.cache
-def compiled(kernel, capability, first=()):
+def compiled(kernel, capability, ours=source.COMPILE_OPTIONS):
     """The PTX, and what ptxas said. CuPy's compiler adds options of its own to ours."""
     options, log = (
-        (*first, *source.COMPILE_OPTIONS, "-ftz=true", "--ptxas-options=-v"),
+        (*ours, "-ftz=true", "--ptxas-options=-v"),
         io.StringIO(),
     )
     # This one step of CuPy's asks the driver for a device.
@@ -109,7 +110,7 @@ def test_blackwell_converts_to_fp4_in_hardware(capability):
     """Of two -arch options NVRTC takes the first, which is how ours overrides CuPy's."""
     (plan,) = plans.row_norm(plans.DEVICES[capability], (128, 4096), quantization=NVFP4)
     (launch,) = plan.launches
-    ptx, _ = compiled(launch.kernel, capability, (f"-arch=sm_{capability}a",))
+    ptx, _ = compiled(launch.kernel, capability, _options(launch.kernel, capability, [capability]))
     assert "cvt.rn.satfinite.e2m1x2.f32" in ptx
 
 
