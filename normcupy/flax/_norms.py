@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from normcupy import norms
 
 _FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
+_HEAD_RANK, _WIDEST_HEAD = 4, 256
 
 
 def refuse_unsupported(layer: Any, mask: object = None) -> None:
@@ -38,6 +40,27 @@ def axes_of(x: jax.Array, layer: Any, option: str) -> tuple[int, ...]:
     return tuple(sorted(set(axes)))
 
 
+@partial(jax.jit, static_argnames=("eps", "dtype"))
+def _head_norm(x: jax.Array, scale: jax.Array | None, eps: float, dtype: Any) -> jax.Array:
+    """RMSNorm of attention heads: by XLA in inference, and by our kernels under differentiation.
+
+    XLA merges the q, k and v projections, and would copy q and k out of the result for a custom
+    call. Its own forward pass reads them in place and is as fast as ours; its backward pass is not.
+    """
+    kernels = partial(norms.rms_norm, eps=eps, dtype=dtype)
+    jax.eval_shape(kernels, x, scale)  # bad input raises as it does there
+
+    @jax.custom_jvp
+    def norm(x: jax.Array, scale: jax.Array | None) -> jax.Array:
+        x = x.astype(jnp.result_type(jnp.float32, dtype, *jax.tree.leaves((x, scale))))
+        mean_square = jnp.square(x).mean(-1, keepdims=True)
+        y = x * jnp.where(mean_square < jnp.inf, jax.lax.rsqrt(mean_square + eps), jnp.nan)
+        return (y if scale is None else y * scale).astype(dtype)
+
+    norm.defjvp(partial(jax.jvp, kernels))
+    return norm(x, scale)
+
+
 def row_norm(
     norm: Callable[..., Any],
     layer: Any,
@@ -58,7 +81,11 @@ def row_norm(
             placed, [x.shape[a] if a in features + reduced else 1 for a in axes]
         )
 
-    return norm(x, spread(scale), spread(bias), axis=reduced, eps=layer.epsilon, dtype=dtype)
+    options = {"eps": layer.epsilon, "dtype": dtype}
+    by_head = x.ndim >= _HEAD_RANK and reduced == (x.ndim - 1,) and x.shape[-1] <= _WIDEST_HEAD
+    if norm is norms.rms_norm and by_head:
+        return _head_norm(x, spread(scale), **options)
+    return norm(x, spread(scale), spread(bias), axis=reduced, **options)
 
 
 def group_norm(

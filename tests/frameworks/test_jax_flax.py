@@ -3,6 +3,7 @@
 import inspect
 import pickle
 import re
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -152,10 +153,54 @@ def test_dtypes_are_promoted_and_rounded_as_in_flax(api, name, x_dtype, options)
 @EACH_API
 @EACH_LAYER
 def test_x_reaches_the_kernel_without_being_widened(api, name):
-    x = jnp.ones(SHAPE, BF16)
+    x = jnp.ones(SHAPE[1:], BF16)
     apply, parameters = functional(OURS, api, name, x)
     program = jax.make_jaxpr(apply)(parameters, x)
-    assert [eqn.outvars[0].aval.shape for eqn in program.eqns].count(SHAPE) == 1
+    assert [eqn.outvars[0].aval.shape for eqn in program.eqns].count(x.shape) == 1
+
+
+@EACH_API
+@pytest.mark.parametrize("dtype", [np.float32, BF16])
+def test_heads_are_left_to_xla_in_inference_alone(on_device, api, dtype):
+    x = jnp.asarray(normal(SHAPE, dtype, scale=1e-3))
+    apply, parameters = functional(OURS, api, "RMSNorm", x, param_dtype=dtype)
+
+    def calls_us(function, *arguments):
+        return "custom_call" in jax.jit(function).lower(*arguments).as_text()
+
+    assert not calls_us(apply, parameters, x)
+    assert calls_us(apply, parameters, x[0])
+    assert calls_us(partial(with_gradients, apply), parameters, x)
+
+    scale = as_double(parameters["scale"])
+    expected, _ = oracle.row_norm(as_double(x), scale, centered=False, eps=1e-6)
+    assert_close(np.asarray(apply(parameters, x)), expected)
+    overflowing = np.isnan(apply(parameters, x.at[0, 0, 0, 0].set(1e30)).astype("float32"))
+    assert overflowing[0, 0, 0].all()
+    assert overflowing.sum() == SHAPE[-1]
+    with pytest.raises(ValueError, match="eps"):
+        functional(OURS, api, "RMSNorm", x, epsilon=-1.0)[0](parameters, x)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: jax.grad(f, 0),
+        lambda f: jax.grad(f, 1),
+        lambda f: jax.grad(jax.checkpoint(f), (0, 1)),
+        lambda f: lambda p, x: jax.vmap(jax.grad(f), (None, 0))(p, jnp.stack([x, x + 1])),
+        lambda f: jax.hessian(f),
+    ],
+    ids=["frozen x", "frozen scale", "checkpoint", "vmap", "hessian"],
+)
+def test_a_norm_of_heads_differentiates_as_flaxs(on_device, transform):
+    def derivative(layers):
+        apply, parameters = functional(layers, "linen", "RMSNorm", x)
+        return jax.jit(transform(lambda p, x: jnp.sin(apply(p, x)).sum()))(parameters, x)
+
+    x = jnp.asarray(normal(SHAPE))
+    check = partial(np.testing.assert_allclose, rtol=2e-5, atol=2e-5)
+    jax.tree.map(check, derivative(OURS), derivative(FLAXS))
 
 
 @EACH_LAYER
