@@ -86,10 +86,9 @@ def take_turns(waiting, others, stopped_seconds):
         worker.send_signal(signal.SIGCONT)
 
 
-def run_in_pool(jobs, cores, gigabytes, libraries=()):
-    """Yields each job's rows as they come. A job has `gigabytes` and `run(turns, scratch)`."""
+def run_in_pool(jobs, cores, gigabytes):
+    """Yields each job's row as it comes. A job has `gigabytes` and `run(turns, scratch)`."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(list(libraries))
     stopped_seconds = context.RawValue("d")
     queued, busy, waiting = list(jobs), [], []
 
@@ -120,7 +119,7 @@ def run_in_pool(jobs, cores, gigabytes, libraries=()):
                     else:
                         worker.process.kill()  # torch takes seconds to exit
                         worker.process.join()
-                        yield [message]
+                        yield message
         finally:
             for worker in busy + waiting:
                 worker.process.kill()

@@ -63,8 +63,8 @@ def work(jobs, taken, gpu, compiled, rows):
 
 
 def run_in_workers(jobs, cores):
-    """Yields each job's rows as they come. A job has `prepare()` and `measure()`."""
-    context, count = multiprocessing.get_context("spawn"), min(cores, len(jobs))
+    """Yields the rows as they come. A job has `prepare()` and `measure()`."""
+    context, count = multiprocessing.get_context("forkserver"), min(cores, len(jobs))
     rows = context.Queue()
     shared = (jobs, context.Value("i", 0), context.RLock(), context.Barrier(count), rows)
     workers = [context.Process(target=work, args=shared) for _ in range(count)]
@@ -72,7 +72,7 @@ def run_in_workers(jobs, cores):
         worker.start()
     try:
         for _ in jobs:
-            yield next_rows(rows, workers)
+            yield from next_rows(rows, workers)
     finally:
         for worker in workers:
             worker.kill()  # torch takes seconds to exit

@@ -6,18 +6,6 @@ from typing import NamedTuple
 
 import torch
 
-# Workers inherit these, so that none of them spends its time on the same imports.
-LIBRARIES = [
-    "torch._dynamo",
-    *(
-        f"transformers.models.{family}.modeling_{family}"
-        for family in ("llama", "qwen3", "gemma3", "vit", "convnext")
-    ),
-    "diffusers.models.autoencoders",
-    "diffusers.models.transformers",
-    "diffusers.models.unets",
-]
-
 
 class Model(NamedTuple):
     """`build` returns the module and `forward(call)`, which gives its one result.

@@ -1,5 +1,6 @@
 """The parts of the benchmark that need no GPU."""
 
+import multiprocessing
 import re
 import time
 from typing import NamedTuple
@@ -8,9 +9,10 @@ import pytest
 import torch
 
 from benchmarks import results
+from benchmarks.__main__ import KERNEL_SUITES
 from benchmarks.cases import OPS, SUITES, Case
 from benchmarks.models.job import is_heavy, split_device_time
-from benchmarks.models.pool import run_in_pool
+from benchmarks.pool import run_in_pool
 from benchmarks.report import names, with_tables
 from benchmarks.report.sections import SECTIONS
 
@@ -36,6 +38,10 @@ def test_a_quantised_floor_moves_the_bytes_that_the_op_does(name):
     moved = case.input_bytes + sum(each.nbytes for each in OPS[name].ours(*case.tensors("cpu")))
     assert OPS[name].units[0] * case.input_bytes == pytest.approx(moved, rel=2e-3)
     assert names.kernel_name(str(case))
+
+
+def test_the_command_offers_every_suite():
+    assert set(KERNEL_SUITES) == set(SUITES)
 
 
 def test_new_rows_replace_their_own_and_keep_the_others(tmp_path):
@@ -112,7 +118,8 @@ class Sleeper(NamedTuple):
 
 def test_no_worker_runs_during_anothers_turn():
     jobs = [Sleeper(1.5), Sleeper(-1), Sleeper(0), Sleeper(0.1), Sleeper(0, gigabytes=9)]
-    rows = [row for (row,) in run_in_pool(jobs, 4, 4, ["benchmarks.models.job"])]
+    multiprocessing.set_forkserver_preload(["benchmarks.models.job"])
+    rows = list(run_in_pool(jobs, 4, 4))
     (failed,) = (row for row in rows if row["suite"] == "failed")
     assert "a negative time" in failed["error"]
     rows.remove(failed)
