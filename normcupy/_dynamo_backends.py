@@ -4,14 +4,26 @@ Dynamo registers an entry point once it has loaded it, and refuses a name twice.
 from `normcupy.torch`, whose import registers them too.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 
-def normcupy(module: Any, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+def _rewritten(module: Any, for_inductor: bool) -> Callable[..., Any]:
     from normcupy.torch._compile import rewrite
 
-    return rewrite(module).run
+    log = logging.getLogger("normcupy")
+    try:
+        run, fused, left = rewrite(module, for_inductor)
+    except Exception:
+        log.warning("normcupy could not rewrite a graph, which runs as it was", exc_info=True)
+        return module.forward
+    log.info("Fused: %s. Left: %s.", "; ".join(fused) or "nothing", "; ".join(left) or "nothing")
+    return run
+
+
+def normcupy(module: Any, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    return _rewritten(module, for_inductor=False)
 
 
 def normcupy_inductor(
@@ -22,10 +34,8 @@ def normcupy_inductor(
 ) -> Callable[..., Any]:
     import torch
 
-    from normcupy.torch._compile import rewrite
-
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)
-    rewrite(module, for_inductor=True)
+    _rewritten(module, for_inductor=True)
     return inductor(module, example_inputs)
 
 

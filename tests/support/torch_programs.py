@@ -3,6 +3,7 @@
 import contextlib
 import random
 import warnings
+from itertools import chain
 
 import torch
 from torch.nn import functional as F
@@ -31,21 +32,22 @@ NORMS = [
     "{a} * {a}.sum(({d}, {e}), keepdim=True).tanh()", "{a}.sum({d})",
 ]  # fmt: skip
 VIEWS = [
-    "{a}.transpose({d}, {e})", "{a}.flatten(-2)", "{a}.flatten(0, 1)", "{a}.unflatten({d}, (2, -1))",
-    "{a}.unflatten({d}, (-1, 3))", "{a}.reshape({a}.shape[::-1])", "{a}.unsqueeze({d})",
-    "{a}[..., 1:]", "{a}[:, ::2]", "{a}[..., 1::2]", "{a}[-1]", "{a}[:, None, -2:]", "{a}.squeeze()",
-    "{a}.chunk(2, {d})[1]", "{a}.split(2, dim={d})[-1]", "{a}.unbind({d})[0]", "{a}.movedim({d}, {e})",
-    "{a}.narrow({d}, 1, 2)", "{a}.unsqueeze(1).expand(-1, 3, *{a}.shape[1:])", "{a}.view(-1, 4)",
+    "{a}.transpose({d}, {e})", "{a}.flatten(-2)", "{a}.flatten(0, 1)",
+    "{a}.unflatten({d}, (2, -1))", "{a}.unflatten({d}, (-1, 3))", "{a}.reshape({a}.shape[::-1])",
+    "{a}.unsqueeze({d})", "{a}[..., 1:]", "{a}[:, ::2]", "{a}[..., 1::2]", "{a}[-1]",
+    "{a}[:, None, -2:]", "{a}.squeeze()", "{a}.chunk(2, {d})[1]", "{a}.split(2, dim={d})[-1]",
+    "{a}.unbind({d})[0]", "{a}.movedim({d}, {e})", "{a}.narrow({d}, 1, 2)",
+    "{a}.unsqueeze(1).expand(-1, 3, *{a}.shape[1:])", "{a}.view(-1, 4)",
     "{a}.repeat_interleave(2, {d})", "{a}.repeat(2, *[1] * ({a}.ndim - 1))", "{a}.select({d}, -1)",
     "F.interpolate({a}, scale_factor=2.0)", "F.pad({a}, (1, 2))", "F.pad({a}, (0, 0, 2, 1))",
     "F.pad({a}, (1, -1), value=2.0)", "torch.cat([{a}, {b}], {d})", "torch.stack([{b}, {a}], {d})",
     "torch.cat([{a}.tanh(), {b}, {a}], dim={d})",
 ]  # fmt: skip
 IDIOMS = [
-    "glu({a}, {d})", "rotate_half({a}, {t}, {t})", "interleaved({a}, {t}, {p})", "assigned({a}, {t})",
-    "complex_rope({a}, {t})", "halves({a}, {b})", "F.linear({a}, {m}, {w})", "F.conv2d({a}, {k}, {c})",
-    "F.silu(F.group_norm({a}, 2, {c}, {c}))", "F.group_norm({a} + {c}[:, None, None], 2)",
-    "frozen({a}, {b})",
+    "glu({a}, {d})", "rotate_half({a}, {t}, {t})", "interleaved({a}, {t}, {p})",
+    "assigned({a}, {t})", "complex_rope({a}, {t})", "halves({a}, {b})", "F.linear({a}, {m}, {w})",
+    "F.conv2d({a}, {k}, {c})", "F.silu(F.group_norm({a}, 2, {c}, {c}))",
+    "F.group_norm({a} + {c}[:, None, None], 2)", "frozen({a}, {b})",
 ]  # fmt: skip
 UPDATES = [
     "{a}.add_({b})", "{a}.mul_(0.5)", "F.relu({a}, inplace=True)", "{a}[..., :1].zero_()",
@@ -239,9 +241,7 @@ def check_program(seed, device, dtype=torch.float32, dynamic=False):
         expected = program.run(program.function(), torch.float64)
         assert [each is None for each in gradients] == [each is None for each in expected[2]]
         tolerance = 1e-10 if dtype == torch.float64 else 1e-4
-        for ours, theirs in zip(
-            sum(map(list, found), []), sum(map(list, expected), []), strict=True
-        ):
+        for ours, theirs in zip(chain(*found), chain(*expected), strict=True):
             if theirs is not None:
                 assert_close(ours, theirs, tolerance, scale=1.0)
     return len(backend.fused)

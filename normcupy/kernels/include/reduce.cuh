@@ -12,13 +12,6 @@ struct Sums {
   }
 };
 
-// The largest absolute value, ignoring NaN.
-struct Amax {
-  float value;
-
-  INLINE void merge(const Amax& other) { value = fmaxf(value, other.value); }
-};
-
 // A Welford state: a mean, and m2, the sum of squared deviations from it. States merge by Chan's
 // formula, in which no large terms cancel.
 struct Welford {

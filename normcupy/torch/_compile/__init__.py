@@ -1,17 +1,19 @@
 """Rewrites a graph from Dynamo, so that what lies between its heavy ops runs on our kernels.
 
 `operations` tells which nodes are light, after `spelling` has made more of them so. `schedule`
-groups them, `lowering` and `fusion` turn each group into formulas, and a `Region` derives its
-passes. Heavy nodes, and any that we do not understand, stay as they are.
+writes the new graph. For each of its regions, `grouping` chooses the results, `lowering` and
+`fusion` make the formulas, and a `Region` derives the passes. Heavy nodes, and any that we do not
+understand, stay as they are.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
-from normcupy.torch._compile import policy, runtime, sizes
-from normcupy.torch._compile.attention import group_attention
+from normcupy.torch._compile import policy, runtime, sizes, warm_up
+from normcupy.torch._compile.calls import copy_node
+from normcupy.torch._compile.decoding import shorten_decoding
 from normcupy.torch._compile.group_norm import fuse_group_norms
 from normcupy.torch._compile.hazards import why_left
 from normcupy.torch._compile.schedule import Schedule
@@ -26,11 +28,9 @@ class Rewritten(NamedTuple):
 
 
 def _copy(graph: Graph) -> Graph:
-    copy, nodes = Graph(), {}  # type: ignore[var-annotated]
-    copy.output(copy.graph_copy(graph, nodes))
-    for old, new in nodes.items():
-        if hasattr(old, "_dynamo_source"):  # AOTAutograd tells parameters by it
-            new._dynamo_source = old._dynamo_source
+    copy, nodes = Graph(), dict[Node, Node]()
+    for node in graph.nodes:
+        nodes[node] = copy_node(copy, node, nodes.__getitem__)
     return copy
 
 
@@ -40,14 +40,14 @@ def rewrite(module: GraphModule, for_inductor: bool = False) -> Rewritten:
         return Rewritten(module.forward, [], [f"the whole graph: {reason}"])
     graph = _copy(module.graph)
     respell(graph)
-    group_attention(graph)
+    shorten_decoding(graph)
     group_norms = fuse_group_norms(graph)
     schedule = Schedule(graph, policy.beats_inductor if for_inductor else policy.beats_eager)
     for node, region in schedule.regions.items():
         region.finish()
         node.target = runtime.function_of(region, for_inductor)
     values = {symbol: sizes.hint(example(node)) for symbol, node in symbols_of(graph).items()}
-    runtime.compile_ahead(schedule.regions.values(), values)
+    warm_up.compile_ahead(schedule.regions.values(), values)
     module.graph = schedule.graph
     run = module.forward if for_inductor else GraphModule(module, schedule.graph).forward
     return Rewritten(run, group_norms + schedule.fused, schedule.left)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.nn import functional
 
 from normcupy.torch._compile.tensors import example
@@ -57,6 +57,13 @@ def keywords(node: Node) -> dict[str, Any]:
     return {_KEYWORDS.get(key, key): value for key, value in node.kwargs.items()}
 
 
+def copy_node(graph: Graph, node: Node, argument: Callable[[Node], Node]) -> Node:
+    new = graph.node_copy(node, argument)
+    if hasattr(node, "_dynamo_source"):  # AOTAutograd tells parameters by it
+        new._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
+    return new
+
+
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
@@ -67,8 +74,8 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 def _is_about_numbers(node: Node) -> bool:
     takes_tensor = any(any(True for _ in tensors_in(example(n))) for n in node.all_input_nodes)
-    asserts = "assert" in str(node.target) or "_check" in str(node.target)
-    return not takes_tensor and (isinstance(example(node), _NUMBERS) or asserts)
+    is_remark = any(word in str(node.target) for word in ("assert", "_check", "_log_api_usage"))
+    return not takes_tensor and (isinstance(example(node), _NUMBERS) or is_remark)
 
 
 def written_by(node: Node) -> list[Node]:

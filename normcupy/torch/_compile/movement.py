@@ -105,6 +105,8 @@ def _start(bound: Any, length: Size) -> Size | None:
         return None
     if known(bound >= 0):
         return simplified(bound)
+    if known(length + bound <= 0):
+        return 0
     return simplified(length + bound) if known(bound < 0) and known(length + bound >= 0) else None
 
 
@@ -198,7 +200,10 @@ def _interpolate(
 
 
 def _joined(result: Tensor, tensors: Any, dim: Any, stacks: bool) -> Joined | Moved | None:
-    if not isinstance(tensors, Sequence) or not all(map(described, tensors)):
+    if not isinstance(tensors, Sequence):
+        return None
+    tensors = [each for each in tensors if described(each) or not same(example(each).numel(), 0)]
+    if not all(map(described, tensors)):
         return None
     if len(tensors) > 1 and len(set(tensors)) == 1 and not (stacks or result.requires_grad):
         return _tiled(result, tensors[0])

@@ -1,5 +1,6 @@
 """Decides which nodes are light: those whose work a kernel of ours can take over."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch.fx import Node
@@ -18,6 +19,7 @@ from normcupy.torch._compile.movement import (
 from normcupy.torch._compile.tensors import Tensor, described, example, tensor
 
 Operation = Arithmetic | Moved | Joined | Padded | ComplexProduct
+Light = Mapping[Node, Operation]
 
 
 def sources(operation: Operation) -> list[Node]:

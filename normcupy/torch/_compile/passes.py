@@ -36,6 +36,9 @@ class Options(NamedTuple):
     batch: int = 0
 
 
+OPTIONS = Options()
+
+
 class Walk(NamedTuple):
     array: Any  # its name in a pass, or its position in a region
     index: Index

@@ -12,7 +12,7 @@ from normcupy._frameworks.torch import storage
 from normcupy._frameworks.torch.plain import TorchLibrary, stored, widened
 from normcupy._layout import Shape
 from normcupy._ops.plain_fused import _Following
-from normcupy.torch._compile.passes import SIZES, Options, Pass, StepFormula
+from normcupy.torch._compile.passes import OPTIONS, SIZES, Pass, StepFormula
 
 
 def _view(tensor: torch.Tensor, offset: int, shape: Shape, strides: Shape) -> torch.Tensor:
@@ -22,7 +22,7 @@ def _view(tensor: torch.Tensor, offset: int, shape: Shape, strides: Shape) -> to
 def run_plainly(op: Pass, tensors: Sequence[Any]) -> list[torch.Tensor]:
     """It computes statistics afresh, so that they have derivatives, and leaves their results 0."""
     given = dict(zip(op.inputs, tensors, strict=True))
-    results = op.results({name: storage.spec_of(name, t) for name, t in given.items()}, Options())
+    results = op.results({name: storage.spec_of(name, t) for name, t in given.items()}, OPTIONS)
     sizes = {SIZES: given.pop(SIZES)} if SIZES in given else {}
     wide, _, real = widened(given, results)
     arrays = {name: each.contiguous() for name, each in wide.items()}

@@ -1,6 +1,6 @@
 """Where our kernels beat what would run otherwise, and how a region reads in a report."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from torch.fx import Node
 
@@ -9,11 +9,10 @@ from normcupy.torch._compile.arithmetic import Arithmetic
 from normcupy.torch._compile.calls import name_of
 from normcupy.torch._compile.lowering import Piece
 from normcupy.torch._compile.movement import Joined, Moved, Padded
-from normcupy.torch._compile.operations import Operation, shares_memory, sources
+from normcupy.torch._compile.operations import Light, Operation, shares_memory, sources
 from normcupy.torch._compile.sizes import all_same, hint, is_static
 from normcupy.torch._compile.tensors import tensor
 
-Light = Mapping[Node, Operation]
 Policy = Callable[[Node, Light, Sequence[Piece], bool], bool]
 
 _LARGE = 1 << 18  # elements; below this a kernel's time is mostly that of its launch

@@ -21,15 +21,16 @@ _MOST_ALIASES = 3  # each has a cotangent of its own, which takes registers
 class Term(NamedTuple):
     """Part of an input's gradient: a result of the backward pass, or else a cotangent's slice."""
 
+    input: int
     result: int | None
     cotangent: int = 0
-    slices: tuple[tuple[int, int, int], ...] = ()  # an axis, a start and a length
+    slices: tuple[tuple[int, Any, Any], ...] = ()  # an axis, a start and a length
 
 
 class Backward(NamedTuple):
     op: Pass | None
     operands: tuple[int, ...]  # places among the saved tensors and then the cotangents
-    terms: tuple[tuple[Term, ...], ...]  # for each input
+    terms: tuple[Term, ...]
 
 
 def _names(count: int) -> Names:
@@ -172,9 +173,11 @@ class Region:
                 read |= {walks[name].array for name in self._read(gradients) if name in walks}
         self.forward = Pass(_names(len(self.inputs)), outputs, steps, self.symbols, False)
         slots = self.forward.slots
-        self.outputs = tuple(
-            self.passed[each] if each in self.passed else slots.index(f"result{each}")
-            for each in self.aliases
+        self.outputs = tuple(  # with whether each must be an alias
+            (self.passed[each], True)
+            if each in self.passed
+            else (slots.index(f"result{each}"), each in self.aliases[:output])
+            for output, each in enumerate(self.aliases)
         )
         self._saved = [name for name in slots if name in read]
         self.saved = (*map(slots.index, self._saved), *[len(self.inputs)] * bool(self.symbols))
@@ -218,7 +221,7 @@ class Region:
             if length != whole.shape[axis]
         )
         is_static = all(isinstance(each, int) for each in itertools.chain(*slices))
-        return Term(None, output, slices) if is_static else None
+        return Term(buffer.input, None, output, slices) if is_static else None
 
     def _backward(self, present: tuple[bool, ...]) -> Backward:
         places = range(len(self._kernels))
@@ -228,7 +231,7 @@ class Region:
         gradients = [
             self._gradients(k, cotangents[k]) if self._kernels[k].formula else [{}] for k in places
         ]
-        terms: list[list[Term]] = [[] for _ in self.inputs]
+        terms = []
         outputs: dict[Any, Output] = {}
         writes: list[dict[str, Walk]] = [{} for _ in places]
         steps = []
@@ -250,7 +253,7 @@ class Region:
                     steps.append(_clearing(name, output.shape))
                 for k, own, index, _ in found:
                     writes[k][own] = Walk(name, index)
-            terms[buffer.input].append(term or Term([*outputs].index(key)))
+            terms.append(term or Term(buffer.input, [*outputs].index(key)))
 
         operands: dict[int, str] = {}
 
@@ -270,7 +273,7 @@ class Region:
         named = {f"gradient{place}": each for place, each in enumerate(outputs.values())}
         op = Pass(tuple(operands.values()), named, steps, self.symbols, True) if named else None
         sizes = [len(self.saved) - 1] * bool(self.symbols)
-        return Backward(op, (*operands, *sizes), tuple(map(tuple, terms)))
+        return Backward(op, (*operands, *sizes), tuple(terms))
 
 
 def _sizes_in(kernel: Kernel) -> Iterator[Any]:

@@ -1,125 +1,115 @@
 """What a rewritten graph calls to run a region, and how autograd differentiates that."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from normcupy._cuda import compile, driver
+from normcupy._frameworks.base import Outs
+from normcupy._frameworks.launcher import Launcher
 from normcupy._frameworks.torch import library, private
-from normcupy._frameworks.torch.adapter import ADAPTER
+from normcupy._frameworks.torch.eager.guards import EagerRunner, can_bypass_dispatcher
 from normcupy._frameworks.torch.gradients import records_gradient
-from normcupy._layout import Spec
 from normcupy._ops import OPS
-from normcupy.torch._compile.passes import Options, Pass
+from normcupy._ops.base import Names, Op
+from normcupy.torch._compile.passes import OPTIONS, Pass
 from normcupy.torch._compile.plainly import run_plainly
-from normcupy.torch._compile.region import Region, Term
-from normcupy.torch._compile.sizes import hint
-from normcupy.torch._compile.tensors import Tensor
+from normcupy.torch._compile.region import Region
 
-_OPTIONS = Options()
-_Execute = Callable[[Pass, Sequence[Any]], Sequence[Any]]
+Tensors = Sequence[Any]
+_Execute = Callable[[Pass, Tensors], Tensors | None]
 
 
-def _directly(op: Pass, tensors: Sequence[Any]) -> Sequence[Any]:
-    return ADAPTER.call_directly(op, tensors, _OPTIONS, (), None) or run_plainly(op, tensors)
+class _Runner(EagerRunner):
+    """It leaves gradients to its caller, and gives None where torch must see each op."""
+
+    write_addresses = EagerRunner.write_data_pointers
+
+    def prepare(
+        self, op: Op, arrays: Tensors, options: Any, wanted: Names, outs: Outs
+    ) -> Launcher | None:
+        can_run = can_bypass_dispatcher(arrays)
+        return super().prepare(op, arrays, options, wanted, outs) if can_run else None
 
 
-def _by_operator(op: Pass, tensors: Sequence[Any]) -> Sequence[Any]:
+_run = _Runner().run
+
+
+def _directly(op: Pass, tensors: Tensors) -> Tensors | None:
+    return _run(op, tensors, OPTIONS, (), None)
+
+
+def _by_operator(op: Pass, tensors: Tensors) -> Tensors:
     """So that a compiler sees it."""
     if op.name not in OPS:
         library._register(op)
         OPS[op.name] = op
-    return [*library.call(op, tensors, _OPTIONS, ()).values()]
+    return [*library.call(op, tensors, OPTIONS, ()).values()]
 
 
-def _with_aliases(places: Sequence[int], tensors: Sequence[Any], inputs: int) -> tuple[Any, ...]:
-    """Autograd tells outputs apart by their objects."""
-    return tuple(
-        tensors[place].detach() if place < inputs or place in places[:output] else tensors[place]
-        for output, place in enumerate(places)
+def _saved_and_outputs(region: Region, tensors: Tensors) -> tuple[Tensors, Tensors]:
+    """From the forward pass's inputs and results. Autograd tells outputs apart by their objects."""
+    outputs = [tensors[p].detach() if is_alias else tensors[p] for p, is_alias in region.outputs]
+    return tuple([tensors[place] for place in region.saved]), tuple(outputs)
+
+
+def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+    """A gradient for each of the region's inputs, and None for the node's last argument."""
+    region, execute = ctx.backward_state
+    op, places, terms = region.backward(tuple([each is not None for each in cotangents]))
+    tensors = (*ctx.saved_tensors, *cotangents)
+    operands = [tensors[place] for place in places]
+    results = op and (
+        (not records_gradient(operands) and execute(op, operands)) or run_plainly(op, operands)
     )
+    gradients: list[Any] = [None] * (len(region.forward.inputs) + 1)
+    for place, result, cotangent, slices in terms:
+        part = cotangents[cotangent] if result is None else results[result]
+        for each in slices:
+            part = part.narrow(*each)
+        gradients[place] = part if gradients[place] is None else gradients[place] + part
+    return tuple(gradients)
 
 
-class _Recorded(torch.autograd.Function):
+class _Traced(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Region, _Execute], *inputs: Any) -> tuple[Any, ...]:
-        region, execute = ctx.call = call
-        tensors = (*inputs, *execute(region.forward, inputs))
-        ctx.save_for_backward(*[tensors[place] for place in region.saved])
+    def forward(ctx: Any, *arguments: Any) -> Tensors:
+        *inputs, region = arguments
+        ctx.backward_state = region, _by_operator
+        tensors = (*inputs, *_by_operator(region.forward, inputs))
+        saved, outputs = _saved_and_outputs(region, tensors)
+        ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
-        return _with_aliases(region.outputs, tensors, len(inputs))
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        region, execute = ctx.call
-        op, places, terms = region.backward(tuple([each is not None for each in cotangents]))
-        tensors = (*ctx.saved_tensors, *cotangents)
-        operands = [tensors[place] for place in places]
-        results = op and (run_plainly if records_gradient(operands) else execute)(op, operands)
-        gradients = [None] * len(ctx.needs_input_grad)
-        for place, own in enumerate(terms, 1):
-            for term in own:
-                part = results[term.result] if term.result is not None else _slice(term, cotangents)
-                gradients[place] = part if gradients[place] is None else gradients[place] + part
-        return tuple(gradients)
+        return _backward(ctx, *cotangents)
 
 
-def _slice(term: Term, cotangents: Sequence[Any]) -> torch.Tensor:
-    cotangent = cotangents[term.cotangent]
-    for part in term.slices:
-        cotangent = cotangent.narrow(*part)
-    return cotangent
+if private.PRESENT:
+    _record = private.recorder(_backward)
 
 
-def function_of(region: Region, is_traced: bool) -> Callable[..., Sequence[Any]]:
+def function_of(region: Region, is_traced: bool) -> Callable[..., Tensors]:
     """It takes the region's inputs, and gives its outputs."""
-    is_direct = private.PRESENT and not is_traced
-    execute, op, places = _directly if is_direct else _by_operator, region.forward, region.outputs
-    call = region, execute
-    own = [place - len(op.inputs) for place in places]
-    pick = operator.itemgetter(*own, 0)
+    op, state = region.forward, (region, _directly)
+    # An itemgetter gives a tuple only for two places or more.
+    among_all = operator.itemgetter(*(place for place, _ in region.outputs), 0)
+    among_results = operator.itemgetter(*(p - len(op.inputs) for p, _ in region.outputs), 0)
 
-    def recorded(*inputs: Any) -> Sequence[Any]:
-        if is_direct and private.is_intercepted():
-            tensors = (*inputs, *run_plainly(op, inputs))
-            return [tensors[place] for place in places]
-        return _Recorded.apply(call, *inputs)
-
-    def fused(*inputs: Any) -> Sequence[Any]:
-        return pick(execute(op, inputs))
-
-    return recorded if region.records else fused
-
-
-def _spec(tensor: Tensor) -> Spec:
-    return Spec(tuple(map(hint, tensor.shape)), tuple(map(hint, tensor.strides)), tensor.dtype)
-
-
-def compile_ahead(regions: Iterable[Region], values: Any) -> None:
-    """Compiles all the kernels side by side, for the layouts that they are expected to meet.
-    `values` has each symbol's."""
-    kernels: dict[int, list[Any]] = {}
-    for region in regions:
-        device = region.results[0].device
-        if device.type != "cuda":
-            continue
-
-        def planned(op: Pass, given: Sequence[Spec], ordinal: int = device.index) -> list[Spec]:
-            specs = dict(zip(op.inputs, given, strict=True))
-            specs |= {name: each.spec() for name, each in op.results(specs, _OPTIONS).items()}
-            plan = op.plan(specs, _OPTIONS, driver.device_facts(ordinal))
-            kernels.setdefault(ordinal, []).extend(plan.kernels)
-            return [*specs.values()]
-
-        shape = tuple(values[each] for each in region.symbols)
-        sizes = [Spec(shape, (0,) * len(shape), "float32")] * bool(shape)
-        specs = planned(region.forward, [*map(_spec, region.inputs), *sizes])
+    def traced(*inputs: Any) -> Tensors:
         if region.records:
-            op, places, _ = region.backward((True,) * len(region.outputs))
-            specs = [specs[place] for place in (*region.saved, *region.outputs)]
-            if op:
-                planned(op, [specs[place] for place in places])
-    for ordinal, each in kernels.items():
-        compile.load(each, ordinal)
+            return _Traced.apply(*inputs, region)
+        return among_results(_by_operator(op, inputs))
+
+    def recorded(*inputs: Any) -> Tensors:
+        if results := _run(op, inputs, OPTIONS, (), None):
+            return _record(*inputs, (state, *_saved_and_outputs(region, (*inputs, *results))))
+        return among_all((*inputs, *run_plainly(op, inputs)))
+
+    def fused(*inputs: Any) -> Tensors:
+        return among_results(_run(op, inputs, OPTIONS, (), None) or run_plainly(op, inputs))
+
+    return traced if is_traced or not private.PRESENT else recorded if region.records else fused

@@ -37,10 +37,14 @@ class Tensor(NamedTuple):
         strides, shape = ([*map(sizes.hint, each)] for each in (self.strides, self.shape))
         return tuple(sorted(range(self.ndim), key=lambda a: (-strides[a], shape[a] == 1)))
 
+    def is_in_order(self, order: Shape) -> bool:
+        """Whether it is dense, with its axes in this order."""
+        strides = zip(self.shape, self.strides, dense_strides(self.shape, order), strict=True)
+        return all(sizes.same(n, 1) or sizes.same(own, dense) for n, own, dense in strides)
+
     @property
     def is_dense(self) -> bool:
-        pairs = zip(self.shape, self.strides, dense_strides(self.shape, self.order), strict=True)
-        return all(sizes.same(n, 1) or sizes.same(own, dense) for n, own, dense in pairs)
+        return self.is_in_order(self.order)
 
     @property
     def is_channels_last(self) -> bool:
@@ -48,6 +52,9 @@ class Tensor(NamedTuple):
             return False
         spread = any(sizes.hint(n) > 1 for n in self.shape[2:])
         return spread and sizes.hint(self.shape[1]) > 1 and sizes.hint(self.strides[1]) == 1
+
+    def in_order(self, order: Shape) -> "Tensor":
+        return self._replace(strides=dense_strides(self.shape, order))
 
     def fresh(self, **changes: Any) -> "Tensor":
         """Like it, in memory of its own."""

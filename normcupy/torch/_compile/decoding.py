@@ -1,4 +1,4 @@
-"""Spares the copies of a cache that decoding makes when several heads share their keys."""
+"""Decoding one token is bound by the number of calls, so these steps spare some."""
 
 from typing import Any
 
@@ -7,8 +7,10 @@ from torch.fx import Graph, Node
 from torch.nn import functional
 
 from normcupy.torch._compile.calls import is_calm, name_of, named
-from normcupy.torch._compile.sizes import all_same, same
-from normcupy.torch._compile.tensors import described, example, tensor
+from normcupy.torch._compile.sizes import all_same, is_static, same
+from normcupy.torch._compile.tensors import described, example, is_plain, tensor
+
+_REARRANGING = ("reshape", "view", "flatten", "transpose", "permute", "contiguous")
 
 
 @named
@@ -49,16 +51,17 @@ def _arguments(
     return query, key, value, attn_mask, scale, not (dropout_p or is_causal)
 
 
-def group_attention(graph: Graph) -> None:
+def _group_attention(graph: Graph) -> None:
+    """Where several heads share their keys, the cache need not be copied for each."""
     for node in graph.nodes:
         result = described(node)
         if name_of(node) != "scaled_dot_product_attention" or not result or result.ndim != 4:
             continue
-        query, key, value, mask, scale, is_plain = _arguments(*node.args, **node.kwargs)
+        query, key, value, mask, scale, is_simple = _arguments(*node.args, **node.kwargs)
         keys, values = _before_repeating(key, node), _before_repeating(value, node)
         mask_heads = example(mask).shape[-3:-2] if mask is not None else ()
         if (
-            is_plain
+            is_simple
             and keys
             and values
             and described(query)
@@ -69,3 +72,50 @@ def group_attention(graph: Graph) -> None:
         ):
             node.target, node.kwargs = grouped_attention, {}
             node.args = (query, keys, values, mask, scale)
+
+
+@named
+def only_position(length: torch.Tensor) -> torch.Tensor:
+    return length.reshape(1).clone()
+
+
+def _spare_range(node: Node) -> None:
+    """arange(1) + the cache's length."""
+    first: Any = node.args[0] if name_of(node) == "add" and not node.kwargs else None
+    if name_of(first) != "arange" or first.args != (1,) or {*first.kwargs} - {"device"}:
+        return
+    length, result = example(node.args[1]), example(node)
+    if not is_plain(length) or length.ndim > 1 or not same(length.numel(), 1):
+        return
+    if (length.dtype, length.device) == (torch.int64, result.device) and len(first.users) == 1:
+        node.op, node.target, node.args = "call_function", only_position, node.args[1:]
+        node.graph.erase_node(first)
+
+
+def _is_row_major(node: Any) -> bool:
+    own = described(node)
+    return own is not None and own.is_in_order(tuple(range(own.ndim)))
+
+
+def _join_views(node: Node) -> None:
+    """Views from one row-major tensor to another of the same size are one reshape."""
+    last: Any = node.args[0] if name_of(node) == "linear" and node.args else None
+    source, steps = last, 0
+    while name_of(source) in _REARRANGING and len(source.users) == 1 and described(source.args[0]):
+        if (
+            not _is_row_major(source)
+            or tensor(source).storage is not tensor(source.args[0]).storage
+        ):
+            break
+        source, steps = source.args[0], steps + 1
+    is_one = steps > 1 and _is_row_major(source) and all(map(is_static, tensor(last).shape))
+    if is_one and is_calm(source.next, last):
+        last.op, last.target, last.kwargs = "call_method", "reshape", {}
+        last.args = (source, tensor(last).shape)
+
+
+def shorten_decoding(graph: Graph) -> None:
+    _group_attention(graph)
+    for node in [*graph.nodes]:
+        _spare_range(node)
+        _join_views(node)

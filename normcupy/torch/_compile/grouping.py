@@ -1,0 +1,134 @@
+"""Makes a region of a light node and those behind it, and chooses what else that region gives."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from normcupy.torch._compile import fusion, policy
+from normcupy.torch._compile.arithmetic import Arithmetic
+from normcupy.torch._compile.calls import name_of
+from normcupy.torch._compile.dataflow import Dataflow, inputs_of, takes_any_layout
+from normcupy.torch._compile.indexing import axes_of
+from normcupy.torch._compile.lowering import Piece, pairing_in, pieces_of
+from normcupy.torch._compile.operations import Light, sources
+from normcupy.torch._compile.region import Region
+from normcupy.torch._compile.sizes import hint
+from normcupy.torch._compile.spelling import CONVOLUTIONS
+from normcupy.torch._compile.tensors import Tensor, channels_last, described, holds, tensor
+
+# Of one region. More would spill registers.
+_MOST_NODES, _MOST_INPUTS, _MOST_SUMS, _MOST_RESULTS = 80, 10, 4, 4
+
+
+class Group(NamedTuple):
+    region: Region
+    inputs: list[Node]
+    results: list[Node]
+    description: str
+
+
+def _sums(cone: Light) -> int:
+    return sum(isinstance(each, Arithmetic) and bool(each.axes) for each in cone.values())
+
+
+def is_too_large(cone: Light) -> bool:
+    return (
+        len(cone) > _MOST_NODES or len(inputs_of(cone)) > _MOST_INPUTS or _sums(cone) > _MOST_SUMS
+    )
+
+
+def _keeps_values(flow: Dataflow, node: Node) -> bool:
+    """Whether it is a view, or a cast to a wider dtype."""
+    operation, own = flow.light[node], tensor(node)
+    source = tensor(sources(operation)[0])
+    is_cast = isinstance(operation, Arithmetic) and operation.is_copy and own.dtype != source.dtype
+    return flow.is_view(node) or (is_cast and holds(own, source))
+
+
+def _only_feeds_kernels(flow: Dataflow, node: Node) -> bool:
+    if flow.is_view(node):
+        return all(_only_feeds_kernels(flow, each) for each in flow.readers[node])
+    return node in flow.light
+
+
+def _worth_storing(flow: Dataflow, root: Node, cone: Light, pieces: Sequence[Piece]) -> list[Node]:
+    """The root, and what later nodes would otherwise compute again at a greater cost."""
+    stored = [root]
+    for node in cone:
+        readers = flow.later_readers(node, cone) if node is not root else []
+        while readers and node in cone and _keeps_values(flow, node):
+            (node,) = sources(cone[node])
+        if not readers or node not in cone or node in stored:
+            continue
+        own = flow.cone(node, stored[1:])
+        read = sum(hint(tensor(each).size) for each in inputs_of(own))
+        is_cheap = read < 1.5 * hint(tensor(node).size) and not _sums(own)
+        if (
+            not (is_cheap and all(_only_feeds_kernels(flow, each) for each in readers))
+            and tensor(node).requires_grad == tensor(root).requires_grad
+            and fusion.can_store(pieces, node)
+        ):
+            stored.append(node)
+    return stored[:_MOST_RESULTS]
+
+
+def _is_worth_passing(flow: Dataflow, node: Node, cone: Light, stored: Sequence[Node]) -> bool:
+    """Whether a later region will read this input too."""
+    again = [r for r in flow.readers[node] if r in cone and r not in stored]
+    later = [r for r in flow.later_readers(node, cone) if r in flow.light and not flow.is_view(r)]
+    has_gradient = tensor(node).requires_grad and tensor(stored[0]).requires_grad
+    is_read = bool(later) or any(flow.is_needed(each, cone) for each in again)
+    return has_gradient and is_read and not flow.hazards.is_written(node)
+
+
+def _chosen_layout(flow: Dataflow, node: Node, pieces: Sequence[Piece]) -> Tensor:
+    """An image that only kernels and convolutions read is channels-last, if an image that it comes
+    from is, or a convolution's weight."""
+    own = tensor(node)
+    if own.ndim not in (4, 5) or own.is_channels_last or not flow.is_hidden(node):
+        return own
+    heavy = filter(takes_any_layout, flow.readers[node])
+    weights = [described(each.args[1]) for each in heavy if name_of(each) in CONVOLUTIONS]
+    is_wanted = any(each and each.is_channels_last for each in weights)
+    for piece in pieces:
+        channels = axes_of(index[1] for index, _ in piece.values.get(node, {}).values())
+        for source, index in piece.loads.values():
+            strides = fusion.strides_in(piece, index, flow.layout(source))
+            is_wanted |= len(axes_of(index)) > 2 and any(strides[axis] == 1 for axis in channels)
+    changed = own.in_order(channels_last(own.ndim))
+    return changed if is_wanted and changed.is_channels_last else own
+
+
+def group(flow: Dataflow, root: Node, is_worthwhile: policy.Policy) -> Group:
+    """Raises `MustStore` if another node must run first, and `Unsuited` if torch should run it."""
+    cone, readers = flow.cone(root), flow.readers.__getitem__
+    pieces = pieces_of(root, cone, readers)
+    cone = {node: op for node, op in cone.items() if any(node in p.values for p in pieces)}
+    inputs = [*dict.fromkeys(node for piece in pieces for node, _ in piece.loads.values())]
+    if not inputs or not is_worthwhile(root, cone, pieces, any(n in flow.loose for n in inputs)):
+        raise fusion.Unsuited
+    stored = _worth_storing(flow, root, cone, pieces)
+    passed = [
+        node
+        for node in inputs
+        if _is_worth_passing(flow, node, cone, stored) and fusion.can_store(pieces, node)
+    ][: _MOST_RESULTS - len(stored)]
+    results = [*stored, *passed]
+    layouts = [_chosen_layout(flow, node, pieces) for node in stored]
+
+    places, kernels = {node: place for place, node in enumerate(inputs)}, []
+    for piece in pieces:
+        _, row = axes = fusion.leading_and_row(piece, layouts[0], flow.layout)
+        pairing: list[Any] = []
+        if piece.pair is not None:
+            pairing = [pairing_in([piece.extents[axis] for axis in row], row.index(piece.pair))]
+        final = Piece(root, piece.box, cone, readers, stored[1:], *pairing)
+        kernels.append(fusion.kernel_of(final, axes, places, results, flow.layout))
+    region = Region(
+        [*map(flow.layout, inputs)],
+        [*layouts, *map(flow.layout, passed)],
+        {results.index(node): places[node] for node in passed},
+        kernels,
+    )
+    return Group(region, inputs, results, policy.description(cone, pieces))

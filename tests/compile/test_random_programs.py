@@ -1,0 +1,32 @@
+"""Random programs with views and in-place updates, against eager torch in float64."""
+
+import pytest
+import torch
+from torch_programs import check_program
+
+
+def check_all(seeds, *arguments, **options):
+    regions = 0
+    for seed in seeds:
+        torch.compiler.reset()
+        regions += check_program(seed, *arguments, **options)
+    assert regions > len(seeds) / 4
+
+
+@pytest.mark.parametrize("first", range(0, 48, 6))
+def test_programs_agree_with_eager(first, device):
+    check_all(range(first, first + 6), device, torch.float32 if first % 12 else torch.float64)
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("first", [200, 206])
+def test_programs_with_symbolic_sizes(first):
+    check_all(range(first, first + 6), "cpu", torch.float64, dynamic=True)
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("first", [300, 304])
+def test_programs_on_the_kernels(first, emulated):
+    before = len(emulated.launches)
+    check_all(range(first, first + 4), "cpu")
+    assert len(emulated.launches) > before

@@ -1,0 +1,244 @@
+"""What becomes one kernel, and what is left as it was."""
+
+import pytest
+import torch
+import torch_programs as idioms
+from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
+from torch_programs import Backend, assert_close
+
+import normcupy.torch  # noqa: F401 - registers the backends
+from normcupy.torch import _compile
+
+
+def noise(shapes, device="cpu", dtype=torch.float32, learned=True):
+    generator = torch.Generator().manual_seed(0)
+    found = [torch.randn(shape, generator=generator).bfloat16() for shape in shapes]
+    return [each.to(device, dtype).requires_grad_(learned) for each in found]
+
+
+def with_gradients(function, given):
+    results = function(*given)
+    results = results if isinstance(results, tuple) else (results,)
+    if not results[0].requires_grad:
+        return results
+    seeds = [noise([y.shape], y.device, y.dtype, False)[0] for y in results]
+    return (*results, *torch.autograd.grad(results, given, seeds))
+
+
+def check(function, shapes, device="cpu", learned=True, backend=None, **options):
+    backend = backend or Backend()
+    compiled = torch.compile(function, backend=backend, fullgraph=True, **options)
+    found = with_gradients(compiled, noise(shapes, device, learned=learned))
+    expected = with_gradients(function, noise(shapes, "cpu", torch.float64, learned))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(ours, theirs, 1e-5 if device == "cpu" else 2e-5)
+    return backend
+
+
+def rms(x, weight):
+    return weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
+
+
+def add_and_norm(x, residual, weight):
+    total = residual + x
+    return rms(total, weight), total
+
+
+def gated_residual(x, residual, emb):
+    gate, scale, shift = emb[:, None].chunk(3, -1)
+    total = residual + gate * x
+    return F.layer_norm(total, total.shape[-1:]) * (1 + scale) + shift, total
+
+
+def head_norm_and_rope(q, weight, cos, sin):
+    q = rms(q.view(*q.shape[:2], -1, 16), weight).transpose(1, 2)
+    return idioms.rotate_half(q, cos, sin)
+
+
+def norm_across_heads_and_rope(q, weight, table):
+    return idioms.assigned(F.rms_norm(q, (48,), weight, 1e-6).unflatten(2, (3, -1)), table)
+
+
+def joint_rope(text, image, weight, cos, sin):
+    return idioms.interleaved(torch.cat([rms(text, weight), rms(image, weight)], 1), cos, sin)
+
+
+def causal_block(x, gamma):
+    return F.pad(F.silu(F.normalize(x, dim=1) * 4 * gamma), (1, 1, 1, 1, 2, 0))
+
+
+def three_readers(x, weight, q, k, v):
+    y = rms(x, weight)
+    return y @ q, y @ k, y @ v
+
+
+ROWS = (2, 5, 48)
+ONE_REGION = {
+    "add and norm": (add_and_norm, [ROWS, ROWS, (48,)]),
+    "gated residual": (gated_residual, [ROWS, ROWS, (2, 144)]),
+    "packed GLU": (lambda x: idioms.glu(x, -1), [ROWS]),
+    "rotate_half": (head_norm_and_rope, [ROWS, (16,), (5, 16), (5, 16)]),
+    "strided assignment": (norm_across_heads_and_rope, [ROWS, (48,), (5, 1, 16)]),
+    "complex": (lambda x, w, t: idioms.complex_rope(rms(x, w), t), [ROWS, (48,), (5, 48)]),
+    "two streams": (joint_rope, [(2, 3, 2, 16), (2, 4, 2, 16), (16,), (7, 1, 16), (7, 1, 16)]),
+    "padding": (causal_block, [(1, 16, 2, 3, 4), (16, 1, 1, 1)]),
+    "activation and cat": (lambda a, b: torch.cat([a, F.gelu(b)], 2), [ROWS, (2, 5, 64)]),
+    "three readers": (three_readers, [ROWS, (48,), (48, 8), (48, 8), (48, 8)]),
+    "in place": (lambda x, y: F.relu((x * y).add_(x), inplace=True), [ROWS, ROWS]),
+}
+
+
+@pytest.mark.parametrize("case", ONE_REGION)
+def test_is_one_region(case, device):
+    assert len(check(*ONE_REGION[case], device).fused) == 1
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("case", ONE_REGION)
+def test_the_kernels_are_right(case, emulated):
+    before = len(emulated.launches)
+    check(*ONE_REGION[case])
+    assert len(emulated.launches) >= before + 2
+
+
+@pytest.mark.parametrize("case", ["add and norm", "rotate_half", "two streams", "three readers"])
+def test_under_inductor(case, device, caplog):
+    with caplog.at_level("INFO", "normcupy"):
+        check(
+            *ONE_REGION[case], device, backend="normcupy_inductor", options={"pad_outputs": False}
+        )
+    assert "rms_norm" in caplog.text
+
+
+def test_a_fault_in_rewriting_leaves_the_graph_as_it_was(monkeypatch, caplog):
+    monkeypatch.setattr(_compile.warm_up, "compile_ahead", lambda *_: 1 / 0)
+    check(*ONE_REGION["add and norm"], backend="normcupy")
+    assert "ZeroDivisionError" in caplog.text
+
+
+def test_a_convolutions_bias_and_upsampling_join_the_sum(device):
+    def block(x, kernel, bias):
+        return F.interpolate(x + F.conv2d(x, kernel, bias), scale_factor=2.0)
+
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        backend = check(block, [(2, 8, 3, 4), (8, 8, 1, 1), (8,)], device, learned=False)
+    assert backend.fused == ["add + interpolate"]
+
+
+def test_an_image_that_leaves_the_graph_has_the_models_strides(device):
+    def block(x, kernel, weight):
+        y = F.silu(F.group_norm(x, 2, weight))
+        return y, F.conv2d(y * 2 + 1, kernel), y.flatten(2), (y + x).transpose(1, 2)
+
+    x, kernel, weight = noise([(2, 8, 3, 4), (8, 8, 1, 1), (8,)], device, learned=False)
+    given = x.contiguous(memory_format=torch.channels_last), kernel, weight
+    found = torch.compile(block, backend=Backend())(*given)
+    assert [each.stride() for each in found] == [each.stride() for each in block(*given)]
+
+
+def test_new_sizes_share_one_graph(device):
+    backend = Backend()
+    for batch, text, image in [(2, 3, 4), (3, 18, 21), (4, 19, 30), (2, 40, 17)]:
+        length = (text + image, 1, 16)
+        shapes = [(batch, text, 2, 16), (batch, image, 2, 16), (16,), length, length]
+        check(joint_rope, shapes, device, backend=backend)
+    assert (backend.graphs, len(backend.fused)) == (2, 2)
+
+
+def test_a_symbolic_eps_is_guarded():
+    def norm(x, eps):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
+
+    (x,) = noise([ROWS], learned=False)
+    compiled = torch.compile(norm, backend=Backend(), dynamic=True)
+    for eps in (1e-6, 1e-4, 1e-3, 0.5, 2.0):
+        assert_close(compiled(x * 0.01, eps), norm(x.double() * 0.01, eps), 1e-5)
+
+
+def test_a_cast_that_rounds_is_kept(device):
+    def remainder(x):
+        return (x * 3 - (x * 3).bfloat16().float()).bfloat16()
+
+    x = (torch.arange(256.0, device=device) + 256).view(4, 64)
+    backend = Backend()
+    assert torch.equal(torch.compile(remainder, backend=backend)(x), remainder(x))
+    assert backend.fused
+
+
+def test_inputs_that_share_memory_only_in_a_later_call():
+    def update(a, b):
+        y = F.silu(b) * 2
+        a.zero_()
+        return y + 1
+
+    compiled, (x, y) = torch.compile(update, backend=Backend()), noise([ROWS] * 2, learned=False)
+    compiled(y, x)
+    expected = F.silu(x.double()) * 2 + 1
+    assert_close(compiled(x[:], x[:]), expected, 1e-5)
+
+
+def test_what_is_left_is_reported():
+    def block(x, weight):
+        h = x.sin()
+        y = rms(h, weight)
+        h[0] += 1
+        return F.dropout(y + h, 0.5)
+
+    backend = Backend()
+    torch.compile(block, backend=backend)(*noise([ROWS, (48,)], learned=False))
+    assert "dropout: it draws random numbers" in backend.left
+    assert any("updated in place" in reason for reason in backend.left)
+
+
+def test_an_unused_result_gives_its_parameters_no_gradient():
+    x, residual, weight = noise([ROWS, ROWS, (48,)])
+    torch.compile(add_and_norm, backend=Backend())(x, residual, weight)[1].sum().backward()
+    assert weight.grad is None
+    assert torch.equal(x.grad, torch.ones(ROWS)) and x.grad is not residual.grad
+
+
+@pytest.mark.parametrize("case", ["gated residual", "two streams", "padding", "packed GLU"])
+def test_second_derivatives(case, device):
+    function, shapes = ONE_REGION[case]
+
+    def penalty_gradients(function, given):
+        results = function(*given)
+        loss = sum(y.sin().sum() for y in (results if isinstance(results, tuple) else [results]))
+        first = torch.autograd.grad(loss, given, create_graph=True)
+        return torch.autograd.grad(sum(each.square().sum() for each in first), given)
+
+    compiled = torch.compile(function, backend=Backend())
+    found = penalty_gradients(compiled, noise(shapes, device, torch.float64))
+    expected = penalty_gradients(function, noise(shapes, "cpu", torch.float64))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(ours, theirs, 1e-10)
+
+
+@pytest.mark.parametrize("case", ["rotate_half", "padding", "three readers"])
+def test_a_dispatch_mode_sees_torchs_own_ops(case):
+    def counted(module, inputs):
+        run = Backend()(module, inputs)
+
+        def seen(*inputs):
+            with FlopCounterMode(display=False):
+                return run(*inputs)
+
+        return seen
+
+    check(*ONE_REGION[case], backend=counted)
+
+
+def test_decoding_repeats_no_cache(device):
+    def attend(q, keys, values, mask, weight):
+        k, v = (t[:, :, None].expand(2, 2, 3, 7, 16).reshape(2, 6, 7, 16) for t in (keys, values))
+        y = F.scaled_dot_product_attention(q, k, v, attn_mask=mask > -1)
+        return F.linear(y.transpose(1, 2).contiguous().reshape(2, 1, -1), weight)
+
+    def rewritten(module, inputs):
+        run = Backend()(module, inputs)
+        assert "expand" not in module.code and "transpose" not in module.code
+        return run
+
+    shapes = [(2, 6, 1, 16), (2, 2, 7, 16), (2, 2, 7, 16), (2, 1, 1, 7), (8, 96)]
+    check(attend, shapes, device, learned=False, backend=rewritten)
