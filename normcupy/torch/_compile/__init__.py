@@ -2,7 +2,7 @@
 
 `operations` tells which nodes are light, after `spelling` has made more of them so. `schedule`
 writes the new graph. For each of its regions, `grouping` chooses the results, `lowering` and
-`fusion` make the formulas, and a `Region` derives the passes. Heavy nodes, and any that we do not
+`fusion` make the formulas, and `gradients` derives the backward pass. Heavy nodes, and any that we do not
 understand, stay as they are.
 """
 
@@ -43,11 +43,11 @@ def rewrite(module: GraphModule, for_inductor: bool = False) -> Rewritten:
     shorten_decoding(graph)
     group_norms = fuse_group_norms(graph)
     schedule = Schedule(graph, policy.beats_inductor if for_inductor else policy.beats_eager)
-    for node, region in schedule.regions.items():
-        region.finish()
-        node.target = runtime.function_of(region, for_inductor)
+    regions = {node: runtime.Passes(region) for node, region in schedule.regions.items()}
+    for node, passes in regions.items():
+        node.target = runtime.function_of(passes, for_inductor)
     values = {symbol: sizes.hint(example(node)) for symbol, node in symbols_of(graph).items()}
-    warm_up.compile_ahead(schedule.regions.values(), values)
+    warm_up.compile_ahead(regions.values(), values)
     module.graph = schedule.graph
     run = module.forward if for_inductor else GraphModule(module, schedule.graph).forward
     return Rewritten(run, group_norms + schedule.fused, schedule.left)

@@ -34,8 +34,10 @@ _SYNONYMS = {
 }
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 # These update a tensor, though their names do not say so.
-_UPDATING = ("batch_norm", "instance_norm", "embedding", "embedding_bag", "backward")
-_UPDATING += ("native_batch_norm", "cudnn_batch_norm", "fused_moving_avg_obs_fake_quant")
+_UPDATING = (
+    "batch_norm", "instance_norm", "embedding", "embedding_bag", "backward",
+    "native_batch_norm", "cudnn_batch_norm", "fused_moving_avg_obs_fake_quant",
+)  # fmt: skip
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -60,7 +62,7 @@ def keywords(node: Node) -> dict[str, Any]:
 def copy_node(graph: Graph, node: Node, argument: Callable[[Node], Node]) -> Node:
     new = graph.node_copy(node, argument)
     if hasattr(node, "_dynamo_source"):  # AOTAutograd tells parameters by it
-        new._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
+        new._dynamo_source = node._dynamo_source
     return new
 
 

@@ -50,8 +50,8 @@ def largest_load(piece: Piece, layouts: Layouts) -> graph.Node:
 
 def leading_and_row(piece: Piece, result: Tensor, layouts: Layouts) -> tuple[list[int], list[int]]:
     """Both in the order of the result's memory."""
-    own = strides_in(piece, piece.box.index, result)
-    axes = sorted(axes_of(piece.box.index), key=lambda axis: -own[axis])
+    own = strides_in(piece, piece.box.at, result)
+    axes = sorted(axes_of(piece.box.at), key=lambda axis: -own[axis])
     if not axes:
         raise Unsuited
     row = [axis for axis in axes if axis in piece.row]
@@ -75,7 +75,7 @@ def can_store(pieces: Sequence[Piece], node: Node) -> bool:
     visits = []
     for piece in pieces:
         for index, value in piece.values.get(node, {}).values():
-            if axes_of(index) != axes_of(piece.box.index) or value.varies != Varies.BY_ELEMENT:
+            if axes_of(index) != axes_of(piece.box.at) or value.varies != Varies.BY_ELEMENT:
                 return False
             visits.append((index, piece.extents))
         if len(piece.values.get(node, ())) > 1:
@@ -101,7 +101,7 @@ def kernel_of(
 
     extents = tuple(piece.extents[axis] for axis in order)
     if piece.result.varies == Varies.NEVER:
-        return Kernel("", extents, len(axes[0]), (), (walk(0, piece.box.index),))
+        return Kernel("", extents, len(axes[0]), (), (walk(0, piece.box.at),))
     stored = [
         (place, *visit)
         for place, node in enumerate(results)

@@ -89,7 +89,7 @@ def _fuse(node: Node) -> str | None:
         return None
     options = {"eps": eps, "activation": activation, "dtype": getattr(torch, tensor(last).dtype)}
     with node.graph.inserting_before(node):
-        arguments = (x, groups, weight, bias, *addends)
+        arguments: Any = (x, groups, weight, bias, *addends)
         last.replace_all_uses_with(
             describe(node.graph.call_function(fused_group_norm, arguments, options), tensor(last))
         )

@@ -53,7 +53,7 @@ class NotLinear(Exception):
 
 class Box(NamedTuple):
     extents: tuple[Size, ...]
-    index: Index  # of its elements in the result
+    at: Index  # of its elements in the result
 
     @classmethod
     def over(cls, shape: Sequence[Size]) -> "Box":
@@ -63,9 +63,9 @@ class Box(NamedTuple):
     def _without_unit_axes(self) -> "Box":
         index = tuple(
             Coordinate(offset, tuple(t for t in terms if not same(self.extents[t[0]], 1)))
-            for offset, terms in self.index
+            for offset, terms in self.at
         )
-        return self._replace(index=index)
+        return self._replace(at=index)
 
     def _resized(self, axis: int, extent: Size) -> tuple[Size, ...]:
         return (*self.extents[:axis], simplified(extent), *self.extents[axis + 1 :])
@@ -77,14 +77,14 @@ class Box(NamedTuple):
 
         index = tuple(
             Coordinate(offset, tuple(new for each in old for new in terms(*each)))
-            for offset, old in self.index
+            for offset, old in self.at
         )
         extents = (*self._resized(axis, self.extents[axis] // inner), inner)
         return Box(extents, index)._without_unit_axes()
 
     def cut(self, axis: int, at: Size) -> list["Box"]:
-        moved = tuple(each.scaled(1, dict(each.terms).get(axis, 0) * at) for each in self.index)
-        before = Box(self._resized(axis, at), self.index)
+        moved = tuple(each.scaled(1, dict(each.terms).get(axis, 0) * at) for each in self.at)
+        before = Box(self._resized(axis, at), self.at)
         after = Box(self._resized(axis, self.extents[axis] - at), moved)
         return [before._without_unit_axes(), after._without_unit_axes()]
 

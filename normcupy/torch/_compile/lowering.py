@@ -59,7 +59,7 @@ class Piece:
         self._light, self._readers, self._stored, self._pairing = light, readers, stored, pairing
         self._path: list[Node] = []
         self._known: dict[Any, graph.Node] = {}
-        self.result = self._value(root, box.index, None)
+        self.result = self._value(root, box.at, None)
 
     def _value(self, node: Node, index: Index, side: int | None) -> graph.Node:
         """With a `side`, the index lacks the pair's axis, and only that side's value matters.
@@ -104,7 +104,7 @@ class Piece:
         if (
             not row
             or not all(index[axis].spans(shape[axis], self.extents) for axis in operation.axes)
-            or axes_of(within(index, shape)) != axes_of(self.box.index)
+            or axes_of(within(index, shape)) != axes_of(self.box.at)
             or self.row not in (set(), row)
             or self.pair not in (None, *row)
         ):
@@ -144,7 +144,7 @@ class Piece:
         return load
 
     def _through(self, node: Node, moved: Moved, index: Index, side: int | None) -> graph.Node:
-        source = [*moved.index(index, self.extents)]
+        source = [*moved.locate(index, self.extents)]
         if side is not None and moved.half and self.pair is not None:
             axis, distance, taken = moved.half
             offset, terms = source[axis].scaled(1, -taken * distance)
@@ -222,7 +222,7 @@ def pieces_of(
     root: Node, light: Mapping[Node, Operation], readers: Callable[[Node], Collection[Node]]
 ) -> list[Piece]:
     """Their boxes cover the root's tensor once. Raises `MustStore` if there are none such."""
-    boxes, pieces = [Box.over(tensor(root).shape)], []
+    boxes, pieces = [Box.over(tensor(root).shape)], list[Piece]()
     while boxes:
         box = boxes.pop(0)
         if len(boxes) + len(pieces) >= _MOST_BOXES or len(box.extents) > _MOST_AXES:

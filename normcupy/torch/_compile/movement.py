@@ -24,7 +24,7 @@ class Half(NamedTuple):
 
 class Moved(NamedTuple):
     source: Any
-    index: Callable[[Index, Sequence[Size]], Index]  # in the source; takes the box's extents too
+    locate: Callable[[Index, Sequence[Size]], Index]  # in the source; takes the box's extents too
     selects: bool = False  # it leaves out some of the source
     repeats: bool = False
     half: Half | None = None
@@ -71,8 +71,9 @@ def _permuted(input: Any, order: Sequence[Any]) -> Moved | None:
 
 
 def _permute(result: Tensor, input: Any, *order: Any, dims: Any = None) -> Moved | None:
-    order = dims or (order[0] if order and isinstance(order[0], Sequence) else order)
-    return _permuted(input, order)
+    return _permuted(
+        input, dims or (order[0] if order and isinstance(order[0], Sequence) else order)
+    )
 
 
 def _transpose(result: Tensor, input: Any, dim0: Any, dim1: Any) -> Moved | None:

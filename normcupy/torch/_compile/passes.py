@@ -41,7 +41,7 @@ OPTIONS = Options()
 
 class Walk(NamedTuple):
     array: Any  # its name in a pass, or its position in a region
-    index: Index
+    at: Index
 
 
 class Step(NamedTuple):
@@ -54,6 +54,10 @@ class Step(NamedTuple):
     walks: Mapping[str, Walk]  # for those of the formula's names that it reads or writes
     aliases: Mapping[str, str] = {}  # further names of results, with cotangents of their own
     reused: Names = ()  # the results that the backward pass may read
+
+
+def input_names(count: int) -> Names:
+    return ("x", *(f"a{place}" for place in range(1, count)))
 
 
 def _shape(index: Index, extents: Shape) -> Shape:

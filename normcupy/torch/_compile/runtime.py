@@ -13,6 +13,7 @@ from normcupy._frameworks.torch.eager.guards import EagerRunner, can_bypass_disp
 from normcupy._frameworks.torch.gradients import records_gradient
 from normcupy._ops import OPS
 from normcupy._ops.base import Names, Op
+from normcupy.torch._compile.gradients import Gradients
 from normcupy.torch._compile.passes import OPTIONS, Pass
 from normcupy.torch._compile.plainly import run_plainly
 from normcupy.torch._compile.region import Region
@@ -48,22 +49,31 @@ def _by_operator(op: Pass, tensors: Tensors) -> Tensors:
     return [*library.call(op, tensors, OPTIONS, ()).values()]
 
 
-def _saved_and_outputs(region: Region, tensors: Tensors) -> tuple[Tensors, Tensors]:
-    """From the forward pass's inputs and results. Autograd tells outputs apart by their objects."""
-    outputs = [tensors[p].detach() if is_alias else tensors[p] for p, is_alias in region.outputs]
-    return tuple([tensors[place] for place in region.saved]), tuple(outputs)
+class Passes:
+    """Of a region whose readers all have their outputs."""
+
+    def __init__(self, region: Region) -> None:
+        self.region, self.forward = region, region.forward()
+        self.outputs = region.outputs(self.forward)
+        self.gradients = Gradients(region, self.forward) if region.records else None
+
+    def saved_and_outputs(self, tensors: Tensors) -> tuple[Tensors, Tensors]:
+        """From the pass's inputs and results. Autograd tells outputs apart by their objects."""
+        assert self.gradients is not None
+        outputs = [tensors[p].detach() if is_alias else tensors[p] for p, is_alias in self.outputs]
+        return tuple([tensors[place] for place in self.gradients.saved]), tuple(outputs)
 
 
 def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
     """A gradient for each of the region's inputs, and None for the node's last argument."""
-    region, execute = ctx.backward_state
-    op, places, terms = region.backward(tuple([each is not None for each in cotangents]))
+    passes, execute = ctx.backward_state
+    op, places, terms = passes.gradients[tuple([each is not None for each in cotangents])]
     tensors = (*ctx.saved_tensors, *cotangents)
     operands = [tensors[place] for place in places]
     results = op and (
         (not records_gradient(operands) and execute(op, operands)) or run_plainly(op, operands)
     )
-    gradients: list[Any] = [None] * (len(region.forward.inputs) + 1)
+    gradients: list[Any] = [None] * (len(passes.forward.inputs) + 1)
     for place, result, cotangent, slices in terms:
         part = cotangents[cotangent] if result is None else results[result]
         for each in slices:
@@ -75,10 +85,10 @@ def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
 class _Traced(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensors:
-        *inputs, region = arguments
-        ctx.backward_state = region, _by_operator
-        tensors = (*inputs, *_by_operator(region.forward, inputs))
-        saved, outputs = _saved_and_outputs(region, tensors)
+        *inputs, passes = arguments
+        ctx.backward_state = passes, _by_operator
+        tensors = (*inputs, *_by_operator(passes.forward, inputs))
+        saved, outputs = passes.saved_and_outputs(tensors)
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         return outputs
@@ -92,24 +102,24 @@ if private.PRESENT:
     _record = private.recorder(_backward)
 
 
-def function_of(region: Region, is_traced: bool) -> Callable[..., Tensors]:
+def function_of(passes: Passes, is_traced: bool) -> Callable[..., Tensors]:
     """It takes the region's inputs, and gives its outputs."""
-    op, state = region.forward, (region, _directly)
+    op, state, records = passes.forward, (passes, _directly), passes.region.records
     # An itemgetter gives a tuple only for two places or more.
-    among_all = operator.itemgetter(*(place for place, _ in region.outputs), 0)
-    among_results = operator.itemgetter(*(p - len(op.inputs) for p, _ in region.outputs), 0)
+    among_all = operator.itemgetter(*(place for place, _ in passes.outputs), 0)
+    among_results = operator.itemgetter(*(p - len(op.inputs) for p, _ in passes.outputs), 0)
 
     def traced(*inputs: Any) -> Tensors:
-        if region.records:
-            return _Traced.apply(*inputs, region)
+        if records:
+            return _Traced.apply(*inputs, passes)
         return among_results(_by_operator(op, inputs))
 
     def recorded(*inputs: Any) -> Tensors:
         if results := _run(op, inputs, OPTIONS, (), None):
-            return _record(*inputs, (state, *_saved_and_outputs(region, (*inputs, *results))))
+            return _record(*inputs, (state, *passes.saved_and_outputs((*inputs, *results))))
         return among_all((*inputs, *run_plainly(op, inputs)))
 
     def fused(*inputs: Any) -> Tensors:
         return among_results(_run(op, inputs, OPTIONS, (), None) or run_plainly(op, inputs))
 
-    return traced if is_traced or not private.PRESENT else recorded if region.records else fused
+    return traced if is_traced or not private.PRESENT else recorded if records else fused

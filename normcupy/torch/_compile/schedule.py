@@ -105,7 +105,7 @@ class Schedule:
                 self._call(group(self._flow, node, self._is_worthwhile))
                 return
             except MustStore as error:
-                first, reasons = error.node, ()
+                first, reasons = error.node, tuple[str, ...]()
             except Unsuited as error:
                 first, reasons = node, error.args
             self.left += [f"{name_of(node)}: {reason}" for reason in reasons]
@@ -162,7 +162,7 @@ class Schedule:
                 sizes = [self._get(self._symbols[each], True) for each in region.symbols]
                 self._sizes[key] = self.graph.call_function(holding_sizes, (arguments[0], *sizes))
             arguments.append(self._sizes[key])
-        call = self.graph.call_function(region.finish, tuple(arguments), name="fused")
+        call = self.graph.call_function(region.forward, tuple(arguments), name="fused")
         self.regions[call] = region
         self.fused.append(description)
         for place, (node, layout) in enumerate(zip(results, region.results, strict=True)):

@@ -215,7 +215,7 @@ def _spell_autocast(node: Node, casts: dict[tuple[Node, str], Node]) -> None:
     result = described(node)
     if not result or name_of(node) not in _PRODUCTS or result.dtype not in ("float16", "bfloat16"):
         return
-    data = [*node.args[: 1 if name_of(node) in ("linear", *CONVOLUTIONS) else 3]]
+    data: list[Any] = [*node.args[: 1 if name_of(node) in ("linear", *CONVOLUTIONS) else 3]]
     for each in data + [keywords(node).get(key) for key in ("query", "key", "value")]:
         own = described(each)
         if own and own.dtype == "float32" and own.is_dense and each.op != "placeholder":
