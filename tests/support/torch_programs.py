@@ -179,6 +179,8 @@ class Program:
             for each, learned in zip(self.inputs, self.learned, strict=True)
         ]
         given = [each.clone() for each in leaves]
+        for each in given:  # as a model's width is, however its other sizes vary
+            torch._dynamo.mark_static(each, each.ndim - 1)
         results, generator = function(*given), torch.Generator().manual_seed(0)
         terms = [(y * torch.randn(y.shape, generator=generator).to(y)).sum() for y in results]
         if (loss := sum(terms)).requires_grad:

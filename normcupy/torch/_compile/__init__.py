@@ -2,8 +2,8 @@
 
 `operations` tells which nodes are light, after `spelling` has made more of them so. `schedule`
 writes the new graph. For each of its regions, `grouping` chooses the results, `lowering` and
-`fusion` make the formulas, and `gradients` derives the backward pass. Heavy nodes, and any that we do not
-understand, stay as they are.
+`fusion` make the formulas, and `gradients` derives the backward pass. Heavy nodes, and any that we
+do not understand, stay as they are.
 """
 
 from collections.abc import Callable
