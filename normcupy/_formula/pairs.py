@@ -19,6 +19,11 @@ def paired_axes(whole: Shape, row: Container[int], pairing: Pairing) -> int:
     raise ValueError(f"the formula's rows in shape {whole} cannot be paired as {pairing}")
 
 
+def paired_channels(x: Any, pairing: Pairing) -> Any:
+    """Of a last axis that is one period. torch's older batching cannot slice a whole axis."""
+    return x[..., : pairing.span] if pairing.span < pairing.period else x
+
+
 class WithPairs:
     """Adds the pairs' primitives to a library that has `broadcast_to` and `concatenate`."""
 
@@ -44,7 +49,7 @@ class WithPairs:
     def partner(self, x: Any, pairing: Pairing) -> Any:
         (shape, periods), (distance, span, period) = self._shapes(x, pairing), pairing
         x = self._library.broadcast_to(x, shape, x).reshape(*periods, period)
-        runs = x[..., :span].reshape(*periods, span // (2 * distance), 2 * distance)
+        runs = paired_channels(x, pairing).reshape(*periods, span // (2 * distance), 2 * distance)
         first, second = runs[..., :distance], runs[..., distance:]
         return self._joined(second, first, x[..., span:], pairing).reshape(shape)
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from normcupy._formula.graph import Pairing
+from normcupy._formula.pairs import paired_channels
 from normcupy._formula.text import Program
 
 Shape = tuple[Any, ...]
@@ -80,8 +81,8 @@ class Tables(NamedTuple):
     def gradient(self, name: str, terms: Any, arrays: Mapping[str, Any], library: Any) -> Any:
         """A table's, from that of its expansion. The library also needs `add_rows`."""
         table = self.tables[name]
-        distance, span, _ = table.pairing
-        terms, leading = terms[..., :span], terms.shape[:-1]
+        distance, leading = table.pairing.distance, terms.shape[:-1]
+        terms = paired_channels(terms, table.pairing)
         if table.is_half_width:
             runs = terms.reshape(*leading, table.width // distance, 2 * distance)
             terms = runs[..., :distance] + runs[..., distance:]

@@ -263,3 +263,24 @@ def test_x_is_saved_only_for_the_tables_gradients(device):
     x, cos, sin = jax.device_put(arrays_for("interleaved"), jax.devices(device)[0])
     _, pullback = jax.vjp(lambda x: nc.rope(x, cos, sin), x)
     assert x.shape not in [each.shape for each in jax.tree.leaves(pullback)]
+
+
+def test_gradcheck_with_batched_gradients(device):
+    x, cos, sin, _ = (
+        each[:1].double().requires_grad_() for each in tensors_for("interleaved", device)
+    )
+    assert torch.autograd.gradcheck(nc.rope, (x[:, 0], cos, sin), check_batched_grad=True)
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("k_heads", ["model", None])
+def test_inside_shard_map(k_heads):
+    mesh = jax.make_mesh(
+        (2, 2), ("data", "model"), (AxisType.Auto,) * 2, devices=jax.devices("cpu")
+    )
+    specs = P("data", None, "model"), P("data", None, k_heads), P(), P(), P(), P("data")
+    mapped = jax.shard_map(
+        lambda *a: ours("indexed", a[-1])(*a[:-1]), mesh=mesh, in_specs=specs, out_specs=specs[:2]
+    )
+    found = jax.jit(jax_first_order(lambda *a: mapped(*a, POSITIONS)))(*arrays_for("indexed"))
+    assert_all_near(found, wanted(first_order, "indexed"))

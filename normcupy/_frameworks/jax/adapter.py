@@ -37,9 +37,10 @@ def _one_leader_at_a_time(request: Request, leaders: Iterable[str], inputs: Arra
 def _jitted(request: Request) -> Callable[..., Arrays]:
     def call(*arrays: Any) -> Arrays:
         leaders = dict.fromkeys(map(request.op.leader, request.inputs))
-        if len(leaders) > 1 and sharding.has_explicit_cuts(arrays):
-            return _one_leader_at_a_time(request, leaders, by_name(request.inputs, arrays))
+        inputs = by_name(request.inputs, arrays)
         names = tuple(request.results(arrays))
+        if len(leaders) > 1 and sharding.may_vary_apart([inputs[name] for name in leaders]):
+            return _one_leader_at_a_time(request, leaders, inputs)
         on_shards = functools.partial(differentiable, request)
         return by_name(names, sharding.over_explicit_mesh(request, on_shards, arrays))
 

@@ -41,8 +41,10 @@ def _mesh_axes(spec: Any) -> set[Any]:
     return {axis for cut in spec if cut for axis in (cut if isinstance(cut, tuple) else (cut,))}
 
 
-def has_explicit_cuts(arrays: Sequence[Any]) -> bool:
-    return any(_mesh_axes(jax.typeof(array).sharding.spec) for array in arrays)
+def may_vary_apart(arrays: Sequence[Any]) -> bool:
+    """Whether in a shard_map, ours or the caller's, they may vary along different mesh axes."""
+    is_cut = any(_mesh_axes(jax.typeof(array).sharding.spec) for array in arrays)
+    return is_cut or any(_varying(array) != _varying(arrays[0]) for array in arrays)
 
 
 def _varying(array: Any) -> set[Any]:
