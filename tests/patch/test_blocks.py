@@ -235,6 +235,28 @@ def test_hooks_added_after_compiling_are_called(where):
 
 @pytest.mark.no_gpu
 @pytest.mark.parametrize(
+    ("kind", "options", "gradients"),
+    [
+        ("forward_pre", {"with_kwargs": True}, False),
+        ("forward", {"with_kwargs": True}, False),
+        ("full_backward", {}, True),
+        ("full_backward_pre", {}, True),
+    ],
+)
+def test_every_kind_of_hook_is_noticed(kind, options, gradients):
+    model, _, _ = trio(Stack(1))
+    x, calls = torch.randn(2, 16, requires_grad=True), []
+    with torch.set_grad_enabled(gradients):
+        model(x)
+        getattr(model.layers[0].up, f"register_{kind}_hook")(lambda *_: calls.append(1), **options)
+        y = model(x)
+    if gradients:
+        y.sum().backward()
+    assert calls == [1]
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(
     "change",
     [
         lambda model: model.double(),
@@ -345,8 +367,10 @@ def test_a_dropped_model_is_freed():
         lambda model, x: torch.export.export(model, (x,), strict=True).module(),
         lambda model, x: torch.export.export(model, (x,), strict=False).module(),
         lambda model, x: torch.vmap(model),
+        lambda model, x: lambda x: torch.func.vjp(model, x)[0],
+        lambda model, x: lambda x: torch.func.jvp(model, (x,), (x,))[0],
     ],
-    ids=["compile", "strict", "non-strict", "vmap"],
+    ids=["compile", "strict", "non-strict", "vmap", "vjp", "jvp"],
 )
 def test_other_tracers_take_a_patched_model(wrap):
     model, plain, report = trio(Stack())
@@ -459,3 +483,19 @@ def test_which_modules_are_blocks(diffusers):
         deep = captured(diffusers.UNet2DConditionModel(transformer_layers_per_block=(1, 10, 1, 1)))
     assert {"down_blocks.0", "down_blocks.1.resnets.0"} <= set(deep)
     assert "down_blocks.1.attentions.0.transformer_blocks.9" in deep
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@torch.no_grad()
+def test_one_token_attends_under_a_mask_that_may_hide_everything(device, dtype):
+    class Attention(nn.Sequential):
+        def forward(self, q, k, v, mask):
+            return nn.functional.scaled_dot_product_attention(self[0](q), k, v, attn_mask=mask)
+
+    model, plain, report = trio(Attention(nn.RMSNorm(64)).to(device, dtype))
+    q, k, v = (torch.randn(3, 4, n, 64, device=device, dtype=dtype) for n in (1, 128, 128))
+    mask = (torch.arange(128) < torch.tensor([128, 37, 0])[:, None]).to(device)[:, None, None]
+    exact = plain.double()(q.double(), k.double(), v.double(), mask)
+    assert not exact[2].any()
+    assert_near(model(q, k, v, mask), exact.to(dtype), 2e-2 if dtype == torch.bfloat16 else 1e-5)
+    assert_all_captured(report)

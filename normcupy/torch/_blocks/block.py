@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._C import _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from normcupy._frameworks.torch.private import is_intercepted
@@ -24,6 +26,7 @@ from normcupy.torch._patch.report import PatchReport
 _MOST_GRAPHS = 64  # of a family
 _MOST_ALIKE = 12  # of those, for one kind of call
 _A_MOMENT = 2.0  # seconds
+_INTERCEPTED = "a tracer, a transform or a dispatch mode was active"
 _family_numbers = itertools.count()
 
 
@@ -135,8 +138,9 @@ class Block:
         try:
             if outer is not None:  # torch.compile is at work on the caller
                 return NotImplemented
-            if is_intercepted():
-                raise CaptureFailed("a tracer, a transform or a dispatch mode was active")
+            # The guards on tensors tell of tracers and transforms, but not of these.
+            if _len_torch_dispatch_stack() or forward_ad._current_level >= 0:
+                raise CaptureFailed(_INTERCEPTED)
             if children.all_have_hooks():  # which Dynamo has no guard on
                 raise CaptureFailed("every module has hooks")
             if self._index is None or not (found := caches.find_caches((*args, *kwargs.values()))):
@@ -195,6 +199,8 @@ class Block:
     def _compile(
         self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Graph, Any]:
+        if is_intercepted():
+            raise CaptureFailed(_INTERCEPTED)
         family, call = self._family, _kind_of_call(module, args, kwargs)
         with compiling:
             if reason := family.obstacle(call) or _interference(module):
@@ -203,7 +209,7 @@ class Block:
             try:
                 with family.notice.timing():
                     return graph, graph.compile_and_run(
-                        self._original.forward, module, args, kwargs
+                        self._original.forward, module, args, kwargs, lean=self._index is not None
                     )
             except CaptureFailed as failure:
                 family.failures[call] = str(failure)

@@ -6,7 +6,6 @@ entry apart. The guard is then only that the index asked for is the view's. Any 
 index guards on its value as usual, and is merely compiled once for each layer.
 """
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch
 from torch import nn
 
 SYMBOLIC_SOURCES = r".*\.layer_idx$"
+_USUAL = {torch.Tensor, tuple, bool, type(None)}
 _PARTS = ("self_attention_cache", "cross_attention_cache")  # of an encoder-decoder's cache
 
 
@@ -75,16 +75,11 @@ class _DictView:
         return self.entries
 
 
-@functools.lru_cache(256)
-def _is_cache(kind: Any) -> bool:
-    return hasattr(kind, "update") and hasattr(kind, "get_seq_length")
-
-
 def find_caches(values: Iterable[Any]) -> list[dict[str, Any]]:
     """The attributes of each cache among a call's arguments."""
     found = []
     for value in values:
-        if _is_cache(value.__class__):
+        if type(value) not in _USUAL and hasattr(type(value), "get_seq_length"):
             found.append(attributes := getattr(value, "__dict__", {}))
             if _PARTS[0] in attributes:
                 found += find_caches(map(attributes.get, _PARTS))

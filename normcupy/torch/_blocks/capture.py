@@ -66,6 +66,19 @@ def _forward(forward: Any, module: Any, args: Sequence[Any], kwargs: dict[str, A
     return forward(module, *args, **kwargs)
 
 
+def _is_needed(guard: Any) -> bool:
+    """torch's own modules and Python's builtins are taken to stay as they are."""
+    # A hook that takes keywords is in the plain table too, and backward hooks need gradients.
+    idle = ("_backward_hooks", "_backward_pre_hooks") * (not torch.is_grad_enabled())
+    if guard.name.endswith(("_hooks_with_kwargs", *idle)) and guard.has_value and not guard.value:
+        return False
+    if not guard.is_global or not guard.has_value:
+        return True
+    if isinstance(guard.value, types.ModuleType):
+        return guard.value.__name__.partition(".")[0] != "torch"
+    return not guard.name.startswith(("G['__builtins", "G['_limit_trace']", "G['is_dynamo_c"))
+
+
 def _summary(error: BaseException) -> str:
     if isinstance(inner := getattr(error, "inner_exception", None), CaptureFailed):
         return str(inner)
@@ -104,14 +117,21 @@ class Graph:
         self.fused, self.left = tuple(rewritten.fused), tuple(rewritten.left)
         return rewritten.run
 
-    def compile_and_run(self, *arguments: Any) -> Any:
+    def compile_and_run(self, *arguments: Any, lean: bool) -> Any:
+        """A `lean` graph takes longer to compile, and has fewer guards to check in each call."""
+        options: Any = {"guard_filter_fn": lambda guards: [*map(_is_needed, guards)]}
         sources = filter(None, (torch.compiler.config.dynamic_sources, SYMBOLIC_SOURCES))
         try:
             with (
                 torch._dynamo.config.patch(_SETTINGS),
                 torch.compiler.config.patch(dynamic_sources=",".join(sources)),  # type: ignore[attr-defined]
             ):
-                result = torch.compile(self.run, backend=self._backend, fullgraph=True)(*arguments)
+                result = torch.compile(
+                    self.run,
+                    backend=self._backend,
+                    fullgraph=True,
+                    options=options if lean else None,
+                )(*arguments)
         except _TooLong:
             raise CaptureFailed(f"its loops unroll to more than {_MOST_NODES} ops") from None
         except Exception as error:

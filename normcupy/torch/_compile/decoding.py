@@ -75,6 +75,25 @@ def _group_attention(graph: Graph) -> None:
 
 
 @named
+def additive_mask(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """0 where it is true and -inf elsewhere, in one kernel. Attention itself would take three."""
+    if type(mask) is not torch.Tensor:  # a compiler is tracing, and will do better
+        return mask
+    return torch.log(mask, out=torch.empty_like(mask, dtype=dtype))
+
+
+def _convert_mask(node: Node) -> None:
+    if name_of(node) != "scaled_dot_product_attention" or not (result := described(node)):
+        return
+    mask = _arguments(*node.args, **node.kwargs)[3]
+    if is_plain(example(mask)) and example(mask).dtype == torch.bool and same(result.shape[-2], 1):
+        with node.graph.inserting_before(node):
+            converted = node.graph.call_function(additive_mask, (mask, example(node).dtype))
+        converted.meta["example_value"] = example(mask).to(example(node).dtype)
+        node.replace_input_with(mask, converted)
+
+
+@named
 def only_position(length: torch.Tensor) -> torch.Tensor:
     return length.reshape(1).clone()
 
@@ -115,6 +134,8 @@ def _join_views(node: Node) -> None:
 
 
 def shorten_decoding(graph: Graph) -> None:
+    for node in [*graph.nodes]:
+        _convert_mask(node)
     _group_attention(graph)
     for node in [*graph.nodes]:
         _spare_range(node)
