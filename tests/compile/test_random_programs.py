@@ -19,7 +19,7 @@ def test_programs_agree_with_eager(first, device):
 
 
 @pytest.mark.no_gpu
-@pytest.mark.parametrize("first", [200, 206])
+@pytest.mark.parametrize("first", [200, 276])
 def test_programs_with_symbolic_sizes(first):
     check_all(range(first, first + 6), "cpu", torch.float64, dynamic=True)
 

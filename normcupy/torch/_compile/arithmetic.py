@@ -15,7 +15,7 @@ from normcupy._formula import graph
 from normcupy._formula.activations import activate
 from normcupy._formula.graph import Node, Varies, apply, normalize, row_mean, where
 from normcupy.torch._compile.sizes import is_static
-from normcupy.torch._compile.tensors import Tensor, described, holds, tensor
+from normcupy.torch._compile.tensors import Tensor, described, example, holds, tensor
 
 _LARGEST_PRODUCT = 8  # a whole power up to this is multiplied out
 
@@ -112,7 +112,7 @@ def _norm(centered: bool, input: Any, shape: Any, weight: Any, bias: Any, eps: A
     def compute(x: Node, weight: Node, bias: Node, eps: Node) -> Node:
         return _sum(_product(normalize(x, eps, centered=centered), weight), bias)
 
-    count = len(shape) if isinstance(shape, Sequence) else 1
+    count = len(example(shape))
     operands = (input, 1 if weight is None else weight, 0 if bias is None else bias, _number(eps))
     return _step(compute, *operands, axes=_axes(input, range(-count, 0)))
 
