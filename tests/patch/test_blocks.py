@@ -280,6 +280,16 @@ def test_a_change_after_compiling_takes_effect(change):
     assert sum(report.fused.values()) > before or "forward" in report.left["layers.0"]
 
 
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("kind", [Layer, nn.Linear, nn.RMSNorm])
+def test_a_class_that_gets_another_forward(monkeypatch, kind):
+    model, plain, report = trio(Stack(1))
+    model(x := torch.randn(2, 16))
+    monkeypatch.setattr(kind, "forward", lambda self, x, cache=None: x.tanh())
+    assert_same_step(model, plain, lambda each: each(x))
+    assert report.graphs == 2
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_with_sizes_that_change(device, reentrant):
     model, plain, report = trio(Stack().to(device))

@@ -177,17 +177,16 @@ class Block:
         # With gradients the order is fixed, so that a checkpoint's second pass saves the same.
         if self._latest is not None and not torch.is_grad_enabled():
             graphs = (self._latest, *graphs)
-        set_eval_frame(RUN_ONLY)
-        try:
-            for graph in graphs:
-                result = graph.run(self._original.forward, module, args, kwargs)
+        for graph in graphs:
+            if graph.has_same_classes():
+                set_eval_frame(RUN_ONLY)
+                try:
+                    result = graph.run(self._original.forward, module, args, kwargs)
+                finally:
+                    set_eval_frame(None)
                 if result is not NotImplemented:
                     break
-            else:
-                graph = None
-        finally:
-            set_eval_frame(None)
-        if graph is None:
+        else:
             graph, result = self._compile(module, args, kwargs)
         if graph is not self._latest:
             self._latest = graph
@@ -205,7 +204,7 @@ class Block:
         with compiling:
             if reason := family.obstacle(call) or _interference(module):
                 raise CaptureFailed(reason)
-            graph = Graph(family.name)
+            graph = Graph(family.name, module)
             try:
                 with family.notice.timing():
                     return graph, graph.compile_and_run(

@@ -5,6 +5,8 @@ So Dynamo's recompile limit never applies, its settings are ours only while it t
 skips `torch.compile`'s wrapper, which costs as much as a small kernel's launch.
 """
 
+import operator
+import re
 import threading
 import traceback
 import types
@@ -34,6 +36,9 @@ _SETTINGS = {
     "record_runtime_overhead": False,
     "suppress_errors": False,
 }
+# As Dynamo names them. `Graph.has_same_classes` checks these for less.
+_FORWARD = re.compile(r"forward|type\(module(\._modules\['\w+'\])*\)(\.__mro__\[\d+\])?\.forward")
+_forward_of = operator.attrgetter("forward")
 compiling = threading.RLock()  # the settings are shared between threads
 
 
@@ -73,7 +78,7 @@ def _is_needed(guard: Any) -> bool:
     if guard.name.endswith(("_hooks_with_kwargs", *idle)) and guard.has_value and not guard.value:
         return False
     if not guard.is_global or not guard.has_value:
-        return True
+        return not _FORWARD.fullmatch(guard.name)
     if isinstance(guard.value, types.ModuleType):
         return guard.value.__name__.partition(".")[0] != "torch"
     return not guard.name.startswith(("G['__builtins", "G['_limit_trace']", "G['is_dynamo_c"))
@@ -95,7 +100,7 @@ class Graph:
     """Under RUN_ONLY, `run(forward, module, args, kwargs)` gives the result of `forward`, or
     NotImplemented if a guard fails."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, module: torch.nn.Module) -> None:
         """Dynamo makes a size symbolic once it has seen two values of it under one name."""
         # Dynamo stores what it compiles in the function's globals.
         names = ("__name__", "__builtins__", "is_dynamo_compiling", "comptime", "_limit_trace")
@@ -103,6 +108,13 @@ class Graph:
         self.run = types.FunctionType(_forward.__code__.replace(co_name=name), namespace)
         self.fused: tuple[str, ...] = ()
         self.left: tuple[str, ...] = ()
+        classes = {kind for each in module.modules() for kind in type(each).__mro__}
+        self._classes = [kind for kind in classes if hasattr(kind, "forward")]
+        self._forwards = [*map(_forward_of, self._classes)]
+
+    def has_same_classes(self) -> bool:
+        """Dynamo does not notice when the class of a block's child gets another forward."""
+        return [*map(_forward_of, self._classes)] == self._forwards
 
     def is_compiled(self) -> bool:
         """`torch.compiler.reset` drops its code."""

@@ -69,6 +69,14 @@ def _make_subclass(original: Any, name: str, compiled: bool) -> type:
             return getattr(super(subclass, self), name)(*args, **kwargs)
         return result
 
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The usual case. Dynamo would guard each of `method`'s variables in every call."""
+        if not is_dynamo_compiling() or _is_exporting():
+            programs = self.__dict__.get(_PROGRAMS)
+            if programs and (result := programs.run(self, args, kwargs)) is not NotImplemented:
+                return result
+        return super(subclass, self).forward(*args, **kwargs)
+
     def reduce(self: Any, protocol: int) -> Any:
         usual = original.__reduce_ex__(self, max(protocol, 2))
         if usual[1] != (subclass,):  # another subclass is over ours, or it has its own way
@@ -76,11 +84,12 @@ def _make_subclass(original: Any, name: str, compiled: bool) -> type:
         state = {key: value for key, value in usual[2].items() if key != _PROGRAMS}
         return _Blank(subclass, vars(self).get(_PROGRAMS)), (), state
 
+    chosen = forward if name == "forward" and not compiled else method
     # Dynamo counts compilations and sizes by code object and name, so classes must not share them.
-    method.__code__ = method.__code__.replace(co_name=f"{original.__name__}_{name}")
-    setattr(functools.wraps(getattr(original, name))(method), ORIGINAL, original)
+    chosen.__code__ = chosen.__code__.replace(co_name=f"{original.__name__}_{name}")
+    setattr(functools.wraps(getattr(original, name))(chosen), ORIGINAL, original)
     namespace = {
-        name: method,
+        name: chosen,
         "__reduce_ex__": reduce,
         **{key: getattr(original, key) for key in ("__module__", "__qualname__", "__doc__")},
     }

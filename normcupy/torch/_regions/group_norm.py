@@ -87,11 +87,12 @@ class _GroupNorm:
 
     def _folded(self, x: Any, weight: Any, bias: Any, pre_bias: Any, *by_sample: Any) -> Any:
         """The three parameters, with the addend and the modulation in them."""
-        addend, scale, shift = (p if p is None else _by_channel(p, x) for p in by_sample)
-        if addend is not None:
+        addend, scale, shift = by_sample
+        if addend is not None:  # one rounding, where the original has two
+            addend = addend.reshape(-1, x.shape[1])
             pre_bias = addend if pre_bias is None else addend + pre_bias
         if scale is not None and shift is not None:
-            scale = scale + self.scale_offset
+            scale, shift = _by_channel(scale, x) + self.scale_offset, _by_channel(shift, x)
             weight = scale if weight is None else scale * weight
             bias = shift if bias is None else torch.addcmul(shift, scale, bias)
         return weight, bias, pre_bias
