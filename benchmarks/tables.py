@@ -38,7 +38,8 @@ def model_lines(rows):
         for variant, row in variants.items():
             line = {key: value for key, value in row.items() if isinstance(value, int | float)}
             line = {"case": model, "variant": variant, **line}
-            line["difference"] = f"{row['difference']:.1e}"
+            if "difference" in row:
+                line["difference"] = f"{row['difference']:.1e}"
             if target := model_targets()[model].get(variant):
                 ratio = glue_over_inductor(variants, variant)
                 line |= {"over_inductor": ratio, "target": against(ratio, target)}

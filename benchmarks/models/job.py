@@ -145,6 +145,8 @@ class ModelJob(NamedTuple):
         row |= split_device_time(kernels, PROFILED_STEPS)
         if hasattr(module, "patch_report"):
             row["details"] = str(module.patch_report)
+        if variant.changes_classes:
+            return row
 
         # A time means nothing if the result is wrong.
         del step, module, forward

@@ -15,6 +15,7 @@ class Variant(NamedTuple):
     apply: Callable
     suits: Callable = lambda model: True
     channels_last: bool = True  # for convolutional models
+    changes_classes: bool = False  # so that no plain model can be built afterwards
 
 
 def unchanged(module, model):
@@ -73,7 +74,9 @@ VARIANTS = {
     "inductor_blocks": Variant(compiled_by_block, lambda model: model.blocks),
     "fused": Variant(partial(patched, blocks=True)),
     "liger": Variant(
-        with_liger, lambda model: model.liger and importlib.util.find_spec("liger_kernel")
+        with_liger,
+        lambda model: model.liger and importlib.util.find_spec("liger_kernel"),
+        changes_classes=True,
     ),
     "patched": Variant(patched, channels_last=False),
     "channels_last": Variant(unchanged, lambda model: model.convolutional),

@@ -76,7 +76,10 @@ def model_bars(results):
                 panel.bar_label(bar, [f"{cell(ms)} ms"], padding=2, fontsize=7)
         panel.set(title=title, xlabel="time as a percentage of eager's (lower is better)")
         panel.margins(x=0.12)
-        panel.set_yticks(range(len(measured)), measured)
+        labels = [
+            name + "\n(CUDA graphs\nif compiled)" * (name == names.DECODING) for name in measured
+        ]
+        panel.set_yticks(range(len(measured)), labels)
         panel.set_ylim(len(measured) - 0.5, -0.5)
     add_legend(figure, 5, fontsize=9)
     return figure

@@ -54,8 +54,11 @@ def model_checks(results):
         f"{blocks}: training memory over that of compiled blocks": compare(
             "peak_mb", "fused", "inductor_blocks", only="training"
         ),
-        f"{blocks}: first step over torch.compile's": compare(
+        f"{blocks}: first step over that of the compiled model": compare(
             "first_step_s", "fused", "inductor", 0.25
+        ),
+        f"{blocks}: first step over that of compiled blocks": compare(
+            "first_step_s", "fused", "inductor_blocks", 0.25
         ),
         f"{backend}: glue over torch.compile's": glue("fused_inductor"),
         f"{backend}: step time over torch.compile's": compare(

@@ -52,6 +52,7 @@ MODELS = {
     "wan_vae": "Wan's VAE",
     "sd_vae": "SD's VAE",
 }
+DECODING = MODELS["qwen3_decode"]
 VARIANTS = {
     "normcupy": "normcupy",
     "eager": "torch eager",

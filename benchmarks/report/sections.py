@@ -6,6 +6,7 @@ from statistics import geometric_mean
 from benchmarks.report import names
 from benchmarks.report.checks import all_checks
 from benchmarks.report.views import cases_of, kernels, least, models, ratio
+from benchmarks.tables import cell
 from benchmarks.tables import table as full_table
 from benchmarks.targets import TOLERANCE, glue_over_inductor, model_targets
 
@@ -38,7 +39,8 @@ def model_comparison(results, variant, subject):
     def speed_up(figure, *peers):
         ratios = [
             ratio(least(rows, figure, *peers), least(rows, figure, variant))
-            for rows in models(results).values()
+            for name, rows in models(results).items()
+            if name != names.DECODING  # CUDA graphs decide that one, and would swamp the mean
         ]
         return mean_of(ratios), sum(each is not None for each in ratios)
 
@@ -49,12 +51,31 @@ def model_comparison(results, variant, subject):
             counts.append(count)
             fewer = f" (on {count} of them)" * (count != counts[0])
             clauses.append(f"{mean:.2f} times as fast as {peer}{fewer}")
-    return clauses and f"Over {counts[0]} models, a step with {subject} is {listed(clauses)}."
+    return clauses and (
+        f"Over {counts[0]} models in training and inference, a step with {subject} is "
+        f"{listed(clauses)}."
+    )
+
+
+def decoding(results):
+    rows = models(results).get(names.DECODING, {})
+
+    def times(**ways):
+        found = [
+            f"{cell(rows[key]['wall_ms'])} ms {way}" for key, way in ways.items() if key in rows
+        ]
+        return found and listed(found)
+
+    plain = times(eager="in eager", fused="with `blocks=True`")
+    graphs = times(inductor="with torch.compile", fused_inductor="with our Inductor backend")
+    return plain and f"Decoding a token takes {plain}" + (
+        f"; in CUDA graphs it takes {graphs}." if graphs else "."
+    )
 
 
 def first_step(results):
     pairs = [
-        (rows["fused"]["first_step_s"], rows["inductor"]["first_step_s"])
+        (rows["fused"]["first_step_s"], least(rows, "first_step_s", *COMPILED))
         for rows in models(results).values()
         if "fused" in rows and "inductor" in rows
     ]
@@ -82,17 +103,20 @@ def headline(results):
         f"These are geometric means, measured on an {device}.",
         model_comparison(results, "fused", "`patch(model, blocks=True)`"),
         first_step(results),
+        decoding(results),
         on_kernels and on_kernels.replace("cases", "cases of single ops"),
     )
 
 
 def model_summary(results):
-    return paragraph(
+    sentences = (
         model_comparison(results, "fused", "`patch(model, blocks=True)`"),
-        first_step(results),
         model_comparison(results, "fused_inductor", '`backend="normcupy_inductor"`'),
         model_comparison(results, "patched", "plain `patch(model)`"),
+        decoding(results),
     )
+    bullets = (paragraph(f"- {each}", indent="  ") for each in sentences if each)
+    return "\n".join(bullets) or NOT_MEASURED
 
 
 def model_table(figure, columns):
