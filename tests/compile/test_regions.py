@@ -242,3 +242,44 @@ def test_decoding_repeats_no_cache(device):
 
     shapes = [(2, 6, 1, 16), (2, 2, 7, 16), (2, 2, 7, 16), (2, 1, 1, 7), (8, 96)]
     check(attend, shapes, device, learned=False, backend=rewritten)
+
+
+def q_and_k(q, k, q_weight, k_weight, cos, sin):
+    q, k = head_norm_and_rope(q, q_weight, cos, sin), head_norm_and_rope(k, k_weight, cos, sin)
+    return F.scaled_dot_product_attention(q, k, k, enable_gqa=True)
+
+
+Q_AND_K = [(2, 3, 64), (2, 3, 32), (16,), (16,), (3, 16), (3, 16)]
+
+
+@pytest.mark.parametrize("learned", [False, True])
+def test_q_and_k_are_right_in_one_call(learned, device):
+    assert len(check(q_and_k, Q_AND_K, device, learned).fused) == 2
+
+
+@pytest.mark.no_gpu
+def test_q_and_k_of_a_few_tokens_share_a_launch(emulated):
+    before = len(emulated.launches)
+    check(q_and_k, Q_AND_K, learned=False)
+    assert len(emulated.launches) == before + 1
+
+
+def test_a_table_that_is_joined_from_parts_does_not_cut_the_rotation():
+    def block(x, a, b):
+        table = torch.cat([a, b], -1) * 2
+        return idioms.interleaved(x, table, table)
+
+    assert "rope" in check(block, [(4, 5, 16), (5, 6), (5, 10)], learned=False).fused[-1]
+
+
+def test_inductor_keeps_a_norm_that_it_can_fuse_with_dropout():
+    def block(x, residual, weight):
+        return rms(F.dropout(x, 0.5) + residual, weight)
+
+    def backend(module, inputs):
+        run, fused[:], _ = _compile.rewrite(module, for_inductor=True)
+        return run
+
+    fused = [None]
+    torch.compile(block, backend=backend)(*noise([ROWS, ROWS, (48,)]))
+    assert fused == []

@@ -43,6 +43,7 @@ class Dataflow:
                 self.readers[source].append(node)
         self.now: Node = next(iter(graph.nodes))
         self.made: set[Node] = set()
+        self.passed: set[Node] = set()  # the inputs that a region has passed on
         # The layouts expected of those made that may not have the model's strides.
         self.loose: dict[Node, Tensor] = {}
 

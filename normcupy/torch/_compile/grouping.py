@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from normcupy._dtypes import ITEMSIZE
 from normcupy.torch._compile import fusion, policy
 from normcupy.torch._compile.arithmetic import Arithmetic
 from normcupy.torch._compile.calls import name_of
 from normcupy.torch._compile.dataflow import Dataflow, inputs_of, takes_any_layout
 from normcupy.torch._compile.indexing import axes_of
-from normcupy.torch._compile.lowering import Piece, pairing_in, pieces_of
+from normcupy.torch._compile.lowering import MustStore, Piece, pairing_in, pieces_of
 from normcupy.torch._compile.operations import Light, sources
 from normcupy.torch._compile.region import Region
 from normcupy.torch._compile.sizes import hint
@@ -52,6 +53,26 @@ def _only_feeds_kernels(flow: Dataflow, node: Node) -> bool:
     return node in flow.light
 
 
+def _transposes(flow: Dataflow, own: Light, pieces: Sequence[Piece]) -> bool:
+    """Whether these nodes read a tensor across the rows that the pieces reduce."""
+    return any(
+        piece.row < axes_of(index)
+        and 1 not in [fusion.strides_in(piece, index, flow.layout(node))[a] for a in piece.row]
+        for piece in pieces
+        for node, index in piece.loads.values()
+        if piece.row and node in inputs_of(own)
+    )
+
+
+def _saves_memory(flow: Dataflow, node: Node) -> bool:
+    """Whether saving it takes no more than saving its terms, of which some are saved already."""
+
+    def size(each: Node) -> int:
+        return hint(tensor(each).size) * ITEMSIZE[tensor(each).dtype]
+
+    return size(node) <= sum(size(n) for n in inputs_of(flow.cone(node)) if n not in flow.passed)
+
+
 def _worth_storing(flow: Dataflow, root: Node, cone: Light, pieces: Sequence[Piece]) -> list[Node]:
     """The root, and what later nodes would otherwise compute again at a greater cost."""
     stored = [root]
@@ -63,6 +84,8 @@ def _worth_storing(flow: Dataflow, root: Node, cone: Light, pieces: Sequence[Pie
             continue
         own = flow.cone(node, stored[1:])
         read = sum(hint(tensor(each).size) for each in inputs_of(own))
+        if tensor(node).requires_grad and _transposes(flow, own, pieces):
+            raise MustStore(node)  # a long backward kernel has no registers left to do that well
         is_cheap = read < 1.5 * hint(tensor(node).size) and not _sums(own)
         if (
             not (is_cheap and all(_only_feeds_kernels(flow, each) for each in readers))
@@ -106,7 +129,7 @@ def group(flow: Dataflow, root: Node, is_worthwhile: policy.Policy) -> Group:
     pieces = pieces_of(root, cone, readers)
     cone = {node: op for node, op in cone.items() if any(node in p.values for p in pieces)}
     inputs = [*dict.fromkeys(node for piece in pieces for node, _ in piece.loads.values())]
-    if not inputs or not is_worthwhile(root, cone, pieces, any(n in flow.loose for n in inputs)):
+    if not inputs or not is_worthwhile(flow, root, cone, pieces):
         raise fusion.Unsuited
     stored = _worth_storing(flow, root, cone, pieces)
     passed = [
@@ -129,6 +152,7 @@ def group(flow: Dataflow, root: Node, is_worthwhile: policy.Policy) -> Group:
         [*map(flow.layout, inputs)],
         [*layouts, *map(flow.layout, passed)],
         {results.index(node): places[node] for node in passed},
+        [place for place, n in enumerate(stored) if place and _saves_memory(flow, n)],
         kernels,
     )
     return Group(region, inputs, results, policy.description(cone, pieces))

@@ -131,6 +131,9 @@ class Piece:
     ) -> graph.Node:
         if isinstance(operation, Moved):
             return self._through(node, operation, index, side)
+        lacking = axes_of(self.box.at) - axes_of(index) - {self.pair}
+        if isinstance(operation, Joined | Padded) and lacking:
+            raise MustStore(node)  # its seams would cut a much larger box into slivers
         if isinstance(operation, Joined):
             return self._joined(node, operation, index, side)
         if isinstance(operation, Padded):

@@ -28,6 +28,7 @@ from normcupy.torch._compile.sizes import Size, evaluate
 
 SIZES = "sizes"  # the input whose shape holds the values of a pass's symbols
 _WHOLE = "whole"
+_FEW_BYTES = 1 << 20  # with less, a second launch costs more than the work
 _WIDEST = 8  # bytes in an element
 
 
@@ -200,6 +201,7 @@ class Pass(Op):
         real = arithmetic_dtype(*(spec.dtype for spec in specs.values()))
         largest = max(math.prod(specs[name].shape) * specs[name].itemsize for name in self.outputs)
         builder = Builder(device, len(specs), real, scratch_limit or usual_scratch_limit(largest))
+        calls = []
         for step, extents, views in self.views(buffers, lambda view: view.strides, _buffer_view):
             if not step.formula:
                 for each in views.values():
@@ -210,7 +212,11 @@ class Pass(Op):
             views["x"] = x = views.get("x") or min(whole, key=lambda view: view.itemsize)
             row = (step.leading if x.strides[-1] in (0, 1) else -1,)
             formula = StepFormula(step, extents)
-            views, planner = kernels.planner(views, formula, step.leading, row, self.is_backward)
-            with builder.piece():
-                planner(builder, views)
+            calls.append(kernels.call_of(views, formula, step.leading, row, self.is_backward))
+        if len(calls) == 2 and largest < _FEW_BYTES:
+            kernels.plan_together(builder, calls)
+        else:
+            for views, call in calls:
+                with builder.piece():
+                    kernels.plan(call, builder, views)
         return builder.finish()

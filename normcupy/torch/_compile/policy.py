@@ -5,22 +5,28 @@ from collections.abc import Callable, Sequence
 from torch.fx import Node
 
 from normcupy._formula import graph
-from normcupy.torch._compile.arithmetic import Arithmetic
+from normcupy.torch._compile.arithmetic import COPIES, Arithmetic
 from normcupy.torch._compile.calls import name_of
+from normcupy.torch._compile.dataflow import Dataflow, inputs_of
 from normcupy.torch._compile.lowering import Piece
-from normcupy.torch._compile.movement import Joined, Moved, Padded
+from normcupy.torch._compile.movement import MOVEMENT, SPLITS, Joined, Moved, Padded
 from normcupy.torch._compile.operations import Light, Operation, shares_memory, sources
 from normcupy.torch._compile.sizes import all_same, hint, is_static
-from normcupy.torch._compile.tensors import tensor
+from normcupy.torch._compile.tensors import described, tensor
 
-Policy = Callable[[Node, Light, Sequence[Piece], bool], bool]
+Policy = Callable[[Dataflow, Node, Light, Sequence[Piece]], bool]
 
 _LARGE = 1 << 18  # elements; below this a kernel's time is mostly that of its launch
 _FEW_TOKENS = 16
+_FUSED_BY_INDUCTOR = ("where", "masked_fill", "softmax", "log_softmax", "maximum", "minimum", "erf")
 
 
 def _steps(pieces: Sequence[Piece]) -> list[graph.Node]:
     return graph.in_order(piece.result for piece in pieces)
+
+
+def _activates(pieces: Sequence[Piece]) -> bool:
+    return any(step.op == "activate" for step in _steps(pieces))
 
 
 def _grows(node: Node, operation: Operation) -> bool:
@@ -36,13 +42,11 @@ def _is_slow_alone(node: Node, operation: Operation, pieces: Sequence[Piece]) ->
     if isinstance(operation, Arithmetic):
         own, given = tensor(node), map(tensor, sources(operation))
         is_uniform = all(all_same(e.shape, own.shape) and e.is_dense for e in given)
-        activates = any(step.op == "activate" for step in _steps(pieces))
-        return not operation.is_copy and (activates or not is_uniform)
+        return not operation.is_copy and (_activates(pieces) or not is_uniform)
     return isinstance(operation, Joined | Padded) or getattr(operation, "repeats", False)
 
 
-def beats_eager(root: Node, light: Light, pieces: Sequence[Piece], is_loose: bool) -> bool:
-    """`is_loose` says that an input may not have the model's strides, which torch would pass on."""
+def beats_eager(flow: Dataflow, root: Node, light: Light, pieces: Sequence[Piece]) -> bool:
     working = {n: op for n, op in light.items() if not shares_memory(n, op)}
     computes = any(isinstance(op, Arithmetic) and not op.is_copy for op in working.values())
     if any(_grows(*each) for each in working.items()):
@@ -53,14 +57,33 @@ def beats_eager(root: Node, light: Light, pieces: Sequence[Piece], is_loose: boo
         return True
     repeats = any(isinstance(op, Moved) and op.repeats for op in light.values())
     is_large = hint(tensor(root).size) >= _LARGE
+    is_loose = any(each in flow.loose for each in inputs_of(light))  # torch would pass that on
     return is_large and (repeats or is_loose or _is_slow_alone(root, light[root], pieces))
 
 
-def beats_inductor(root: Node, light: Light, pieces: Sequence[Piece], is_loose: bool) -> bool:
-    """Inductor is at the floor on elementwise work, and joins small kernels that we would not."""
+def _inductor_would_fuse(flow: Dataflow, node: Node, onward: Callable[[Node], list[Node]]) -> bool:
+    """Whether, past any views, there is a large op here that it can fuse and we cannot."""
+    if flow.is_view(node) or name_of(node) in (*MOVEMENT, *SPLITS, *COPIES):
+        is_idle = name_of(node) != "dropout" or node in flow.light
+        return not is_idle or any(_inductor_would_fuse(flow, n, onward) for n in onward(node))
+    is_large = (own := described(node)) is not None and hint(own.size) >= _LARGE
+    return is_large and name_of(node) in _FUSED_BY_INDUCTOR
+
+
+def beats_inductor(flow: Dataflow, root: Node, light: Light, pieces: Sequence[Piece]) -> bool:
+    """It is at the floor on elementwise forward passes, and joins small kernels that we would not.
+    Its backward passes read their inputs again for each parameter's gradient."""
+    own, inputs = tensor(root), inputs_of(light)
+    sums = any(n.requires_grad and hint(n.size) < hint(own.size) for n in map(tensor, inputs))
     is_hard = any(piece.row or piece.pair is not None for piece in pieces)
+    is_hard |= own.requires_grad and (sums or _activates(pieces))
+    before = (_inductor_would_fuse(flow, n, lambda n: n.all_input_nodes[:1]) for n in inputs)
+    after = (_inductor_would_fuse(flow, n, flow.readers.__getitem__) for n in flow.readers[root])
     return (
-        is_hard and hint(tensor(root).size) >= _LARGE and beats_eager(root, light, pieces, is_loose)
+        is_hard
+        and hint(own.size) >= _LARGE
+        and not (any(before) or any(after))
+        and beats_eager(flow, root, light, pieces)
     )
 
 

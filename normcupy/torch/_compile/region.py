@@ -1,6 +1,6 @@
 """A region: kernels that together fill some tensors, as one node of the graph and of autograd."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from normcupy._dtypes import arithmetic_dtype
@@ -51,9 +51,11 @@ class Region:
         inputs: Sequence[Tensor],
         results: Sequence[Tensor],
         passed: Mapping[int, int],
+        reusable: Collection[int],
         kernels: Sequence[Kernel],
     ) -> None:
-        self.inputs, self.results, self.passed = inputs, results, passed
+        """The backward pass may read the `reusable` results in place of what they come from."""
+        self.inputs, self.results, self.passed, self._reusable = inputs, results, passed, reusable
         self.records = results[0].requires_grad
         self.aliases: list[int] = []  # the result that each of the region's outputs is
         self.traced_kernels, self.kernels = kernels, [*map(_with_expressions, kernels)]
@@ -66,6 +68,24 @@ class Region:
             stored = self.formula(place).forward().only(RESULTS).results.values()
             if any(each.varies != Varies.BY_ELEMENT for each in stored):
                 raise Unsuited  # a kernel would store one value for the whole row
+
+    def is_twin_of(self, other: "Region") -> bool:
+        """Whether each is one kernel of the same formula, as those of q and k are."""
+        formulas = {kernel.formula for kernel in (*self.kernels, *other.kernels)}
+        traits = [(r.records, r.symbols, r.results[0].device, r.passed) for r in (self, other)]
+        is_simple = len(self.results) == len(other.results) == len(self.kernels) == 1
+        return is_simple and len(formulas) == len(other.kernels) == 1 and traits[0] == traits[1]
+
+    def with_twin(self, other: "Region", places: Sequence[int]) -> "Region":
+        """`places` are those of its inputs among ours, and then past ours."""
+        inputs = dict(enumerate(self.inputs)) | dict(zip(places, other.inputs, strict=True))
+        (kernel,) = other.traced_kernels
+        kernel = kernel._replace(
+            loads=tuple(Walk(places[array], at) for array, at in kernel.loads),
+            stores=tuple(Walk(1, at) for _, at in kernel.stores),
+        )
+        results, kernels = [*self.results, *other.results], [*self.traced_kernels, kernel]
+        return Region([inputs[place] for place in sorted(inputs)], results, {}, (), kernels)
 
     def output_for(self, result: int) -> int:
         """For one more reader of a result."""
@@ -91,7 +111,7 @@ class Region:
         reused = tuple(
             name
             for name, (result, _) in zip(RESULTS, stores, strict=False)
-            if result and result in self.aliases and result not in self.passed
+            if result in self._reusable and result in self.aliases
         )
         return Step(formula, extents, leading, tuple(a.at for a in loads), walks, aliases, reused)
 

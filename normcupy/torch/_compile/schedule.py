@@ -51,6 +51,7 @@ class Schedule:
         self._restored: dict[Node, Node] = {}
         self._sizes: dict[Any, Node] = {}
         self._outputs: dict[tuple[Node, int], Node] = {}
+        self._latest: tuple[Node, Group] | None = None
         self._waiting: list[Node] = []
         for flow.now in graph.nodes:
             self._visit(flow.now)
@@ -152,10 +153,28 @@ class Schedule:
         self._set(node, lambda: new, layout)
 
     def _call(self, found: Group) -> None:
-        region, inputs, results, description = found
+        region, _, results, description = found
         if not {*region.symbols} <= {*self._symbols}:
             raise Unsuited("its sizes do not follow from those of the graph's inputs")
-        arguments = [self._passed.get(node, self._values[node])() for node in inputs]
+        twin = self._twin_of(found)
+        if twin:
+            self._join(twin, found)
+        call = twin or self._new_call(found)
+        self._latest = call, found
+        self.fused.append(description)
+        for place, (node, layout) in enumerate(zip(results, region.results, strict=True)):
+            take = partial(self._output, call, place + bool(twin))
+            if place in region.passed:
+                self._passed[node] = take
+                self._flow.passed.add(node)
+            else:
+                self._set(node, take, None if layout.order == tensor(node).order else layout)
+
+    def _input(self, node: Node) -> Node:
+        return self._passed.get(node, self._values[node])()
+
+    def _new_call(self, found: Group) -> Node:
+        region, arguments = found.region, [*map(self._input, found.inputs)]
         if region.symbols:
             key = region.symbols, region.results[0].device
             if key not in self._sizes:
@@ -164,13 +183,25 @@ class Schedule:
             arguments.append(self._sizes[key])
         call = self.graph.call_function(region.forward, tuple(arguments), name="fused")
         self.regions[call] = region
-        self.fused.append(description)
-        for place, (node, layout) in enumerate(zip(results, region.results, strict=True)):
-            take = partial(self._output, call, place)
-            if place in region.passed:
-                self._passed[node] = take
-            else:
-                self._set(node, take, None if layout.order == tensor(node).order else layout)
+        return call
+
+    def _twin_of(self, found: Group) -> Node | None:
+        """The call just made, if the region can be part of it. That saves time on the host."""
+        if self._latest is None:
+            return None
+        call, earlier = self._latest
+        is_last = next(iter(reversed(self.graph.nodes))) is call
+        is_free = is_last and earlier.results[0] not in found.inputs
+        return call if is_free and self.regions[call].is_twin_of(found.region) else None
+
+    def _join(self, call: Node, found: Group) -> None:
+        assert self._latest
+        earlier = self._latest[1].inputs
+        inputs = [*dict.fromkeys([*earlier, *found.inputs])]
+        places = [*map(inputs.index, found.inputs)]
+        self.regions[call] = self.regions[call].with_twin(found.region, places)
+        added = map(self._input, inputs[len(earlier) :])
+        call.args = (*call.args[: len(earlier)], *added, *call.args[len(earlier) :])
 
     def _output(self, call: Node, result: int) -> Node:
         key = call, self.regions[call].output_for(result)
