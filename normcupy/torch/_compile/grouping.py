@@ -1,6 +1,7 @@
 """Makes a region of a light node and those behind it, and chooses what else that region gives."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -33,10 +34,15 @@ def _sums(cone: Light) -> int:
     return sum(isinstance(each, Arithmetic) and bool(each.axes) for each in cone.values())
 
 
-def is_too_large(cone: Light) -> bool:
-    return (
-        len(cone) > _MOST_NODES or len(inputs_of(cone)) > _MOST_INPUTS or _sums(cone) > _MOST_SUMS
-    )
+def must_run_first(flow: Dataflow, root: Node) -> Node | None:
+    """A node to take out of the root's region, if that is too large. Small tables go first."""
+    cone = flow.cone(root)
+    fits = len(cone) <= _MOST_NODES and len(inputs_of(cone)) <= _MOST_INPUTS
+    if fits and _sums(cone) <= _MOST_SUMS:
+        return None
+    small = (n for n in reversed(cone) if 2 * hint(tensor(n).size) <= hint(tensor(root).size))
+    tables = (n for n in small if len(inputs_of(own := flow.cone(n))) > 1 and not _sums(own))
+    return next(chain(tables, (n for n in sources(cone[root]) if n in cone)), None)
 
 
 def _keeps_values(flow: Dataflow, node: Node) -> bool:

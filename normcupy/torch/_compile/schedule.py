@@ -17,10 +17,9 @@ from normcupy._layout import Shape
 from normcupy.torch._compile.calls import copy_node, has_effects, name_of
 from normcupy.torch._compile.dataflow import Dataflow, takes_any_layout
 from normcupy.torch._compile.fusion import Unsuited
-from normcupy.torch._compile.grouping import Group, group, is_too_large
+from normcupy.torch._compile.grouping import Group, group, must_run_first
 from normcupy.torch._compile.lowering import MustStore
 from normcupy.torch._compile.movement import VIEW_OR_COPY
-from normcupy.torch._compile.operations import sources
 from normcupy.torch._compile.policy import Policy
 from normcupy.torch._compile.region import Region
 from normcupy.torch._compile.spelling import CONVOLUTIONS, symbols_of
@@ -62,8 +61,8 @@ class Schedule:
             return
         if node in flow.light:
             self._waiting.append(node)
-            for source in sources(flow.light[node]) if is_too_large(flow.cone(node)) else ():
-                self._make(source, exact=False)
+            while first := must_run_first(flow, node):
+                self._make(first, exact=False)
         else:
             while self._waiting and has_effects(node):
                 if flow.is_needed(waiting := self._waiting.pop()):
