@@ -113,6 +113,7 @@ class KernelJob:
             return
         if op.torch:
             yield "eager", only(op.torch)
+        if op.torch and re.search(self.wanted, "inductor"):  # even wrapping imports Inductor
             yield "inductor", only(torch.compile(op.torch, dynamic=False))
         if op.liger and installed("liger_kernel"):
             # Its gated ops take two dense arrays, which is their best case.

@@ -45,7 +45,7 @@ def _head_norm(x: jax.Array, scale: jax.Array | None, eps: float, dtype: Any) ->
     """RMSNorm of attention heads: by XLA in inference, and by our kernels under differentiation.
 
     XLA merges the q, k and v projections, and would copy q and k out of the result for a custom
-    call. Its own forward pass reads them in place and is as fast as ours; its backward pass is not.
+    call. Its own forward pass reads them in place, and so wins; its backward pass does not.
     """
     kernels = partial(norms.rms_norm, eps=eps, dtype=dtype)
     jax.eval_shape(kernels, x, scale)  # bad input raises as it does there
