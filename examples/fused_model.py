@@ -4,6 +4,7 @@ The weights are random, so nothing is downloaded. With no GPU the model is tiny,
 little: normcupy is fast only on a GPU.
 """
 
+import copy
 import statistics
 import time
 
@@ -43,19 +44,21 @@ def main():
         head_dim=WIDTH // 16,
     )
     with torch.device("cuda" if ON_GPU else "cpu"):
-        model = AutoModel.from_config(config, dtype=torch.bfloat16 if ON_GPU else torch.float32)
+        model = AutoModel.from_config(config, dtype=torch.bfloat16)
         tokens = torch.randint(config.vocab_size, (4, LENGTH))
-    _, expected = timed_step(model, tokens)
+    _, in_float32 = timed_step(copy.deepcopy(model).float(), tokens)
+    _, before = timed_step(model, tokens)
     plain = median_step(model, tokens)
 
     report = normcupy.torch.patch(model, blocks=True)
 
-    first, found = timed_step(model, tokens)
+    first, after = timed_step(model, tokens)
     fused = median_step(model, tokens)
     print(report)
     print(f"A training step takes {plain:.1f} ms plain, and {fused:.1f} ms fused.")
     print(f"The first fused step, which compiles, took {first / 1e3:.1f} s.")
-    print(f"The results differ by {(found - expected).norm() / expected.norm():.1e} of their size.")
+    errors = [(hidden - in_float32).norm() / in_float32.norm() for hidden in (before, after)]
+    print(f"Against float32, the error is {errors[0]:.2%} plain, and {errors[1]:.2%} fused.")
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ EXPRESSIONS = [
     "*xp.array_split(a, 3, 1), xp.split(c, 3, -1)[2]",
     "xp.repeat(c, 2, axis=1), c.repeat(3, -1), xp.repeat(a, 2), xp.repeat(a, [2, 0, 1], 0)",
     "xp.tile(a, (2, 1, 2)), xp.roll(c, 1, -1), xp.roll(a, -2), xp.take(a, i, 1), c.take(i)",
-    "xp.take_along_axis(a, i, 1), xp.take_along_axis(a, xp.argsort(a, 0), 0), a.T[i - 4], b[i]",
+    "xp.take_along_axis(a, i, 1), xp.take_along_axis(a.T, i.T, axis=0), a.T[i - 4], b[i]",
     "xp.pad(a, 1), xp.pad(c, ((0, 0), (1, 2), (2, 0)), constant_values=3), xp.pad(b, (0, 2))",
     "*(xp.pad(a, ((1, 2), (5, 0)), mode) for mode in ('edge', 'reflect', 'symmetric', 'wrap')),",
     "a[:0].sum(1), xp.repeat(a, 0, 0), a.T[i[:0]], xp.einsum('ij,j', a[:0], b), a[:0].var(1)",

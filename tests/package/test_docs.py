@@ -90,7 +90,8 @@ def test_the_fused_model_example_prints_both_times_and_keeps_the_results():
     )
     assert "rope" in printed  # the report
     assert re.search(r"[\d.]+ ms plain, and [\d.]+ ms fused", printed)
-    assert float(re.search(r"differ by (\S+)", printed)[1]) < (0.03 if has_gpu() else 1e-5)
+    plain, fused = map(float, re.findall(r"([\d.]+)%", printed)[-2:])
+    assert 0 < fused < 1.1 * plain
 
 
 def test_the_tour_runs_in_any_folder_with_each_cell_run_twice(monkeypatch, tmp_path):
