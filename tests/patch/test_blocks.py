@@ -509,3 +509,23 @@ def test_one_token_attends_under_a_mask_that_may_hide_everything(device, dtype):
     assert not exact[2].any()
     assert_near(model(q, k, v, mask), exact.to(dtype), 2e-2 if dtype == torch.bfloat16 else 1e-5)
     assert_all_captured(report)
+
+
+@pytest.mark.parametrize("reads_length", [False, True])
+@torch.no_grad()
+def test_a_token_is_written_where_the_cache_ended(device, reads_length):
+    def append(layer, x, cache):
+        keys, length = cache
+        position = torch.arange(1, device=x.device) + length
+        length.add_(1)
+        keys.index_copy_(0, position, x * length[None] if reads_length else x)
+        return x + keys.sum(0)
+
+    model, plain, report = trio(Stack(2, append).to(device))
+    ours, theirs = (
+        (torch.zeros(6, 16, device=device), torch.tensor(1, device=device)) for _ in range(2)
+    )
+    for x in torch.randn(2, 1, 16, device=device):
+        assert_near(model(x, ours), plain(x, theirs), 1e-5)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+    assert_all_captured(report)

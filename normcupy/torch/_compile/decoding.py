@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.nn import functional
 
-from normcupy.torch._compile.calls import is_calm, name_of, named
+from normcupy.torch._compile.calls import is_calm, name_of, named, tensors_in
 from normcupy.torch._compile.sizes import all_same, is_static, same
 from normcupy.torch._compile.tensors import described, example, is_plain, tensor
 
@@ -98,6 +98,35 @@ def only_position(length: torch.Tensor) -> torch.Tensor:
     return length.reshape(1).clone()
 
 
+def _spare_copy(position: Node) -> None:
+    """The length itself can be the index, if it is advanced only after the cache is written."""
+    length: Any = position.args[0]
+    users = set(position.users)
+    between: list[Node] = []
+    while not users <= {*between}:
+        between.append((between or [position])[-1].next)
+    memory = example(length).untyped_storage()
+    steps = [
+        node
+        for node in between
+        for given in node.all_input_nodes
+        if any(is_plain(t) and t.untyped_storage() is memory for t in tensors_in(example(given)))
+    ]
+    writes_cache = all(
+        name_of(user) == "index_copy_"
+        and user.args[2:3] == (position,)
+        and user.args.count(position) == 1
+        and not example(user).requires_grad  # or autograd would keep the index
+        for user in users
+    )
+    if len(steps) != 1 or not users or not writes_cache or not all(map(name_of, between)):
+        return
+    (advance,) = steps
+    if name_of(advance) == "add_" and advance.args == (length, 1) and not advance.users:
+        between[-1].append(advance)
+        position.op, position.target, position.args = "call_method", "view", (length, 1)
+
+
 def _spare_range(node: Node) -> None:
     """arange(1) + the cache's length."""
     first: Any = node.args[0] if name_of(node) == "add" and not node.kwargs else None
@@ -109,6 +138,7 @@ def _spare_range(node: Node) -> None:
     if (length.dtype, length.device) == (torch.int64, result.device) and len(first.users) == 1:
         node.op, node.target, node.args = "call_function", only_position, node.args[1:]
         node.graph.erase_node(first)
+        _spare_copy(node)
 
 
 def _is_row_major(node: Any) -> bool:
