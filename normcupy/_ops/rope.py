@@ -241,7 +241,8 @@ class _Forward(_RopeOp):
     ) -> dict[str, Any]:
         given = {f"d{name}": each for name, each in cotangents.items() if each is not None}
         reached = set(map(self.leader, given))
-        wanted = gradient_names([n for n in needed if self.leader(n) in reached], self.inputs)
+        floats = [n for n in needed if self.leader(n) in reached and n not in _POSITIONS]
+        wanted = gradient_names(floats, self.inputs)
         if not wanted:
             return {}
         # A cotangent has the shape and dtype of an x that is not read, and so can stand in for it.

@@ -97,10 +97,10 @@ struct Table : Row {
   template <class Count>
   static INLINE i64 place_of(Count column) {
     constexpr Count PERIOD = math::max<i64>(PAIR_PERIOD, 1);
-    constexpr Count LENGTH = math::max<i64>(HALVED ? PAIR_DISTANCE : PAIR_SPAN, 1);
-    const Count channel = column % PERIOD;
+    const Count period = WIDTH > PAIR_PERIOD ? column / PERIOD : 0;
+    const Count channel = column - period * PERIOD, run = PAIR_DISTANCE;
     if (PAIR_SPAN < PAIR_PERIOD && channel >= Count(PAIR_SPAN)) return -1;
-    return i64(column / PERIOD) * STEP + (HALVED ? channel % LENGTH : channel);
+    return i64(period) * STEP + (HALVED && channel >= run ? channel - run : channel);
   }
 
   static INLINE i64 place(i64 column) {

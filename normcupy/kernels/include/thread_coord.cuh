@@ -20,12 +20,14 @@ template <class Count>
 INLINE Count column_of_side(Count two, int side) {
   constexpr Count RUN = math::max<i64>(PAIR_DISTANCE, 1), HALF = math::max<i64>(PAIR_SPAN / 2, 1);
   constexpr Count PERIODS = WIDTH / math::max<i64>(PAIR_PERIOD, 1), REST = PAIR_PERIOD - PAIR_SPAN;
-  const Count pair = two * VEC, in_period = pair % HALF;
+  // The compiler cannot tell when a quotient is always 0, and rows of one period are the usual.
+  const Count pair = two * VEC, period = PERIODS > 1 ? pair / HALF : 0;
+  const Count in_period = pair - period * HALF, runs = RUN < HALF ? in_period / RUN : 0;
   if (REST == 0 || pair < PERIODS * HALF)
-    return pair / HALF * PAIR_PERIOD + in_period + (in_period / RUN + side) * RUN;
+    return period * PAIR_PERIOD + in_period + (runs + side) * RUN;
   constexpr Count DIVISOR = math::max<i64>(REST, 1), TWOS = (PERIODS * REST / VEC + 1) / 2;
   const Count other = pair - PERIODS * HALF + side * TWOS * VEC;
-  return other / DIVISOR * PAIR_PERIOD + PAIR_SPAN + other % DIVISOR;
+  return other + (PERIODS > 1 ? other / DIVISOR + 1 : 1) * PAIR_SPAN;
 }
 
 struct ThreadCoord {

@@ -1,7 +1,7 @@
 """Tilings in which a thread holds both columns of each of its pairs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from normcupy._dtypes import ITEMSIZE
 from normcupy._formula.graph import Pairing
@@ -47,6 +47,15 @@ def tile_pairs(builder: Builder, usual: RowTiling, pairing: Pairing) -> RowTilin
         most=most,
         block=max(_BLOCK, ceil_div(usual.threads, WARP) * WARP),
     )
+    in_use = ceil_div(usual.width, tiling.vec)
+    if (
+        vec == 8
+        and sides == 2
+        and tiling.vectors == 1
+        and 4 * in_use <= 3 * tiling.threads <= 3 * WARP
+    ):
+        # Heads of 80 or 96 leave many lanes idle, and half as many can take three short vectors.
+        tiling = replace(tiling, vec=vec, vectors=3, threads=tiling.threads // 2)
     return _paired(tiling, usual.width, sides, pairing)
 
 
