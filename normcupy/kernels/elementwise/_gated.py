@@ -15,7 +15,7 @@ from normcupy.kernels.rows._operands import flatten_rows
 from normcupy.kernels.rows._tiling import RowTiling
 
 _STREAMING_BLOCKS = 5  # per SM, which keeps 40 KB in flight
-_LONG_WAVES = 4
+_LONG_WAVES = 2
 
 
 def _halves(views: dict[str, BufferView], options: GatedOptions) -> dict[str, str]:

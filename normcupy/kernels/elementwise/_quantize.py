@@ -34,6 +34,7 @@ def plan_quantized(
         # FP4 from one array is bound by instructions, and two vectors share a thread's overhead.
         doubled = is_alone and vec == how.block and width >= 2 * WARP * vec
         tiling = running_on(width, vec, 1 + doubled)
+        blocks_per_sm = RESIDENT_THREADS // THREADS if doubled else 1
     elif how.finds_scales("scale" in views):
         tiling = tile_forward(builder, x, width, costly=is_alone).filling(THREADS)
         threads = tiling.block

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from normcupy import _definitions
+from normcupy._cuda.device import RESIDENT_THREADS
 from normcupy._dtypes import ITEMSIZE
 from normcupy._formula.derivative import with_saved
 from normcupy._formula.formula import Formula
@@ -25,6 +26,7 @@ from normcupy.kernels.rows._tiling import (
 )
 
 _SMALL_BLOCK_BYTES = 128  # of arithmetic's values in each thread
+_UNCROWDED = 256  # threads; two such blocks fit at any likely register count
 _THREADS = 128  # with small blocks, few threads idle while one block waits at its barrier
 
 
@@ -92,5 +94,17 @@ def _launch(
     options: RowNormOptions,
     line: int = 0,
 ) -> None:
-    name = "row_norm_forward"
-    launch_one_pass(builder, name, formula, views, tiling, options, threads=tiling.block, line=line)
+    # Quantising takes so many registers that a large block would have its multiprocessor to itself,
+    # and nothing would run while it waits. A few spilled ones cost less.
+    crowded = options.quantization and builder.real == "float32" and tiling.block > _UNCROWDED
+    launch_one_pass(
+        builder,
+        "row_norm_forward",
+        formula,
+        views,
+        tiling,
+        options,
+        threads=tiling.block,
+        blocks_per_sm=RESIDENT_THREADS // tiling.block if crowded else 1,
+        line=line,
+    )

@@ -8,7 +8,7 @@
 
 // A long fragment of parameters takes too many registers to hold through a reduction. Loading them
 // again after it makes the first loads dead code, which the compiler removes.
-constexpr bool RELOADS_PARAMETERS = VECTORS > 2;
+constexpr bool RELOADS_PARAMETERS = VECTORS > 2 || ELEMENTS_PER_THREAD > 16;
 
 #include "formula.cuh"
 
