@@ -147,13 +147,14 @@ def _plan_pass(
     tiling: RowTiling,
 ) -> None:
     *leading, width = views["x"].shape
-    pipeline = choose_pipeline(builder, formula, views, tiling)
-    segment_shape, splits = (
-        _segment_shape(formula, views),
-        _splits(builder, formula, views, tiling, pipeline.blocks_per_sm),
-    )
+    segment_shape = _segment_shape(formula, views)
     segment_axes = [axis for axis, length in enumerate(segment_shape) if length > 1]
     segments, rows = math.prod(segment_shape), math.prod(leading)
+    pipeline = choose_pipeline(builder, formula, views, tiling, segments)
+    splits = _splits(builder, formula, views, tiling, pipeline.blocks_per_sm)
+    blocks = segments * splits * tiling.blocks_per_row
+    is_resident = blocks <= builder.device.multiprocessors * pipeline.blocks_per_sm
+    ahead, turn = pipeline.ahead_and_turn(splits, tiling.rows_per_block, is_resident)
 
     # A lone block could always skip the partial sums, but that is another kernel. Small plain calls
     # keep the usual one, so that a new row count compiles nothing.
@@ -191,10 +192,12 @@ def _plan_pass(
         "LOOKAHEAD": pipeline.lookahead,
         "VOLATILE_LOADS": pipeline.lookahead,
         "PREFETCH_ROWS": pipeline.prefetch_rows,
+        "CROSS_PREFETCH": bool(pipeline.cross_lead),
         "SHARED_SUMS": pipeline.shared_sums,
         "COLUMN_VEC": column_vec,
         "COLUMN_LANES": column_lanes,
     }
+    scalars = [segments, rows // segments, splits, column_blocks, ahead, turn]
     passes = reductions_by_pass(formula)
     launch_rows(
         builder,
@@ -203,8 +206,8 @@ def _plan_pass(
         constants,
         operands,
         extents,
-        [segments, rows // segments, splits, column_blocks, *formula.used_numbers().values()],
-        blocks=segments * splits * tiling.blocks_per_row + column_blocks,
+        [*scalars, *formula.used_numbers().values()],
+        blocks=blocks + column_blocks,
         reductions=len(passes),
         sums_at_once=max(map(len, passes), default=1),
         formula=backward_code(formula, has_column_blocks),

@@ -1,5 +1,6 @@
 """Fits backward.cu to an SM: what a thread keeps in registers, and how far ahead it loads."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from normcupy._formula.formula import Formula
 from normcupy._formula.graph import Varies, in_order, leaves
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._view import BufferView, ceil_div
+from normcupy.kernels.rows._backward_code import reductions_by_pass
 from normcupy.kernels.rows._tiling import RowTiling
 
 Views = Mapping[str, BufferView]
@@ -17,6 +19,12 @@ USUAL_BLOCK = 256
 # Memory runs fastest with about this many bytes in flight on each SM. With twice as many, some SMs
 # pull ahead and the others finish late.
 _BYTES_IN_FLIGHT = 32 << 10
+# Blocks that prefetch for each other do best this far ahead, in bytes that an SM writes meanwhile.
+# A third further, they take up to 1.3 times as long. So only Hopper, which was measured, does it.
+_CROSS_LEAD_BYTES = 15.5 * 1024
+_CROSS_CAPABILITY = 90
+_LEAST_LEAD = 1.1  # in iterations, with lookahead, which loads the next one's rows anyway
+_TURN = 0.382  # of the splits; the golden ratio soon brings every block near every other
 _OTHER_REGISTERS = 30  # addresses, indices and sums
 _USUAL_STREAMS = 4  # arrays that each row reads or writes, as far as those registers allow for
 _SPECIAL = ("exp", "gaussian", "log", "normal_cdf", "power", "sigmoid", "softplus", "tanh")
@@ -27,6 +35,14 @@ class Pipeline(NamedTuple):
     lookahead: bool  # whether the next row is loaded into registers before this one is reduced
     prefetch_rows: int
     shared_sums: int = 0  # how many of the parameters' gradients are summed in shared memory
+    cross_lead: float = 0  # how many iterations ahead blocks prefetch for each other, if they do
+
+    def ahead_and_turn(self, splits: int, slots: int, is_resident: bool) -> tuple[int, int]:
+        """backward.cu's arguments. Blocks prefetch for each other only if all run at once."""
+        if not (self.cross_lead and is_resident):
+            return self.prefetch_rows * splits * slots, 0
+        turn = next(n for n in itertools.count(int(splits * _TURN)) if math.gcd(n, splits) == 1)
+        return round(self.cross_lead * splits * slots), turn % splits * slots * self.lookahead
 
 
 def has_special_function(formula: Formula) -> bool:
@@ -82,14 +98,28 @@ def _shared_sums(builder: Builder, formula: Formula, views: Views, tiling: RowTi
     return max(min(wanted, room, len(formula.only(views).sums)), 0)
 
 
+def _cross_lead(formula: Formula, views: Views, elements: int, lookahead: bool) -> float:
+    """For an SM that takes this many elements in each iteration; 0 where it gains nothing."""
+    formula = formula.only(views)
+    stored = (name for name in formula.results if name not in (*formula.sums, *formula.per_row))
+    written = sum(views[name].itemsize for name in stored)
+    read = sum(views[name].itemsize for name in formula.streamed())
+    lead = _CROSS_LEAD_BYTES / (elements * max(written, read / 3, 1))
+    if not lookahead:  # a whole iteration ahead is too far
+        return lead if 0.6 < lead < 0.9 else 0
+    is_one_pass = len(reductions_by_pass(formula)) <= 1
+    return max(lead, _LEAST_LEAD) if is_one_pass and 0.95 < lead < 3 else 0
+
+
 def choose_pipeline(
-    builder: Builder, formula: Formula, views: Views, tiling: RowTiling
+    builder: Builder, formula: Formula, views: Views, tiling: RowTiling, segments: int
 ) -> Pipeline:
     awaited = [node.detail for node in leaves(formula.reductions(), "array")]
     first_pass = [name for name in formula.streamed() if name in awaited and name in views]
     first_pass = [name for name in first_pass if name not in formula.tables]
     element_bytes = sum(views[name].itemsize for name in first_pass)
-    block_bytes = tiling.rows_per_block * tiling.width // tiling.blocks_per_row * element_bytes
+    block_elements = tiling.rows_per_block * tiling.width // tiling.blocks_per_row
+    block_bytes = block_elements * element_bytes
 
     def fits(blocks: int, lookahead: bool) -> bool:
         return fits_in_registers(builder, formula, views, tiling, blocks, lookahead)
@@ -104,10 +134,19 @@ def choose_pipeline(
     wants_two = narrow or long or rotates_heads or 2 * block_bytes < _BYTES_IN_FLIGHT * 0.9
     blocks_per_sm = 2 if wants_two and fits(2, False) else 1
     lookahead = blocks_per_sm == 1 and not narrow and fits(1, True)  # a second block does as well
+    # Prefetching for each other helps where memory is the limit and all SMs share one run of rows.
+    is_costly = narrow or has_special_function(formula) or formula.pairing()
+    is_one_run = segments == 1 and tiling.cluster <= 2 and not tiling.multi_launch
+    cross_lead = 0.0
+    if builder.device.capability == _CROSS_CAPABILITY and is_one_run and not is_costly:
+        elements = blocks_per_sm * block_elements
+        if fits(blocks_per_sm, True) and _cross_lead(formula, views, elements, True):
+            lookahead = True
+        cross_lead = _cross_lead(formula, views, elements, lookahead)
     in_flight = blocks_per_sm * block_bytes / _BYTES_IN_FLIGHT  # by one row for each slot
     if tiling.column_major or (lookahead and in_flight >= 1 and tiling.cluster <= 2):
         prefetch_rows = 0
     else:  # Large clusters leave some SMs idle, so the others need more bytes in flight.
         prefetch_rows = 2 if in_flight <= 0.65 or tiling.cluster > 4 else 1
     shared_sums = _shared_sums(builder, formula, views, tiling)
-    return Pipeline(blocks_per_sm, lookahead, prefetch_rows, shared_sums)
+    return Pipeline(blocks_per_sm, lookahead, prefetch_rows, shared_sums, cross_lead)

@@ -6,6 +6,11 @@
 //
 // A segment is a run of rows that share their parameters. Blocks are persistent: `splits` of them
 // stride down each segment, keeping their partial sums of the parameters' gradients in registers.
+//
+// A block prefetches its own row of PREFETCH_ROWS iterations later, so it keeps its own pace. With
+// CROSS_PREFETCH it takes another block's row instead: `ahead` rows on, and `turn` slots further
+// round each time. A block that lags then finds its rows in L2, and one that leads does not, which
+// pulls them together.
 #include "include/row_reduce.cuh"
 #include "include/special.cuh"
 #include "rows/parameter_sums.cuh"
@@ -25,14 +30,22 @@ extern "C" __global__ void __launch_bounds__(BLOCK, LAST_LAUNCH ? MIN_BLOCKS : 2
             slot = coord.row % ROWS_PER_BLOCK;
   const auto index_of = [&](i64 row) { return Index<RANK>(segment_start + row, args.extents); };
   const auto prefetch = [&](i64 row) {
-    if (PREFETCH_ROWS > 0 && row <= last) Inputs::prefetch(args, coord, index_of(row));
+    if ((CROSS_PREFETCH || PREFETCH_ROWS > 0) && row <= last)
+      Inputs::prefetch(args, coord, index_of(row));
   };
   Formula formula;
   row_cluster_arrive();
 
   i64 first = i64(split) * ROWS_PER_BLOCK;
+  if constexpr (CROSS_PREFETCH) {
 #pragma unroll 1
-  for (int ahead = 0; ahead < PREFETCH_ROWS; ++ahead) prefetch(first + slot + ahead * stride);
+    for (i64 row = first + slot; row < args.ahead; row += stride) prefetch(row);
+  } else {
+#pragma unroll 1
+    for (int ahead = 0; ahead < PREFETCH_ROWS; ++ahead) prefetch(first + slot + ahead * stride);
+  }
+  i64 cross_row = first + slot + args.ahead;
+  u32 place = first + slot;  // of that row among the `stride` that an iteration prefetches
   pdl_wait();
   pdl_trigger();
   formula.load_parameters(args, coord, index_of(0));
@@ -47,7 +60,15 @@ extern "C" __global__ void __launch_bounds__(BLOCK, LAST_LAUNCH ? MIN_BLOCKS : 2
     const Inputs in = LOOKAHEAD ? next : Inputs(args, coord, index);
     if (LOOKAHEAD && first + stride <= last)
       next = Inputs(args, coord, index_of(math::min(row + stride, last)));
-    prefetch(row + PREFETCH_ROWS * stride);
+    if constexpr (CROSS_PREFETCH) {
+      prefetch(cross_row);
+      place += u32(args.turn);
+      cross_row += args.turn;
+      if (place >= u32(stride)) place -= u32(stride);
+      else cross_row += stride;
+    } else {
+      prefetch(row + PREFETCH_ROWS * stride);
+    }
     formula.compute(args, coord, index, in, segment_start + row, active);
   }
 

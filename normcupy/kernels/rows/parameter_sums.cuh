@@ -7,6 +7,7 @@
 struct BackwardArguments : Layout {
   i64 segments, segment_rows, splits;  // `splits` blocks share a segment
   i64 column_blocks;
+  i64 ahead, turn;  // in rows; see CROSS_PREFETCH in backward.cu
 };
 
 // A thread's running sums of parameter gradient number ID. The first SHARED_SUMS gradients, for
