@@ -48,6 +48,13 @@ class CodeBuilder:
         assert bound is value, f"{name} is taken"
         return name
 
+    def call(self, name: str, function: Callable[[], Any]) -> str:
+        """The text of a call of `function`. A partial's own call is spared."""
+        if not isinstance(function, functools.partial) or function.keywords:
+            return f"{self.bind(name, function)}()"
+        arguments = (self.bind(f"{name}_{k}", each) for k, each in enumerate(function.args))
+        return f"{self.bind(name, function.func)}{listed(arguments)}"
+
     def add(self, line: str) -> None:
         self._lines.append(line)
 

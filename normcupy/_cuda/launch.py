@@ -31,8 +31,10 @@ def write_switch_guard(code: CodeBuilder) -> None:
     environ: Any = os.environ
     plain = not hasattr(environ, "_data")
     variables, key = (environ, _SWITCH) if plain else (environ._data, environ.encodekey(_SWITCH))
-    found = f"{code.bind('environ', variables)}.get({code.bind('switch', key)})"
-    code.require(f"{found} == {code.bind('switch_value', variables.get(key))}")
+    code.bind("environ", variables)
+    code.bind("switch", key)
+    value = code.bind("switch_value", variables.get(key))
+    code.require(f"environ.get(switch) == {value}" if key in variables else "switch not in environ")
 
 
 class _Configs(dict[int, bytes]):

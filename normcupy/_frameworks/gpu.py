@@ -63,10 +63,11 @@ class GpuRunner(ABC):
             known = self._launchers.get(key, ())
         except (TypeError, RuntimeError):  # sizes that are symbolic or ragged
             return None
-        for launcher in known:
+        if known and (results := known[0](arrays, outs)):
+            return results
+        for launcher in known[1:]:
             if results := launcher(arrays, outs):
-                if launcher is not known[0]:
-                    move_to_front(known, launcher)
+                move_to_front(known, launcher)
                 return results
         launcher = self.prepare(op, arrays, options, wanted, outs)
         if launcher is None:
@@ -133,6 +134,6 @@ class GpuRunner(ABC):
             allocators["scratch"] = self.scratch_allocator(plan.scratch_bytes, ordinal)
         code.bind("address", self.address)
         for name, allocate in allocators.items():
-            code.add(f"{name}_at = address({name} := {code.bind(f'allocate_{name}', allocate)}())")
+            code.add(f"{name}_at = address({name} := {code.call(f'allocate_{name}', allocate)})")
         buffers = [*(f"{name}_at" for name in specs), "scratch_at" if plan.scratch_bytes else "0"]
         self.write_launches(code, plan, buffers, ordinal, options.dependent_launch)

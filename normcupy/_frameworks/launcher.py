@@ -61,9 +61,11 @@ def write_operand_guards(
         code.require(f"{name} is {first}")
     distinct = {name: array for name, array in given.items() if name not in aliases}
     write_guards(code, distinct)
-    for name in distinct:
-        alignment = specs[name].alignment
-        mask = min(2 * alignment, VECTOR_BYTES) - 1  # a better aligned array has another plan
-        code.require(f"{name}_at & {mask} == {alignment & mask}")
+    aligned = [name for name in distinct if specs[name].alignment == VECTOR_BYTES]
+    if aligned:
+        code.require(f"not ({' | '.join(f'{name}_at' for name in aligned)}) & {VECTOR_BYTES - 1}")
+    for name in (name for name in distinct if name not in aligned):
+        alignment = specs[name].alignment  # exactly: a better aligned array has another plan
+        code.require(f"{name}_at & {2 * alignment - 1} == {alignment}")
     for name, first in aliases.items():
         code.add(f"{name}_at = {first}_at")
