@@ -42,13 +42,13 @@ def rms(x, weight):
 
 def add_and_norm(x, residual, weight):
     total = residual + x
-    return rms(total, weight), total
+    return rms(total, weight).sin() + total
 
 
 def gated_residual(x, residual, emb):
     gate, scale, shift = emb[:, None].chunk(3, -1)
     total = residual + gate * x
-    return F.layer_norm(total, total.shape[-1:]) * (1 + scale) + shift, total
+    return (F.layer_norm(total, total.shape[-1:]) * (1 + scale) + shift).sin() + total
 
 
 def head_norm_and_rope(q, weight, cos, sin):
@@ -193,7 +193,8 @@ def test_what_is_left_is_reported():
 
 def test_an_unused_result_gives_its_parameters_no_gradient():
     x, residual, weight = noise([ROWS, ROWS, (48,)])
-    torch.compile(add_and_norm, backend=Backend())(x, residual, weight)[1].sum().backward()
+    both = torch.compile(lambda x, r, w: (rms(x + r, w), x + r), backend=Backend())
+    both(x, residual, weight)[1].sum().backward()
     assert weight.grad is None
     assert torch.equal(x.grad, torch.ones(ROWS)) and x.grad is not residual.grad
 

@@ -16,6 +16,7 @@ from normcupy.torch._compile.calls import copy_node
 from normcupy.torch._compile.decoding import shorten_decoding
 from normcupy.torch._compile.group_norm import fuse_group_norms
 from normcupy.torch._compile.hazards import why_left
+from normcupy.torch._compile.linear import spare_memory
 from normcupy.torch._compile.schedule import Schedule
 from normcupy.torch._compile.spelling import respell, symbols_of
 from normcupy.torch._compile.tensors import example
@@ -42,7 +43,10 @@ def rewrite(module: GraphModule, for_inductor: bool = False) -> Rewritten:
     respell(graph)
     shorten_decoding(graph)
     group_norms = fuse_group_norms(graph)
-    schedule = Schedule(graph, policy.beats_inductor if for_inductor else policy.beats_eager)
+    if not for_inductor:
+        spare_memory(graph)
+    is_worthwhile = policy.beats_inductor if for_inductor else policy.beats_eager
+    schedule = Schedule(graph, is_worthwhile, is_one_node=for_inductor)
     regions = {node: runtime.Passes(region) for node, region in schedule.regions.items()}
     for node, passes in regions.items():
         node.target = runtime.function_of(passes, for_inductor)

@@ -97,6 +97,11 @@ def _length(x: Node) -> Node:
     return where(squares <= 0, 0, apply("sqrt", squares))
 
 
+def relu(x: Node) -> Node:
+    """As a choice, so that as in torch an infinite cotangent of a zero is dropped."""
+    return where(x <= 0, 0, x)
+
+
 def _at_least(x: Node, limit: Node) -> Node:
     return where(x < limit, limit, x)
 
@@ -211,7 +216,7 @@ ARITHMETIC: dict[str, Callable[..., Arithmetic | None]] = {
     "rsqrt": _unary(lambda x: graph.ONE / apply("sqrt", x)),
     **{op: _unary(partial(apply, op)) for op in ("abs", "exp", "log", "sqrt", "tanh", "sigmoid")},
     "silu": _activation("silu"),
-    "relu": _activation("relu"),
+    "relu": lambda input, inplace=False: _step(relu, input),
     "gelu": lambda input, approximate="none": _activation(_GELUS[approximate])(input),
     "leaky_relu": lambda input, negative_slope=0.01, inplace=False: _step(
         lambda x, slope: x * where(x > 0, 1, slope), input, _number(negative_slope)

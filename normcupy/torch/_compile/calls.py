@@ -35,7 +35,7 @@ _SYNONYMS = {
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 # These update a tensor, though their names do not say so.
 _UPDATING = (
-    "batch_norm", "instance_norm", "embedding", "embedding_bag", "backward",
+    "batch_norm", "instance_norm", "embedding", "embedding_bag",
     "native_batch_norm", "cudnn_batch_norm", "fused_moving_avg_obs_fake_quant",
 )  # fmt: skip
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -88,6 +88,8 @@ def written_by(node: Node) -> list[Node]:
         return node.all_input_nodes if node.target._schema.is_mutable else []
     if name_of(node) is None:
         return node.all_input_nodes
+    if name_of(node) in _UPDATING:
+        return [each for each in node.all_input_nodes if each not in node.args[:1]]
     if not mutates(node):
         return []
     if name_of(node) == "setitem" or (node.args and "out" not in node.kwargs):
@@ -103,7 +105,7 @@ def has_effects(node: Node) -> bool:
         return False
     is_known = name_of(node) or isinstance(node.target, torch._ops.OpOverload)
     gives_nothing = example(node) is None and not node.users
-    return not is_known or gives_nothing or name_of(node) in _UPDATING or bool(written_by(node))
+    return not is_known or gives_nothing or bool(written_by(node))
 
 
 def is_calm(start: Node, end: Node) -> bool:

@@ -5,12 +5,12 @@ from collections.abc import Collection
 
 from torch.fx import Graph, Node
 
-from normcupy.torch._compile.calls import name_of
+from normcupy.torch._compile.calls import name_of, tensors_in
 from normcupy.torch._compile.hazards import Hazards
 from normcupy.torch._compile.movement import SPLITS
 from normcupy.torch._compile.operations import Light, operation_of, shares_memory, sources
 from normcupy.torch._compile.spelling import CONVOLUTIONS
-from normcupy.torch._compile.tensors import Tensor, described, tensor
+from normcupy.torch._compile.tensors import Tensor, described, example, tensor
 
 
 def takes_any_layout(node: Node) -> bool:
@@ -19,12 +19,17 @@ def takes_any_layout(node: Node) -> bool:
     return name_of(node) in names and len(node.args) > 1 and described(node) is not None
 
 
+def _may_need_gradient(node: Node) -> bool:
+    found = described(node)
+    return found.requires_grad if found else any(t.requires_grad for t in tensors_in(example(node)))
+
+
 def inputs_of(cone: Light) -> list[Node]:
     return [*dict.fromkeys(s for op in cone.values() for s in sources(op) if s not in cone)]
 
 
 class Dataflow:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, is_one_node: bool) -> None:
         self.hazards = Hazards(graph)
         self.light = {
             node: operation
@@ -41,6 +46,13 @@ class Dataflow:
             read = sources(self.light[node]) if node in self.light else node.all_input_nodes
             for source in dict.fromkeys(read):
                 self.readers[source].append(node)
+        self._outputs: dict[Node, int] = defaultdict(int)  # a bit for each that a node leads to
+        self._returned = [] if is_one_node else graph.output_node().all_input_nodes
+        for place, node in enumerate(self._returned):
+            self._outputs[node] = _may_need_gradient(node) << place
+        for node in reversed(graph.nodes):
+            for source in node.all_input_nodes:
+                self._outputs[source] |= self._outputs[node]
         self.now: Node = next(iter(graph.nodes))
         self.made: set[Node] = set()
         self.passed: set[Node] = set()  # the inputs that a region has passed on
@@ -78,6 +90,15 @@ class Dataflow:
     def later_readers(self, node: Node, cone: Collection[Node]) -> list[Node]:
         waiting = (r for r in self.readers[node] if r not in cone and r not in self.made)
         return [each for each in waiting if each >= self.now or self.is_needed(each, cone)]
+
+    def goes_with(self, node: Node, other: Node) -> bool:
+        """Whether any backward pass that reaches the node reaches the other too. If not, one node
+        of autograd's for both would be run twice."""
+        return not tensor(node).requires_grad or not self._outputs[node] & ~self._outputs[other]
+
+    def escapes(self, node: Node) -> bool:
+        """Whether the caller gets it, or a view of it, and can ask autograd about it."""
+        return _may_need_gradient(node) and self.hazards.shares_any(node, self._returned)
 
     def is_hidden(self, node: Node) -> bool:
         """Whether no reader needs it to have the model's strides."""

@@ -135,7 +135,7 @@ def _spare_range(node: Node) -> None:
     length, result = example(node.args[1]), example(node)
     if not is_plain(length) or length.ndim > 1 or not same(length.numel(), 1):
         return
-    if (length.dtype, length.device) == (torch.int64, result.device) and len(first.users) == 1:
+    if (length.dtype, length.device) == (result.dtype, result.device) and len(first.users) == 1:
         node.op, node.target, node.args = "call_function", only_position, node.args[1:]
         node.graph.erase_node(first)
         _spare_copy(node)
@@ -155,6 +155,8 @@ def _join_views(node: Node) -> None:
             not _is_row_major(source)
             or tensor(source).storage is not tensor(source.args[0]).storage
         ):
+            break
+        if tensor(source).dtype != tensor(source.args[0]).dtype:
             break
         source, steps = source.args[0], steps + 1
     is_one = steps > 1 and _is_row_major(source) and all(map(is_static, tensor(last).shape))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from normcupy._formula.graph import Node, leaves
 from normcupy._formula.text import ARRAYS
-from normcupy.torch._compile.indexing import Coordinate, are_disjoint, cover_once
+from normcupy.torch._compile.indexing import Coordinate, are_disjoint, axes_of, cover_once
 from normcupy.torch._compile.passes import SIZES, Output, Pass, Step, Walk, input_names
 from normcupy.torch._compile.region import Cotangent, Region, output_like
 
@@ -86,6 +86,18 @@ class Gradients(dict[tuple[bool, ...], Backward]):
         both = (formula.backward(present, saved=saved).only(wanted) for saved in (True, False))
         return [{n: v for n, v in each.results.items() if _names_read([v])} for each in both]
 
+    def _output(self, buffer: _Buffer) -> Output:
+        """It has its input's layout, unless only the gradient would then be transposed."""
+        (place, array), output = buffer.loads[0], self._inputs[buffer.input]
+        kernel = self._region.kernels[place]
+        index = kernel.loads[array].at
+        firsts = [min(axes_of([each]), default=-1) for each in index]
+        fastest = next((firsts[a] for a in reversed(output.order or ()) if firsts[a] >= 0), -1)
+        is_whole = len(axes_of(index)) == len(kernel.extents)
+        if is_whole and fastest < kernel.leading and buffer.input not in self.saved:
+            return output._replace(order=tuple(sorted(range(len(index)), key=firsts.__getitem__)))
+        return output
+
     def _slice(
         self, buffer: _Buffer, gradient: Node, cotangents: Mapping[str, Cotangent]
     ) -> Term | None:
@@ -113,7 +125,7 @@ class Gradients(dict[tuple[bool, ...], Backward]):
             for k in places
         ]
         formulas = [self._formulas(k, cotangents[k]) for k in places]
-        terms, steps, outputs = [], [], dict[Any, Output]()
+        terms, steps, outputs = list[Term](), [], dict[Any, Output]()
         writes: list[dict[str, Walk]] = [{} for _ in places]
         for buffer in self._buffers:
             found = [
@@ -124,7 +136,9 @@ class Gradients(dict[tuple[bool, ...], Backward]):
             if not found:
                 continue
             term = self._slice(buffer, found[0][3], cotangents[found[0][0]])
-            output = self._inputs[buffer.input]
+            # Autograd cannot tell that two slices are one, and would let two leaves share it.
+            term = None if term and term.slices and term[1:] in [t[1:] for t in terms] else term
+            output = self._output(buffer)
             key = output, *((k, index, gradient) for k, _, index, gradient in found)
             if term is None and key not in outputs:  # the terms of a sum share one gradient
                 name, outputs[key] = f"gradient{len(outputs)}", output

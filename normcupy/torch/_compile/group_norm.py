@@ -7,8 +7,9 @@ from torch.fx import Graph, Node
 
 from normcupy import norms
 from normcupy._formula import graph as formula
+from normcupy._formula.activations import activate
 from normcupy.torch._compile import sizes
-from normcupy.torch._compile.arithmetic import Arithmetic
+from normcupy.torch._compile.arithmetic import Arithmetic, relu
 from normcupy.torch._compile.calls import is_calm, name_of, named
 from normcupy.torch._compile.operations import operation_of
 from normcupy.torch._compile.tensors import Tensor, describe, described, holds, tensor
@@ -66,6 +67,7 @@ def _after(node: Node) -> tuple[list[Node], str | None]:
     for op in ("activate", "round"):
         user, *others = chain[-1].users or [node]
         found = None if others else _formula_of(user)
+        found = activate("relu", _A) if found is relu(_A) else found
         if found and (found.op, found.inputs) == (op, (_A,)) and is_calm(node, user):
             chain.append(user)
             activation = found.detail if op == "activate" else activation

@@ -84,6 +84,9 @@ def _worth_storing(flow: Dataflow, root: Node, cone: Light, pieces: Sequence[Pie
     stored = [root]
     for node in cone:
         readers = flow.later_readers(node, cone) if node is not root else []
+        # Autograd must find what the caller holds on the way to what follows from it.
+        if readers and flow.escapes(node) and not flow.goes_with(node, root):
+            raise MustStore(node)
         while readers and node in cone and _keeps_values(flow, node):
             (node,) = sources(cone[node])
         if not readers or node not in cone or node in stored:
@@ -98,6 +101,8 @@ def _worth_storing(flow: Dataflow, root: Node, cone: Light, pieces: Sequence[Pie
             and tensor(node).requires_grad == tensor(root).requires_grad
             and fusion.can_store(pieces, node)
         ):
+            if not flow.goes_with(node, root):
+                raise MustStore(node)
             stored.append(node)
     return stored[:_MOST_RESULTS]
 
@@ -106,8 +111,9 @@ def _is_worth_passing(flow: Dataflow, node: Node, cone: Light, stored: Sequence[
     """Whether a later region will read this input too."""
     again = [r for r in flow.readers[node] if r in cone and r not in stored]
     later = [r for r in flow.later_readers(node, cone) if r in flow.light and not flow.is_view(r)]
+    readers = [*later, *(each for each in again if flow.is_needed(each, cone))]
     has_gradient = tensor(node).requires_grad and tensor(stored[0]).requires_grad
-    is_read = bool(later) or any(flow.is_needed(each, cone) for each in again)
+    is_read = bool(readers) and all(flow.goes_with(each, stored[0]) for each in readers)
     return has_gradient and is_read and not flow.hazards.is_written(node)
 
 
@@ -134,6 +140,10 @@ def group(flow: Dataflow, root: Node, is_worthwhile: policy.Policy) -> Group:
     cone, readers = flow.cone(root), flow.readers.__getitem__
     pieces = pieces_of(root, cone, readers)
     cone = {node: op for node, op in cone.items() if any(node in p.values for p in pieces)}
+    for node, operation in cone.items():
+        unread = (n for n in sources(operation) if not any(n in piece.values for piece in pieces))
+        if any(tensor(each).requires_grad for each in unread):  # torch gives it zeros, not None
+            raise MustStore(node)
     inputs = [*dict.fromkeys(node for piece in pieces for node, _ in piece.loads.values())]
     if not inputs or not is_worthwhile(flow, root, cone, pieces):
         raise fusion.Unsuited

@@ -1,6 +1,7 @@
 """What in a graph forbids moving or merging its nodes."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -60,13 +61,21 @@ class Hazards:
                 self.left.append("dropout: it draws random numbers")
 
     def _memory(self, node: Node) -> set[Any]:
-        storages = {each.untyped_storage() for each in tensors_in(example(node)) if is_plain(each)}
+        storages: set[Any] = {
+            each.untyped_storage() for each in tensors_in(example(node)) if is_plain(each)
+        }
+        if own := described(node):  # a node of ours has only this
+            storages.add(own.storage)
         return storages.union(*(self._shared.get(each, ()) for each in storages))
 
     def _written_after(self, node: Node, place: int) -> bool:
         return bool(self._last_write) and any(
             self._last_write.get(each, -1) > place for each in self._memory(node)
         )
+
+    def shares_any(self, node: Node, others: Iterable[Node]) -> bool:
+        own = self._memory(node)
+        return any(own & self._memory(each) for each in others)
 
     def is_written(self, node: Node) -> bool:
         """Whether a later node may update its memory."""

@@ -96,7 +96,15 @@ class Piece:
         for operand, value in zip(operation.operands, values, strict=True):
             if isinstance(operand, Node) and value.varies == Varies.NEVER and not operation.is_copy:
                 raise MustStore(operand)  # it is padding
+        if operation.axes and not self.row <= self._axes_read(values[0]):
+            raise MustStore(operation.operands[0])  # a formula's sum would not count its repeats
         return operation.compute(*values)
+
+    def _axes_read(self, value: graph.Node) -> set[int]:
+        """Those along which a value varies."""
+        sums = {step for step in graph.in_order([value]) if step.varies != Varies.BY_ELEMENT}
+        loads = (step for step in graph.in_order([value], sums) if step in self.loads)
+        return axes_of(each for load in loads for each in self.loads[load][1])
 
     def _reduce(self, operation: Arithmetic, index: Index) -> None:
         shape = tensor(operation.operands[0]).shape

@@ -11,7 +11,7 @@ import torch
 
 from normcupy.torch._compile.indexing import Coordinate, Index, divided, reshaped, within
 from normcupy.torch._compile.sizes import Size, all_same, divides, known, same, simplified
-from normcupy.torch._compile.tensors import Tensor, described, example, tensor
+from normcupy.torch._compile.tensors import Tensor, described, example, is_plain, tensor
 
 
 class Half(NamedTuple):
@@ -200,10 +200,14 @@ def _interpolate(
     return None
 
 
+def _adds_nothing(fake: Any) -> bool:
+    return is_plain(fake) and same(fake.numel(), 0) and not fake.requires_grad
+
+
 def _joined(result: Tensor, tensors: Any, dim: Any, stacks: bool) -> Joined | Moved | None:
     if not isinstance(tensors, Sequence):
         return None
-    tensors = [each for each in tensors if described(each) or not same(example(each).numel(), 0)]
+    tensors = [each for each in tensors if described(each) or not _adds_nothing(example(each))]
     if not all(map(described, tensors)):
         return None
     if len(tensors) > 1 and len(set(tensors)) == 1 and not (stacks or result.requires_grad):

@@ -26,7 +26,7 @@ from normcupy.kernels.rows import _fused as kernels
 from normcupy.torch._compile.indexing import Coordinate, Index, axes_of, strided
 from normcupy.torch._compile.sizes import Size, evaluate
 
-SIZES = "sizes"  # the input whose shape holds the values of a pass's symbols
+SIZES = "sizes"  # the input whose shape holds the values of a pass's symbols, each plus one
 _WHOLE = "whole"
 _FEW_BYTES = 1 << 20  # with less, a second launch costs more than the work
 _WIDEST = 8  # bytes in an element
@@ -147,7 +147,8 @@ class Pass(Op):
         return ()
 
     def _sizes(self, arrays: Arrays) -> Callable[[Size], Any]:
-        values = dict(zip(self._symbols, arrays[SIZES].shape, strict=True)) if self._symbols else {}
+        held = arrays[SIZES].shape if self._symbols else ()
+        values = {symbol: n - 1 for symbol, n in zip(self._symbols, held, strict=True)}
         return lambda size: evaluate(size, values)
 
     def _results(self, inputs: Specs, options: Any, wanted: Names) -> dict[str, Result]:
@@ -164,15 +165,13 @@ class Pass(Op):
         value = self._sizes(arrays)
         for step in self._steps:
             extents, views = tuple(map(value, step.extents)), {}
-            if not all(extents):  # a derived size, which was not 0 when it was traced
-                step = step._replace(formula="")
             for name, (own, index) in step.walks.items():
                 index = tuple(
                     Coordinate(value(offset), tuple((axis, value(n)) for axis, n in terms))
                     for offset, terms in index
                 )
                 shape = _shape(index, extents)
-                if own in arrays and (step.formula or (own in self.outputs and all(shape))):
+                if own in arrays:
                     offset, strides = strided(index, strides_of(arrays[own]), len(extents))
                     if name == "statistics":  # a row's lie side by side
                         shape, strides[-1] = (*shape[:-1], arrays[own].shape[-1]), 1

@@ -89,13 +89,13 @@ def beats_inductor(flow: Dataflow, root: Node, light: Light, pieces: Sequence[Pi
 
 def description(light: Light, pieces: Sequence[Piece]) -> str:
     words = {"add": "add", "multiply": "mul", "partner": "rope", "row_sum": "sum"}
-    words |= {"row_mean": "mean", "sigmoid": "sigmoid", "tanh": "tanh"}
+    words |= {"row_mean": "mean", "sigmoid": "sigmoid", "tanh": "tanh", "where": "select"}
     found = [
         ("layer_norm" if step.detail else "rms_norm")
         if step.op == "normalize"
         else step.detail
         if step.op == "activate"
-        else words.get(step.op)
+        else words.get(step.op if step.inputs[:1] and step.inputs[0].op != "is_first" else "")
         for step in _steps(pieces)
     ]
     rotates = "rope" in found

@@ -116,7 +116,10 @@ def function_of(passes: Passes, is_traced: bool) -> Callable[..., Tensors]:
 
     def recorded(*inputs: Any) -> Tensors:
         if results := _run(op, inputs, OPTIONS, (), None):
-            return _record(*inputs, (state, *passes.saved_and_outputs((*inputs, *results))))
+            saved, outputs = passes.saved_and_outputs((*inputs, *results))
+            if True in map(torch.is_inference, saved):  # which autograd refuses to save
+                saved = tuple(each.clone() if each.is_inference() else each for each in saved)
+            return _record(*inputs, (state, saved, outputs))
         return among_all((*inputs, *run_plainly(op, inputs)))
 
     def fused(*inputs: Any) -> Tensors:

@@ -7,7 +7,7 @@ then copied into the model's for any reader that could tell.
 
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -22,8 +22,9 @@ from normcupy.torch._compile.lowering import MustStore
 from normcupy.torch._compile.movement import VIEW_OR_COPY
 from normcupy.torch._compile.policy import Policy
 from normcupy.torch._compile.region import Region
+from normcupy.torch._compile.sizes import known
 from normcupy.torch._compile.spelling import CONVOLUTIONS, symbols_of
-from normcupy.torch._compile.tensors import Tensor, channels_last, described, tensor
+from normcupy.torch._compile.tensors import Tensor, channels_last, described, example, tensor
 
 _Take = Callable[[], Node]  # gives a tensor of the new graph, for one more reader
 
@@ -34,17 +35,20 @@ def in_order(x: torch.Tensor, order: Shape) -> torch.Tensor:
 
 
 def holding_sizes(like: torch.Tensor, *sizes: Any) -> torch.Tensor:
-    return like.new_empty_strided(sizes, [0] * len(sizes), dtype=torch.float32)
+    """Each is held as one more, since an op takes an empty input to mean an empty call."""
+    return like.new_empty_strided([n + 1 for n in sizes], [0] * len(sizes), dtype=torch.float32)
 
 
 class Schedule:
-    def __init__(self, graph: Graph, is_worthwhile: Policy) -> None:
-        self._flow = flow = Dataflow(graph)
+    def __init__(self, graph: Graph, is_worthwhile: Policy, is_one_node: bool) -> None:
+        """`is_one_node` says that autograd will see the whole graph as one node."""
+        self._flow = flow = Dataflow(graph, is_one_node)
         self.graph = Graph()
         self.regions: dict[Node, Region] = {}  # by the node that is to call each
         self.fused: list[str] = []
         self.left = flow.hazards.left
-        self._is_worthwhile, self._symbols = is_worthwhile, symbols_of(graph)
+        self._is_worthwhile = is_worthwhile
+        self._symbols = {s: n for s, n in symbols_of(graph).items() if known(example(n) >= 0)}
         self._values: dict[Node, _Take] = {}
         self._passed: dict[Node, _Take] = {}
         self._restored: dict[Node, Node] = {}
@@ -64,13 +68,22 @@ class Schedule:
             while first := must_run_first(flow, node):
                 self._make(first, exact=False)
         else:
-            while self._waiting and has_effects(node):
-                if flow.is_needed(waiting := self._waiting.pop()):
-                    self._make(waiting, exact=not flow.is_hidden(waiting))
+            if has_effects(node):
+                self._catch_up()
             self._run_in_torch(node, exact=not takes_any_layout(node))
         if flow.hazards.is_written(node):  # all its readers must then share one tensor
             new = self._get(node, exact=True)
             self._set(node, lambda: new, None)
+
+    def _catch_up(self) -> None:
+        """Does all that was put off, before a tensor or a mode changes."""
+        flow = self._flow
+        while self._waiting:
+            if flow.is_needed(node := self._waiting.pop()):
+                self._make(node, exact=not flow.is_hidden(node))
+        seen = [n for n in flow.loose if flow.is_needed(n) and not flow.is_hidden(n)]
+        self._restored = {node: self._get(node, exact=True) for node in seen}
+        self._sizes.clear()
 
     def _set(self, node: Node, take: _Take, layout: Tensor | None) -> None:
         self._values[node] = take
@@ -162,7 +175,9 @@ class Schedule:
         self._latest = call, found
         self.fused.append(description)
         for place, (node, layout) in enumerate(zip(results, region.results, strict=True)):
-            take = partial(self._output, call, place + bool(twin))
+            take: _Take = partial(self._output, call, place + bool(twin))
+            if self._flow.escapes(node):  # its aliases would not share what the caller does to it
+                take = cache(take)
             if place in region.passed:
                 self._passed[node] = take
                 self._flow.passed.add(node)
@@ -190,7 +205,9 @@ class Schedule:
             return None
         call, earlier = self._latest
         is_last = next(iter(reversed(self.graph.nodes))) is call
-        is_free = is_last and earlier.results[0] not in found.inputs
+        a, b = earlier.results[0], found.results[0]
+        go_together = self._flow.goes_with(a, b) and self._flow.goes_with(b, a)
+        is_free = is_last and a not in found.inputs and go_together
         return call if is_free and self.regions[call].is_twin_of(found.region) else None
 
     def _join(self, call: Node, found: Group) -> None:

@@ -11,14 +11,26 @@ from torch.fx import Graph, Node, Proxy, map_arg
 from normcupy._layout import dense_strides
 from normcupy.torch._compile import sizes
 from normcupy.torch._compile.arithmetic import ARITHMETIC, COPIES, Arithmetic
-from normcupy.torch._compile.calls import has_effects, keywords, name_of, named, tensors_in
+from normcupy.torch._compile.calls import (
+    has_effects,
+    is_calm,
+    keywords,
+    name_of,
+    named,
+    tensors_in,
+    written_by,
+)
 from normcupy.torch._compile.movement import SPLITS, VIEW_OR_COPY, Moved
 from normcupy.torch._compile.operations import operation_of
 from normcupy.torch._compile.tensors import Tensor, describe, described, example, is_plain, tensor
 
 CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 _PRODUCTS = ("linear", "matmul", "bmm", "mm", "scaled_dot_product_attention", *CONVOLUTIONS)
-_UPDATES = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "div"}
+# Autocast treats each of these as it does the function that is not in place.
+_UPDATES = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "div"} | {
+    f"{name}_": name
+    for name in ("add", "sub", "mul", "div", "neg", "relu", "clamp", "sigmoid", "tanh")
+}
 _LARGEST_EPS = 1e-3
 
 
@@ -94,18 +106,17 @@ def _simplify_cast(node: Node) -> None:
 def _out_of_place(node: Node, sharers: Counter[Any], place: Mapping[Node, int]) -> None:
     """Respells an update of a tensor that the graph has made, and of which it has no view."""
     name, target = name_of(node) or "", node.args[0] if node.args else None
-    is_activation = name in ("relu", "silu") and True in (
-        *node.args[1:],
-        node.kwargs.get("inplace"),
-    )
-    plain = _UPDATES.get(name) or (name if is_activation else name[:-1] if name[-1:] == "_" else "")
-    if plain not in ARITHMETIC or not isinstance(target, Node) or not described(target):
+    is_activation = name in ("relu", "silu") and bool(written_by(node))
+    plain = name if is_activation else _UPDATES.get(name)
+    if not plain or not isinstance(target, Node) or not described(target):
         return
     old = tensor(target)
     made_here = name_of(target) in (*ARITHMETIC, *_PRODUCTS, "group_norm", "clone")
     operands = [each for each in node.all_input_nodes if isinstance(example(each), torch.Tensor)]
     if (
         not made_here
+        or written_by(target)
+        or not is_calm(target.next, node)
         or not all(described(n) and tensor(n).dtype == old.dtype for n in operands)
         or not old.is_dense
         or sharers[example(target).untyped_storage()]
@@ -132,7 +143,7 @@ def _interleave(node: Node) -> None:
             keys = [(..., slice(start, None, 2)) for start in {side, side or None}]
             if name_of(write) == "setitem" and write.args[0] is node and write.args[1] in keys:
                 halves[side] = write.args[2]
-    if not all(map(described, halves)) or node in halves:
+    if not all(map(described, halves)) or node in halves or not is_calm(writes[0].next, writes[1]):
         return
     a, b = map(tensor, halves)
     shapes = [(*each.shape[:-1], 2 * each.shape[-1]) for each in (a, b) if each.ndim]
@@ -141,11 +152,13 @@ def _interleave(node: Node) -> None:
         return
     shape, grad = (*a.shape, 2), result.requires_grad
     pairs = a.fresh(shape=shape, strides=dense_strides(shape), requires_grad=grad)
+    if a.dtype == result.dtype:
+        pairs = pairs._replace(storage=result.storage)
     stacked = _insert(writes[1], pairs, torch.stack, halves, -1)
     new = _insert(writes[1], pairs._replace(shape=result.shape, strides=result.strides),
                   "flatten", stacked, -2)  # fmt: skip
     if a.dtype != result.dtype:
-        new = _insert(writes[1], result.fresh(), "to", new, getattr(torch, result.dtype))
+        new = _insert(writes[1], result, "to", new, getattr(torch, result.dtype))
     for write in writes:
         node.graph.erase_node(write)
     _replace(node, new)
@@ -171,7 +184,7 @@ def _real_product(node: Node) -> None:
     with fake.fake_mode:
         parts = _insert(product, None, torch.view_as_real, table)
         parts.meta = {"example_value": torch.view_as_real(fake)}
-    _replace(node, _insert(node, result.fresh(), complex_product, x.args[0], parts))
+    _replace(node, _insert(node, result, complex_product, x.args[0], parts))
     node.graph.erase_node(product)
     node.graph.erase_node(x)
 

@@ -84,7 +84,10 @@ def _described(fake: Any) -> Tensor | None:
     if dtype_name(fake.dtype) not in FLOATS or fake.is_neg():
         return None
     shape, strides = (tuple(map(sizes.simplified, each)) for each in (fake.shape, fake.stride()))
-    if not all(sizes.hint(n) and sizes.can_evaluate(sizes.expression(n)) for n in shape):
+    if not all(
+        sizes.hint(n) and sizes.known(n > 0) and sizes.can_evaluate(sizes.expression(n))
+        for n in shape
+    ):
         return None
     if any(sizes.hint(stride) is None for stride in strides):
         return None

@@ -22,7 +22,7 @@ def _kernels(passes: Passes, symbols: Mapping[Any, int], ordinal: int) -> list[K
     """For the layouts that it is expected to meet."""
     region = passes.region
     given = [Spec((*map(hint, t.shape),), (*map(hint, t.strides),), t.dtype) for t in region.inputs]
-    if sizes := tuple(symbols[each] for each in region.symbols):
+    if sizes := tuple(symbols[each] + 1 for each in region.symbols):
         given.append(Spec(sizes, (0,) * len(sizes), "float32"))
     specs, kernels = _planned(passes.forward, given, ordinal)
     if passes.gradients is not None:

@@ -1,0 +1,53 @@
+"""Lowers the peak of memory in training, which comes in the backward pass of the widest layer."""
+
+from typing import Any
+
+import torch
+from torch.fx import Graph
+from torch.nn import functional
+
+from normcupy._frameworks.torch import private
+from normcupy.torch._compile.calls import name_of, named
+from normcupy.torch._compile.operations import operation_of
+from normcupy.torch._compile.sizes import hint
+from normcupy.torch._compile.tensors import described, tensor
+
+_WIDE = 1 << 26  # elements of the input; the products then hide this function's time on the host
+
+
+class _Linear(torch.autograd.Function):
+    """It frees its input before it allocates that input's gradient. torch's holds both."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(x, weight)
+        return functional.linear(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        x, weight = ctx.saved_tensors
+        ctx.maybe_clear_saved_tensors()
+        weight_gradient = cotangent.flatten(0, -2).T @ x.flatten(0, -2)
+        del x
+        return cotangent @ weight, weight_gradient
+
+
+@named
+def lean_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    if not private.PRESENT or private.is_intercepted():
+        return functional.linear(x, weight)
+    return _Linear.apply(x, weight.to(x.dtype))
+
+
+def spare_memory(graph: Graph) -> None:
+    for node in graph.nodes:
+        if name_of(node) != "linear" or node.kwargs or node.args[2:] not in ((), (None,)):
+            continue
+        x, weight = node.args[:2]
+        if not all(described(each) and tensor(each).requires_grad for each in (node, x, weight)):
+            continue
+        is_usual = tensor(x).ndim > 1 and tensor(weight).ndim == 2
+        is_only_reader = len(x.users) == 1 and operation_of(x) is not None
+        is_wide = hint(tensor(x).size) >= max(_WIDE, 2 * hint(tensor(node).size))
+        if is_usual and is_only_reader and is_wide and tensor(x).dtype == tensor(node).dtype:
+            node.target, node.args = lean_linear, (x, weight)

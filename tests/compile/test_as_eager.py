@@ -1,0 +1,192 @@
+"""Programs whose meaning lies in modes, aliases and autograd's graph, against eager in float64."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch_programs import Backend, assert_close, sharing
+
+from normcupy.torch._compile import linear
+
+
+def read_under_no_grad_first(x, w):
+    h = F.group_norm(x, 2, w[:4], w[4:])
+    with torch.no_grad():
+        largest = h.amax()
+    return h.sin() * largest + x
+
+
+def write_to_a_group_norm(x, w):
+    h = F.group_norm(x.detach().transpose(2, 3), 2)
+    h[:, 0] = 0
+    return (h * 2 + 1).transpose(2, 3) * w
+
+
+def write_to_a_complex_product(x, w):
+    a, b = (torch.view_as_complex(t.unflatten(-1, (-1, 2))) for t in (x * 2, w))
+    out = torch.view_as_real(a * b)
+    out[0] *= 3
+    return out.sin() + out.cos()
+
+
+def sum_of_a_repeat(x, w):
+    column = x.detach()[..., :1]
+    return (
+        column.expand(x.shape).sum(-1, keepdim=True)
+        * F.normalize(column.repeat(1, 1, 1, 8), dim=-1)
+        * w
+    )
+
+
+def update_after_a_break(x, w):
+    y = x * w + 1
+    view = y[:1]
+    torch._dynamo.graph_break()
+    view.mul_(3)
+    return y
+
+
+def gradient_of_an_intermediate(x, w):
+    y = x * 2 + 1
+    z = (y * w + 1).tanh()
+    torch._dynamo.graph_break()
+    return torch.autograd.grad(z.sum(), y, create_graph=True)[0]
+
+
+def straight_through(x, w):
+    y = x * w + 1
+    with torch.no_grad():
+        y.clamp_(-1, 1)
+    return y * x
+
+
+def update_through_an_activation(x, w):
+    h = x.detach().sin()
+    y = F.relu(h, inplace=True)
+    y *= 2
+    return h * w
+
+
+def update_between_two_halves(x, w):
+    out, half = torch.empty_like(x), x[..., :4] * 2
+    out[..., 0::2] = half
+    half.neg_()
+    out[..., 1::2] = half
+    return out * w
+
+
+def running_statistics(x, w):
+    mean, variance = w.detach()[:4].clone(), w.detach()[:4].exp()
+    y = torch.tanh(x - mean[:, None, None])
+    return y + F.batch_norm(x, mean, variance, training=True) * w
+
+
+def root_of_a_relu(x, w):
+    return x.relu().sqrt() * w
+
+
+def part_of_a_cat_unread(x, w):
+    return torch.cat([w.expand(1, 4, 3, 8), x])[1:].tanh() * 2
+
+
+def float_range(x, w):
+    return (torch.arange(1.0, device=x.device) + (x[0, 0, 0, 0] > 9).long()).lerp(
+        w.float(), 0.5
+    ) * 0 + x * w
+
+
+PROGRAMS = [
+    read_under_no_grad_first, write_to_a_group_norm, write_to_a_complex_product, sum_of_a_repeat,
+    update_after_a_break, gradient_of_an_intermediate, straight_through, root_of_a_relu,
+    update_through_an_activation, update_between_two_halves, running_statistics, float_range,
+    part_of_a_cat_unread,
+]  # fmt: skip
+
+
+def leaves(*shapes, device="cpu"):
+    generator = torch.Generator().manual_seed(0)
+    made = (torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes)
+    return [each.to(device).requires_grad_() for each in made]
+
+
+def outcome(function, *more, shapes=((2, 4, 3, 8), (8,)), device="cpu"):
+    given = leaves(*shapes, device=device)
+    result = function(*given, *more)
+    result.sin().sum().backward()
+    return [result, *(each.grad for each in given)]
+
+
+def assert_same(found, expected):
+    assert [each is None for each in found] == [each is None for each in expected]
+    for ours, theirs in zip(found, expected, strict=True):
+        if theirs is not None:
+            assert_close(ours, theirs, 1e-10)
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_agrees_with_eager(program, device):
+    compiled = torch.compile(program, backend=Backend())
+    assert_same(outcome(compiled, device=device), outcome(program))
+
+
+def test_a_symbolic_int_may_be_zero_or_negative(device):
+    def window(x, table, start):
+        return (x * table[start : start + 2 or None] + 1).tanh()
+
+    compiled, shapes = torch.compile(window, backend=Backend()), ((2, 8), (20, 8))
+    for start in (4, 8, 12, 0, -5):
+        found = outcome(compiled, start, shapes=shapes, device=device)
+        assert_same(found, outcome(window, start, shapes=shapes))
+
+
+def test_two_leaves_get_gradients_of_their_own():
+    given = leaves(*[(4, 8)] * 3)
+    result = torch.compile(lambda a, b, c: torch.cat([a + b, c]), backend=Backend())(*given)
+    (result * 2).sum().backward()
+    given[0].grad.mul_(3)
+    assert [float(each.grad.mean()) for each in given] == [6, 2, 2]
+    assert sharing([each.grad for each in given[:2]]) == [0, 1]
+
+
+def test_two_losses_go_backward_one_after_the_other():
+    def heads(x, w, v):
+        return F.silu(x * w + 1), F.silu(x * v + 1)
+
+    def gradients(function):
+        given = leaves((4, 8), (8,), (8,))
+        for each in function(*given):
+            each.sum().backward()
+        return [each.grad for each in given]
+
+    assert_same(gradients(torch.compile(heads, backend=Backend())), gradients(heads))
+
+
+def test_a_table_from_inference_mode_serves_in_training():
+    with torch.inference_mode():
+        table = torch.arange(8.0, dtype=torch.float64)
+
+    def block(x, w):
+        return F.silu(x + table) * w
+
+    assert_same(outcome(torch.compile(block, backend=Backend())), outcome(block))
+
+
+@pytest.mark.parametrize("twice", [False, True])
+def test_a_wide_linear_layer_frees_its_input_early(twice, device, monkeypatch):
+    def mlp(x, w, down):
+        y = F.linear(F.gelu(x * w), down)
+        y += 1
+        return y
+
+    def gradients(function, device="cpu"):
+        given = leaves((2, 3, 8), (8,), (4, 8), device=device)
+        loss = function(*given).sin().sum()
+        first = torch.autograd.grad(loss, given, create_graph=twice)
+        return torch.autograd.grad(sum(g.square().sum() for g in first), given) if twice else first
+
+    def backend(module, inputs):
+        run = Backend()(module, inputs)
+        assert "lean_linear" in module.code
+        return run
+
+    monkeypatch.setattr(linear, "_WIDE", 0)
+    assert_same(gradients(torch.compile(mlp, backend=backend), device), gradients(mlp))
