@@ -33,7 +33,7 @@ def fused_results(
     return values
 
 
-class _Following:
+class Following:
     """A `BackwardLibrary` whose statistics are functions of x."""
 
     def __init__(self, library: Any) -> None:
@@ -52,7 +52,7 @@ def fused_gradients(
     sized = FUSED.sized(arrays, options, row)
     formula = sized.backward(arrays, saved=False).only(wanted)
     library = WithPairs(library, sized.shape)
-    terms = evaluate(formula.results, {**arrays, **formula.numbers}, _Following(library))
+    terms = evaluate(formula.results, {**arrays, **formula.numbers}, Following(library))
     return {
         name: library.sum_to(
             library.broadcast_to(each, sized.shape, arrays["x"]), arrays[name[1:]].shape

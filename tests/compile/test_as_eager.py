@@ -190,3 +190,32 @@ def test_a_wide_linear_layer_frees_its_input_early(twice, device, monkeypatch):
 
     monkeypatch.setattr(linear, "_WIDE", 0)
     assert_same(gradients(torch.compile(mlp, backend=backend), device), gradients(mlp))
+
+
+def test_batched_gradients():
+    def block(x, w):
+        return F.silu(F.layer_norm(x * w + 1, (8,)))
+
+    def jacobians(function):
+        given = tuple(leaves((2, 8), (8,)))
+        return torch.autograd.functional.jacobian(function, given, vectorize=True)
+
+    assert_same(jacobians(torch.compile(block, backend=Backend())), jacobians(block))
+
+
+def test_many_readers_under_autocast_lose_no_precision():
+    def block(x, *weights):
+        y = F.layer_norm(x, (64,))
+        return torch.cat([F.linear(y, each) for each in weights])
+
+    def gradient(function, dtype):
+        given = [each.bfloat16().to(dtype) for each in leaves((64, 64), *[(64, 64)] * 12)]
+        with torch.autocast("cpu", enabled=dtype == torch.float32):
+            result = function(*given)
+        return torch.autograd.grad(result, given[0], leaves(result.shape)[0].bfloat16().to(result))[
+            0
+        ]
+
+    exact = gradient(block, torch.float64)
+    ours = gradient(torch.compile(block, backend=Backend()), torch.float32)
+    assert (ours - exact).norm() <= 1.05 * (gradient(block, torch.float32) - exact).norm()

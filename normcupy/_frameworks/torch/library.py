@@ -138,7 +138,7 @@ def _transform_needs_gradient(tensor: torch.Tensor) -> bool:
     return inner is not tensor and (tensor.requires_grad or _transform_needs_gradient(inner))
 
 
-def _register(op: Op) -> None:
+def register(op: Op) -> None:
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
         ctx.result_names = tuple(_described(op, inputs))
         results, given = by_name(ctx.result_names, output), by_name(op.inputs, inputs)
@@ -196,7 +196,7 @@ def _register(op: Op) -> None:
 
 
 for _op in OPS.values():
-    _register(_op)
+    register(_op)
 
 
 def call(op: Op, tensors: Sequence[Any], options: Any, wanted: Names) -> dict[str, Any]:

@@ -33,10 +33,10 @@ class _Linear(torch.autograd.Function):
 
 
 @named
-def lean_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+def lean_linear(x: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if not private.PRESENT or private.is_intercepted():
         return functional.linear(x, weight)
-    return _Linear.apply(x, weight.to(x.dtype))
+    return _Linear.apply(x.to(dtype), weight.to(dtype))  # as autocast would
 
 
 def spare_memory(graph: Graph) -> None:
@@ -49,5 +49,5 @@ def spare_memory(graph: Graph) -> None:
         is_usual = tensor(x).ndim > 1 and tensor(weight).ndim == 2
         is_only_reader = len(x.users) == 1 and operation_of(x) is not None
         is_wide = hint(tensor(x).size) >= max(_WIDE, 2 * hint(tensor(node).size))
-        if is_usual and is_only_reader and is_wide and tensor(x).dtype == tensor(node).dtype:
-            node.target, node.args = lean_linear, (x, weight)
+        if is_usual and is_only_reader and is_wide:
+            node.target, node.args = lean_linear, (x, weight, getattr(torch, tensor(node).dtype))

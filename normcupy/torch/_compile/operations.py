@@ -51,7 +51,7 @@ def _read(node: Node, name: str, result: Tensor) -> Any:
         return ARITHMETIC[name](*node.args, **keywords(node)) if are_known else None
     if name not in ("cat", "stack") and not described(first):
         return None
-    if name in COPIES:
+    if name in (*COPIES, "autocast"):
         return copy(first, result)
     return MOVEMENT[name](result, *node.args, **keywords(node)) if name in MOVEMENT else None
 

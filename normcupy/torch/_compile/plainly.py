@@ -11,7 +11,7 @@ from normcupy._formula.primitives import lowered
 from normcupy._frameworks.torch import storage
 from normcupy._frameworks.torch.plain import TorchLibrary, stored, widened
 from normcupy._layout import Shape
-from normcupy._ops.plain_fused import _Following
+from normcupy._ops.plain_fused import Following
 from normcupy.torch._compile.passes import OPTIONS, SIZES, Pass, StepFormula
 
 
@@ -26,11 +26,8 @@ def run_plainly(op: Pass, tensors: Sequence[Any]) -> list[torch.Tensor]:
     sizes = {SIZES: given.pop(SIZES)} if SIZES in given else {}
     wide, _, real = widened(given, results)
     arrays = {name: each.contiguous() for name, each in wide.items()}
-    # Under vmap, this is batched if any input is.
-    like = sum(
-        each.detach().new_zeros(()) + each.detach()[(0,) * each.ndim] for each in wide.values()
-    )
-    arrays |= {name: like.new_zeros(each.shape) for name, each in results.items()}  # type: ignore[union-attr]
+    like: Any = sum(each.new_zeros(()) for each in wide.values())  # batched if any input is
+    arrays |= {name: like.new_zeros(each.shape) for name, each in results.items()}
 
     def deferred(*arguments: Any) -> Any:
         """A view of a result must follow the writes through earlier ones."""
@@ -42,14 +39,11 @@ def run_plainly(op: Pass, tensors: Sequence[Any]) -> list[torch.Tensor]:
         sized = StepFormula(step, extents)
         formula = sized.backward(views, saved=False) if op.is_backward else sized.forward()
         formula = formula.only(views)
-        library: Any = WithPairs(
-            TorchLibrary(real, tuple(range(step.leading, len(extents)))), extents
-        )
+        row = tuple(range(step.leading, len(extents)))
+        library: Any = Following(WithPairs(TorchLibrary(real, row), extents))
         values = {each.detail: views[each.detail]() for each in formula.arrays()}
         nodes = lowered(formula.results, keep=["normalize"])
-        for name, value in evaluate(
-            nodes, values | {**formula.numbers}, _Following(library)
-        ).items():
+        for name, value in evaluate(nodes, values | {**formula.numbers}, library).items():
             target = views[name]()
             target.copy_(library.broadcast_to(value, extents, target).sum_to_size(target.shape))
     return [stored(arrays[name], result) for name, result in results.items()]

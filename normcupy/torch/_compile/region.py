@@ -11,9 +11,8 @@ from normcupy.torch._compile.fusion import Kernel, Unsuited
 from normcupy.torch._compile.indexing import Coordinate, Index, hashable
 from normcupy.torch._compile.passes import Output, Pass, Step, StepFormula, Walk, input_names
 from normcupy.torch._compile.sizes import expression, hint
+from normcupy.torch._compile.spelling import MOST_ALIASES
 from normcupy.torch._compile.tensors import Tensor
-
-_MOST_ALIASES = 3  # each has a cotangent of its own, which takes registers
 
 
 class Cotangent(NamedTuple):
@@ -90,7 +89,7 @@ class Region:
     def output_for(self, result: int) -> int:
         """For one more reader of a result."""
         own = [place for place, each in enumerate(self.aliases) if each == result]
-        if own and (not self.records or len(own) == _MOST_ALIASES):
+        if own and (not self.records or len(own) == MOST_ALIASES):
             return own[-1]
         self.aliases.append(result)
         return len(self.aliases) - 1

@@ -44,7 +44,7 @@ def _directly(op: Pass, tensors: Tensors) -> Tensors | None:
 def _by_operator(op: Pass, tensors: Tensors) -> Tensors:
     """So that a compiler sees it."""
     if op.name not in OPS:
-        library._register(op)
+        library.register(op)
         OPS[op.name] = op
     return [*library.call(op, tensors, OPTIONS, ()).values()]
 

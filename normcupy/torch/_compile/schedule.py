@@ -149,6 +149,8 @@ class Schedule:
         given = node.all_input_nodes if node in flow.light else node.all_input_nodes[:1]
         loose = [flow.loose[each] for each in given if each in flow.loose and not exact]
         is_idle = name == "dropout" and node in flow.light
+        # Shared, it would have its readers' gradients added in the narrow dtype.
+        is_idle |= name == "autocast" and tensor(node).requires_grad
         if name == "fused_group_norm":
             layout = tensor(node).in_order(flow.layout(given[0]).order)
         elif loose and name in CONVOLUTIONS and loose[0].is_channels_last:

@@ -24,6 +24,7 @@ from normcupy.torch._compile.movement import SPLITS, VIEW_OR_COPY, Moved
 from normcupy.torch._compile.operations import operation_of
 from normcupy.torch._compile.tensors import Tensor, describe, described, example, is_plain, tensor
 
+MOST_ALIASES = 3  # of a result; each has a cotangent of its own, which takes registers
 CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 _PRODUCTS = ("linear", "matmul", "bmm", "mm", "scaled_dot_product_attention", *CONVOLUTIONS)
 # Autocast treats each of these as it does the function that is not in place.
@@ -43,6 +44,12 @@ def biased(x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
 @named
 def complex_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(torch.view_as_complex(a) * torch.view_as_complex(b))
+
+
+@named
+def autocast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A cast that its readers would make themselves."""
+    return x.to(dtype)
 
 
 def _insert(before: Node, result: Tensor | None, target: Any, *args: Any) -> Node:
@@ -223,6 +230,13 @@ def _split_bias(node: Node) -> None:
     node.op, node.target, node.args, node.kwargs = "call_function", biased, (bare, bias), {}
 
 
+def _is_ours(node: Node) -> bool:
+    """Whether a kernel of ours may store it."""
+    while isinstance(operation := operation_of(node), Moved):
+        node = operation.source
+    return operation is not None or name_of(node) == "group_norm"
+
+
 def _spell_autocast(node: Node, casts: dict[tuple[Node, str], Node]) -> None:
     """A light input of a matrix product can then be stored in the dtype that the product takes."""
     result = described(node)
@@ -231,12 +245,13 @@ def _spell_autocast(node: Node, casts: dict[tuple[Node, str], Node]) -> None:
     data: list[Any] = [*node.args[: 1 if name_of(node) in ("linear", *CONVOLUTIONS) else 3]]
     for each in data + [keywords(node).get(key) for key in ("query", "key", "value")]:
         own = described(each)
-        if own and own.dtype == "float32" and own.is_dense and each.op != "placeholder":
+        if own and own.dtype == "float32" and own.is_dense and _is_ours(each):
             key = each, result.dtype
-            if key not in casts:
+            # Autograd would add any more readers' gradients in the narrow dtype.
+            if key not in casts or (own.requires_grad and len(casts[key].users) == MOST_ALIASES):
                 grad = own.requires_grad and result.requires_grad
                 cast = own.fresh(dtype=result.dtype, requires_grad=grad)
-                casts[key] = _insert(node, cast, "to", each, getattr(torch, result.dtype))
+                casts[key] = _insert(node, cast, autocast, each, getattr(torch, result.dtype))
             node.replace_input_with(each, casts[key])
 
 
