@@ -79,6 +79,22 @@ def test_layers_reuse_memory_share_launchers_and_leave_out_statistics(device, mo
     assert len(prepared) == 1
 
 
+def test_quantised_results_and_integer_inputs(device):
+    """Other tests hold the eager results to the oracle."""
+    formats = nc.FP8(block=32, row_multiple=4), nc.INT8(), nc.MXFP8(swizzle=True), nc.NVFP4()
+
+    def several(x, table, positions):
+        found = [each for kind in formats for each in nc.rms_norm(x, quantize=kind)]
+        return *found, *nc.qk_norm_rope(x, x, None, None, table, table, positions=positions)
+
+    given = torch.randn(5, 64), torch.randn(9, 32), torch.tensor([3, 0, 8, 1, 1])
+    given = [each.to(device) for each in given]
+    compiled = torch.compile(several, fullgraph=True)
+    for found, expected in zip(compiled(*given), several(*given), strict=True):
+        assert (found.dtype, found.stride()) == (expected.dtype, expected.stride())
+        assert torch.equal(*(each.contiguous().view(torch.uint8) for each in (found, expected)))
+
+
 def test_inputs_that_change_between_calls(device):
     """Inductor may pass any alignment, and one tensor twice."""
     compiled = torch.compile(lambda x, r: nc.add_rms_norm(x[1:], r[1:])[0], fullgraph=True)
