@@ -40,7 +40,7 @@ def must_run_first(flow: Dataflow, root: Node) -> Node | None:
     fits = len(cone) <= _MOST_NODES and len(inputs_of(cone)) <= _MOST_INPUTS
     if fits and _sums(cone) <= _MOST_SUMS:
         return None
-    small = (n for n in reversed(cone) if 2 * hint(tensor(n).size) <= hint(tensor(root).size))
+    small = (n for n in reversed([*cone]) if 2 * hint(tensor(n).size) <= hint(tensor(root).size))
     tables = (n for n in small if len(inputs_of(own := flow.cone(n))) > 1 and not _sums(own))
     return next(chain(tables, (n for n in sources(cone[root]) if n in cone)), None)
 
