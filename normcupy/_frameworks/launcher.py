@@ -38,7 +38,7 @@ def start_launcher(op: Op, arrays: Sequence[Any], outs: Outs) -> tuple[CodeBuild
     code, outs = CodeBuilder("launcher", ["arrays", "outs"]), outs or ()
     given, out_names = by_name(op.slots, (*arrays, *outs)), op.outputs[: len(outs)]
     code.add(f"{listed(op.inputs)} = arrays")
-    code.require("outs" if outs else "outs is None")
+    code.require(f"outs and len(outs) == {len(outs)}" if outs else "outs is None")
     if outs:
         code.add(f"{listed(out_names)} = outs")
     for name in (*op.inputs, *out_names):

@@ -22,7 +22,7 @@ FAULTS = {
     ),
     "a dropped mask": (
         ROWS,
-        "vector < FULL_VECTORS || column(vector) < WIDTH",
+        "vector < FULL_VECTORS || place(vector) * VEC < WIDTH",
         "true",
         "out of bounds|outside",
     ),
@@ -34,8 +34,8 @@ FAULTS = {
     ),
     "an unwritten result": (
         ROWS,
-        "if (active) store_fragment(coord, T",
-        "if (row > 0) store_fragment(coord, T",
+        "stores = active &&",
+        "stores = row > 0 &&",
         "y: error nan",
     ),
     "a load before the PDL wait": (
