@@ -101,7 +101,10 @@ def llama4_experts():
 def gemma3n_mlp(sparsity):
     config = transformers.Gemma3nTextConfig(hidden_size=8, intermediate_size=12)
     config.activation_sparsity_pattern = [sparsity]
-    return norm_class("gemma3n", "TextMLP")(config)
+    mlp = norm_class("gemma3n", "TextMLP")(config)
+    if sparsity and not hasattr(mlp, "std_multiplier"):
+        pytest.skip("this transformers makes a distribution in each call, so the MLP is left alone")
+    return mlp
 
 
 @pytest.mark.parametrize(
