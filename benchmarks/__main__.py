@@ -5,8 +5,6 @@ import os
 from multiprocessing import forkserver
 from pathlib import Path
 
-from benchmarks.models import LIBRARIES
-
 KERNEL_SUITES = ("targets", "sweep", "scale", "formulas", "serving", "quantised", "fusions")
 ALL_SUITES = (*KERNEL_SUITES, "calls", "first", "jax", "flax", "models")
 ENVIRONMENT = {
@@ -42,9 +40,8 @@ def main():
     arguments = parse_arguments()
     os.environ.update(ENVIRONMENT | dict(os.environ))
     # Workers are forked with the slow imports done, which their server does while we do ours.
-    forkserver.set_forkserver_preload(
-        ["torch._dynamo", *LIBRARIES * ("models" in arguments.suites)]
-    )
+    libraries = ["benchmarks.models.preload"] * ("models" in arguments.suites)
+    forkserver.set_forkserver_preload(["torch._dynamo", *libraries])
     forkserver.ensure_running()
     from benchmarks.run import run
 
