@@ -64,6 +64,10 @@ def check(backend, formula, arrays, wrt=None, fused=False, **options):
         ((3, 2, 80), (3, 1, 32), BF16, {"rotary_dim": 32}),
         ((3, 2, 11), (3, 2, 3), F32, {"rotary_dim": 6, "interleaved": True}),
         ((5, 2), (1,), F64, {}),
+        # One vector could hold all the rotated channels, but the tables are half as long.
+        ((3, 2, 64), (3, 1, 4), F16, {"rotary_dim": 8}),
+        ((3, 2, 4), (7, 2), F32, {"positions": places((3, 1), 7)}),
+        ((3, 2, 16), (3, 1, 2), BF16, {"rotary_dim": 4}),
         ((2, 3, 40), (7, 12), F16, {"rotary_dim": 24, "positions": places((2, 1), 7)}),
         ((150, 8), (3, 8), F32, {"interleaved": True, "positions": places(150, 3, np.uint8)}),
         ((6,), (4, 1), F32, {"rotary_dim": 2, "positions": places((), 4, np.int16)}),
@@ -80,6 +84,7 @@ def test_rope(backend, x, table, dtype, options):
         ((3, 1), 96, (5, 1, 48), None, {"weight_offset": 1.0, "eps": 0.5}),
         ((2, 2), 64, (9, 16), None, {"rotary_dim": 32, "positions": places((5, 1), 9, np.int32)}),
         ((2, 1), 72, (5, 1, 36), (1, 5), {"interleaved": True}),
+        ((2, 1), 32, (5, 1, 4), None, {"rotary_dim": 8}),
     ],
 )
 def test_qk_norm_rope(backend, heads, size, table, wrt, options):

@@ -23,7 +23,11 @@ class PairedTiling(RowTiling):
 def _vec_and_sides(vec: int, pairing: Pairing) -> tuple[int, int]:
     """A pair lies in one vector, or has a column in each of two."""
     vec = math.gcd(vec, pairing.span, pairing.period)
-    return (math.gcd(vec, pairing.distance), 2) if vec % (2 * pairing.distance) else (vec, 1)
+    # RoPE's table may have only the first of two runs, so no vector may reach into the second.
+    is_halves = 2 < pairing.span == 2 * pairing.distance
+    if is_halves or vec % (2 * pairing.distance):
+        return math.gcd(vec, pairing.distance), 2
+    return vec, 1
 
 
 def _paired(tiling: RowTiling, width: int, sides: int, pairing: Pairing) -> PairedTiling:
