@@ -53,7 +53,15 @@ def rule(subscripts: str, ranks: Sequence[int], optimize: Any) -> Rule:
             return part
         return scatter_selected(part, shape, lambda a: xp.einsum(f"{own}->{letters}", a))
 
-    return Rule(keeping_bfloat16(forward), back)
+    return Rule(forward if _is_view(subscripts, ranks) else keeping_bfloat16(forward), back)
+
+
+def _is_view(subscripts: str, ranks: Sequence[int]) -> bool:
+    """One operand with nothing summed. Widening it would copy it, and so hide updates in place."""
+    if len(ranks) != 1 or "," in subscripts:
+        return False
+    (term,), output = _spelled_out(subscripts, ranks)
+    return set(term) == set(output)
 
 
 def _unstretched(own: int, found: int) -> int:

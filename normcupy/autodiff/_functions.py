@@ -115,7 +115,7 @@ def _as(a: Any, dtype: Any) -> Any:
 
 _function("copy")(lambda a, order="K": _astype(a, a.dtype, order))
 _function(methods=["copy"])(lambda a, order="C": _astype(a, a.dtype, order))
-_function(methods=["flatten"])(lambda a: a.copy().reshape(-1))
+_function(methods=["flatten"])(lambda a, order="C": a.copy().reshape(-1, order=order))
 
 
 def _accumulated(rule: Rule, a: Any, dtype: Any, **options: Any) -> Any:

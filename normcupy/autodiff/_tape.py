@@ -52,6 +52,11 @@ class Node:
     def of(cls, array: Any, step: Step | None, position: int) -> "Node":
         if dtype_name(array.dtype) not in FLOATS:
             raise TypeError(f"a value of dtype {array.dtype} has no gradient; use a float dtype")
+        if type(array) is not np.ndarray and isinstance(array, np.matrix | np.ma.MaskedArray):
+            raise TypeError(
+                f"a {type(array).__name__} has arithmetic of its own, which has no derivative "
+                "here; use a plain array"
+            )
         return cls(step, position, array.shape, array.dtype, array_module(array))
 
 

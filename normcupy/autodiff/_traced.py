@@ -56,7 +56,10 @@ def _compute(rule: Rule, *operands: Any, **options: Any) -> tuple[Tape, Value]:
     tape, values = read(operands)
     for array, _ in values:
         if not (is_plain_array(array) or isinstance(array, int | float)):
-            raise TypeError(f"a traced value cannot be combined with a {type(array).__name__}")
+            raise TypeError(
+                "a value that is being differentiated cannot be combined with a "
+                f"{type(array).__name__}; use a CuPy or NumPy array, or a real number"
+            )
     return tape, _rule.apply(tape, rule, values, options)
 
 
@@ -98,11 +101,12 @@ def refuse(what: str) -> NoReturn:
     )
 
 
-def _conversion(to: str) -> Any:
+def _conversion(to: str, advice: str = "") -> Any:
     def convert(self: "Traced", *_: Any, **__: Any) -> NoReturn:
         raise TypeError(
             f"a value that is being differentiated cannot become {to}, which would lose its "
             "gradient; convert nc.stop_gradient(x) if it needs none, or join values with stack"
+            + advice
         )
 
     return convert
@@ -135,7 +139,9 @@ class Traced:
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("__lt__", "__le__", "__gt__", "__ge__"))
     __eq__, __ne__ = map(_comparison, ("__eq__", "__ne__"))
     __hash__ = object.__hash__
-    __array__ = __dlpack__ = _conversion("a plain array")
+    __array__ = __dlpack__ = _conversion(
+        "a plain array", ". If a is a plain array, write `a @ x` for `a.dot(x)`"
+    )
     __float__ = __int__ = item = tolist = _conversion("a Python number")
 
     def __neg__(self) -> "Traced":

@@ -28,7 +28,8 @@ def _argument(array: Any) -> Any:
     if not is_plain_array(array):
         raise TypeError(
             f"cannot differentiate with respect to a {type(array).__name__}; pass CuPy or NumPy "
-            "arrays, or use torch's or JAX's own differentiation for theirs"
+            "arrays, alone or in dicts, lists and tuples, or use torch's or JAX's own "
+            "differentiation for theirs"
         )
     return array
 
@@ -136,7 +137,8 @@ def value_and_grad(
             chosen
         ):
             raise ValueError(
-                f"argnums is {argnums}; name each of the {count} arguments at most once"
+                f"argnums is {argnums}, and the call has {count} positional arguments; pass those "
+                "to differentiate by position, and name each at most once"
             )
 
         def of_chosen(*traced: Any) -> Any:

@@ -242,6 +242,7 @@ def test_misuse():
     _, pullback = nc.vjp(lambda x: escaped.append(x) or (x, x), x)
     for call, error, message in (
         (lambda: escaped[0] * 2, TypeError, "outlived"),
+        (lambda: nc.grad(np.sum)(a=np.ones(2)), ValueError, "by position"),
         (lambda: pullback(x), TypeError, "a tuple of 2"),
         (lambda: pullback((x[:2], None)), ValueError, "has shape"),
         (lambda: nc.vjp(lambda x: iter([x]), x), TypeError, "returned a list_iterator"),

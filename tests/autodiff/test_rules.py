@@ -39,7 +39,7 @@ EXPRESSIONS = [
     "xp.einsum('bii->ib', c[:, 1:]), xp.einsum('bii,ij->bj', c[:, 1:], a)",
     "xp.einsum(a, [0, 1], c, [..., 1, 30]), xp.einsum(a, [0, 1], b, [1], [1, 0])",
     "xp.reshape(c, (4, -1)), c.reshape(-1, 2), xp.ravel(a.T), c.ravel(), a.T.flatten()",
-    "xp.copy(a), a.T.copy(), a.astype(a.dtype), c.mT",
+    "xp.copy(a), a.T.copy(), a.astype(a.dtype), c.mT, c.flatten(order='C')",
     "xp.squeeze(a[:1, None]), a[None, :1].squeeze(1), xp.expand_dims(a, (0, -1))",
     "xp.broadcast_to(b, (2, 3, 4)), xp.broadcast_to(a[:, :1], (3, 5)), xp.broadcast_to(b[0], (2,))",
     "xp.transpose(c), xp.transpose(c, (1, -1, 0)), xp.swapaxes(c, 0, -1), c.swapaxes(1, 2)",
@@ -178,11 +178,39 @@ def test_ties_and_corners(real_backend, expression, expected):
         (lambda x: np.ones(2).__iadd__(x), r"write `a = a \+ b`"),
         (lambda x: pytest.importorskip("cupy").sum([x, x]), "join them with stack"),
         (np.asarray, "cannot become a plain array"),
+        (np.ones(2).dot, r"write `a @ x` for `a\.dot\(x\)`"),
+        (lambda x: x * [1, 2], "with a list; use a CuPy or NumPy array"),
     ],
 )
 def test_a_refusal_names_what_was_refused(call, message):
     with pytest.raises(TypeError, match=message):
         nc.vjp(call, np.ones(2))
+
+
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
+@pytest.mark.parametrize("make", [np.matrix, lambda a: np.ma.masked_less(a, 1)])
+def test_an_array_with_arithmetic_of_its_own_is_refused(make):
+    plain = np.eye(2)
+    with pytest.raises(TypeError, match="arithmetic of its own"):
+        nc.grad(lambda x: (x * x).sum())(make(plain))
+    with pytest.raises(TypeError, match="arithmetic of its own"):
+        nc.grad(lambda x: (x * make(plain)).sum())(plain)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize(
+    ("subscripts", "expected"), [("ji", [[3, 3], [3, 3]]), ("ii->i", [[3, 1], [1, 3]])]
+)
+def test_an_einsum_that_sums_nothing_is_a_view(real_backend, subscripts, expected, dtype):
+    def f(x):
+        y = x.copy()
+        view = module_of(real_backend).einsum(subscripts, y)
+        view *= 3
+        return y.sum()
+
+    value, gradient = nc.value_and_grad(f)(real_backend.put(np.ones((2, 2), dtype)))
+    assert real_backend.get(value).astype(F32) == np.sum(expected)
+    assert real_backend.get(gradient).astype(F32).tolist() == expected
 
 
 def test_a_cupy_kernel_is_not_taken_for_the_function_whose_name_it_has():
