@@ -273,8 +273,9 @@ def add_layer_norm(
 
 
 @fuse
-def _l2_norm(x: Symbol, axis: _Axis, eps: Symbol, dtype: str | None) -> Symbol:
-    if eps.node.op == "number":
+def _l2_norm(x: Symbol, axis: _Axis, eps: Symbol | float, dtype: str | None) -> Symbol:
+    # Inside a caller's formula, eps may be a constant.
+    if isinstance(eps, Symbol) and eps.node.op == "number":
         x.trace.non_negative[eps.node.detail] = "eps"
     squares = (x * x).sum(axis, keepdims=True)
     # The last term makes the row NaN where its sum overflows, and not silently zero.

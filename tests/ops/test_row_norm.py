@@ -285,6 +285,15 @@ def test_l2_norms_options(backend):
         nc.l2_norm(placed, eps=-1)
 
 
+@pytest.mark.parametrize("options", [{}, {"eps": 2}])
+def test_l2_norm_inside_a_formula(backend, options):
+    x = normal((5, 72), F32)
+    y = nc.fuse(lambda x: 3 * nc.l2_norm(x, **options))(backend.put(x))
+    squares = np.square(x, dtype=float).sum(-1, keepdims=True)
+    expected = 3 * (x / np.sqrt(squares + options.get("eps", 1e-6)))
+    np.testing.assert_allclose(backend.get(y), expected, rtol=1e-5)
+
+
 def test_l2_norm_gives_nan_where_the_sum_overflows(backend):
     y = backend.get(nc.l2_norm(backend.put(np.array([[3e20, 1], [3, 4]], F32))))
     np.testing.assert_allclose(y, [[np.nan, np.nan], [0.6, 0.8]], rtol=1e-6)
