@@ -171,7 +171,8 @@ class _RopeOp(BackendOp):
                     if name not in inputs:
                         raise TypeError(f"{name} is None; pass an array")
                 _check_shapes(inputs, own, options)
-        if "k" in inputs and (inputs["x"].size == 0) != (inputs["k"].size == 0):
+        # torch cannot always compare two symbolic conditions.
+        if "k" in inputs and bool(inputs["x"].size == 0) != bool(inputs["k"].size == 0):
             raise ValueError("one of q and k is empty; rotate the other with nc.rope")
         results: dict[str, Result] = {}
         for side in self.sides({name: spec.dtype for name, spec in inputs.items()}, options):

@@ -103,6 +103,19 @@ def test_torch_compile_in_place_on_a_packed_buffer(device):
     assert torch.equal(qkv[..., 6:, :], k)
 
 
+def test_torch_compile_with_sizes_that_a_view_works_out(device):
+    def step(qkv, cos, sin):
+        heads = qkv.view(qkv.shape[0], 4, -1)
+        return nc.qk_norm_rope(heads[:, :2], heads[:, 2:3], None, None, cos, sin)
+
+    torch.compiler.reset()
+    qkv, (cos, sin) = torch.randn(3, 32, device=device), torch.randn(2, 4, device=device)
+    results = torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=True)(qkv, cos, sin)
+    a, b = qkv.double().view(3, 4, 8)[:, :3].chunk(2, -1)
+    expected = torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+    torch.testing.assert_close(torch.cat(results, 1), expected.float())
+
+
 class Indexed(torch.nn.Module):
     def forward(self, q, k, weight, cos, sin, positions):
         return ours("indexed", positions)(q, k, weight, cos, sin)
