@@ -101,6 +101,23 @@ def test_add_rmsnorm_fp4quant(device, both, keeps_y):
         assert_close(y_out, y)
 
 
+def test_a_call_of_two_launches_checks_before_the_first(device):
+    x, residual, weight = draw(device, (5, 64), (5, 64), 64)
+    before = residual.clone()
+    for options, message in (
+        ({"global_scale": 0.0}, "global_scale is 0.0"),
+        ({"global_scale": "1"}, "global_scale"),
+        ({"global_scale": torch.ones(1, 1, 1)}, "global_scale"),
+        ({"block_scale": empty(x, (1024,), torch.uint8)[::2]}, "block_scale must be contiguous"),
+        ({"y_fp4": [0]}, "y_fp4 is a list"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            flashinfer.add_rmsnorm_fp4quant(
+                x, residual, weight, output_both_sf_layouts=True, **options
+            )
+        assert torch.equal(residual, before)
+
+
 def test_experts_each_have_their_own_scales(device):
     (a,), factors = draw(device, (3, 130, 160)), torch.tensor([1.0, 8.0, 50.0], device=device)
     mask = torch.tensor([130, 130, 130], dtype=torch.int32, device=device)

@@ -35,10 +35,19 @@ def check_array(name: str, array: Any, shape: Sequence[int], *dtypes: str) -> No
     """None passes. A wrapper of two launches checks before the first, so nothing is written."""
     if array is None:
         return
+    if not hasattr(array, "shape"):
+        raise TypeError(f"{name} is a {type(array).__name__}; it must be an array")
     if tuple(array.shape) != tuple(shape):
         raise ValueError(f"{name} has shape {tuple(array.shape)}; it must be {tuple(shape)}")
     if dtype_name(array.dtype) not in dtypes:
         raise TypeError(f"{name} has dtype {dtype_name(array.dtype)}; use {' or '.join(dtypes)}")
+
+
+def check_contiguous(name: str, array: Any) -> None:
+    if array is not None and not (
+        array.is_contiguous() if hasattr(array, "is_contiguous") else array.flags.c_contiguous
+    ):
+        raise ValueError(f"{name} must be contiguous")
 
 
 def require(**arguments: Any) -> None:

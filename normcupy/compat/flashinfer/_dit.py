@@ -12,7 +12,7 @@ from normcupy._fuse.function import fuse
 from normcupy._layout import tile_counts
 from normcupy._ops import QUANTIZE
 from normcupy._quantizing import call_quantized
-from normcupy.compat.flashinfer._arrays import check_array, require, viewed_as
+from normcupy.compat.flashinfer._arrays import check_array, check_contiguous, require, viewed_as
 from normcupy.formats import MXFP8, NVFP4
 from normcupy.norms import layer_norm
 
@@ -77,10 +77,7 @@ def _run(
     tiles = tile_counts(rows, width // block)
     check_array("norm_out", norm_out, (batch, rows, width // per_word), "int32")
     check_array("sf_out", sf_out, (batch, *tiles, 32, 4, 4), "uint8")
-    if sf_out is not None and not (
-        sf_out.is_contiguous() if hasattr(sf_out, "is_contiguous") else sf_out.flags.c_contiguous
-    ):
-        raise ValueError("sf_out must be contiguous")
+    check_contiguous("sf_out", sf_out)
     outs = (
         None if norm_out is None else viewed_as(norm_out, "uint8"),
         None if sf_out is None else sf_out.reshape(batch, math.prod(sf_out.shape[1:])),

@@ -1,18 +1,29 @@
 """FlashInfer's norms whose results are quantised."""
 
 import math
+import numbers
 from typing import Any
+
+import numpy as np
 
 from normcupy._arguments import required_residual
 from normcupy._dtypes import FLOATS, FP8_DTYPES, dtype_name
 from normcupy._layout import TILE_COLUMNS, TILE_ROWS, round_up
 from normcupy._ops import QUANTIZE
 from normcupy._quantizing import call_quantized
-from normcupy.compat.flashinfer._arrays import as_float32, check_array, permuted, require, uses_pdl
+from normcupy.compat.flashinfer._arrays import (
+    as_float32,
+    check_array,
+    check_contiguous,
+    permuted,
+    require,
+    uses_pdl,
+)
 from normcupy.compat.flashinfer._row_norm import row_norm
 from normcupy.formats import FP8, NVFP4, Format
 
 _FP4 = "float4_e2m1fn_x2"
+_FLOAT32_TINY, _FLOAT32_MAX = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
 
 def _fp8_format(out: Any) -> str:
@@ -129,6 +140,15 @@ def _nvfp4(
     return NVFP4(1.0 if global_scale is None else as_float32(global_scale, input), bool(swizzle))
 
 
+def _check_global_scale(fp4: NVFP4, input: Any) -> None:
+    scale = fp4.global_scale
+    if not isinstance(scale, numbers.Real):
+        ndim = min(getattr(scale, "ndim", 0), input.ndim)
+        check_array("global_scale", scale, (1,) * ndim, "float32")
+    elif not _FLOAT32_TINY <= float(scale) <= _FLOAT32_MAX:
+        raise ValueError(f"global_scale is {scale!r}; it must be a positive number within float32")
+
+
 def rmsnorm_fp4quant(
     input: Any,
     weight: Any,
@@ -182,12 +202,15 @@ def add_rmsnorm_fp4quant(
         )
 
     *rows, width = input.shape
-    if width % block_size or math.prod(getattr(fp4.global_scale, "shape", ())) != 1:
-        raise ValueError("input's rows must be whole blocks of 16, and global_scale one number")
+    if width % block_size:
+        raise ValueError(f"input has {width} columns; its rows must be whole blocks of 16")
+    _check_global_scale(fp4, input)
     plain, dtypes = (*rows, width // block_size), (FP8_DTYPES["e4m3"], "uint8")
     flat = (round_up(math.prod(rows), TILE_ROWS) * round_up(plain[-1], TILE_COLUMNS),)
     check_array("y_fp4", y_fp4, (*rows, width // 2), _FP4, "uint8")
     check_array("block_scale", block_scale, flat if swizzle else plain, *dtypes)
+    if swizzle:
+        check_contiguous("block_scale", block_scale)
     if output_both_sf_layouts:
         check_array("block_scale_unswizzled", block_scale_unswizzled, plain, *dtypes)
     y = row_norm(input, weight, eps, y_out, enable_pdl, residual=residual)
