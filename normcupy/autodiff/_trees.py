@@ -17,7 +17,19 @@ class Layer:
 
 
 def _parameters(layer: Layer) -> dict[str, Any]:
-    return {"weight": layer.weight, "bias": layer.bias}
+    parameters = {"weight": layer.weight, "bias": layer.bias}
+    for name, value in vars(layer).items():
+        # The layer of gradients would hold its values, which would pass for gradients.
+        if name not in parameters and any(map(_is_float_array, leaves(value))):
+            raise TypeError(
+                f"{type(layer).__name__}.{name} would get no gradient, since a layer has only a "
+                "weight and a bias; put it in a dict beside the layer"
+            )
+    return parameters
+
+
+def _is_float_array(value: Any) -> bool:
+    return is_plain_array(value) and value.dtype.kind not in "biu"
 
 
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -75,3 +75,12 @@ def test_a_custom_vjp_may_call_the_forward_and_backward_of_a_layer_that_it_is_gi
     )
     gradient = nc.grad(lambda x: through(RMSNorm(2, eps=0), x)[0])(np.array([3, 4], F32))
     np.testing.assert_allclose(gradient, [0.181019, -0.135765], atol=1e-6)
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("extra", [np.ones(4), [nc.nn.RMSNorm(4)]], ids=["array", "layers"])
+def test_a_layer_with_more_parameters_is_refused(extra):
+    layer = nc.nn.RMSNorm(4)
+    layer.mask, layer.extra = np.ones(4, bool), extra
+    with pytest.raises(TypeError, match=r"RMSNorm\.extra would get no gradient"):
+        nc.grad(lambda layer: layer(np.ones((2, 4), "float32")).sum())(layer)
