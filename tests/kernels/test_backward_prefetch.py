@@ -2,6 +2,7 @@
 
 import struct
 
+import formulas
 import plans
 import pytest
 
@@ -35,3 +36,11 @@ def test_blocks_that_run_in_several_waves_prefetch_their_own_rows():
 @pytest.mark.parametrize("capability", [75, 80, 89, 100, 120])
 def test_cards_that_were_not_measured_do_without(capability):
     assert not prefetching(plans.DEVICES[capability], (16384, 4096))[0]
+
+
+@pytest.mark.parametrize("width", [1152, 5376])
+def test_a_formula_with_no_room_for_lookahead_does_without(width):
+    shapes = [(8192, width)] * 2 + [(width,)] * 2
+    constants = plans.fused(plans.H100, shapes, formulas.sandwich)[1].launches[0].kernel.constants
+    assert "LOOKAHEAD = false" in constants
+    assert "CROSS_PREFETCH = false" in constants

@@ -23,7 +23,7 @@ _BYTES_IN_FLIGHT = 32 << 10
 # A third further, they take up to 1.3 times as long. So only Hopper, which was measured, does it.
 _CROSS_LEAD_BYTES = 15.5 * 1024
 _CROSS_CAPABILITY = 90
-_LEAST_LEAD = 1.1  # in iterations, with lookahead, which loads the next one's rows anyway
+_LEAST_LEAD = 1.1  # in iterations; lookahead loads the next one's rows anyway
 _TURN = 0.382  # of the splits; the golden ratio soon brings every block near every other
 _OTHER_REGISTERS = 30  # addresses, indices and sums
 _USUAL_STREAMS = 4  # arrays that each row reads or writes, as far as those registers allow for
@@ -42,7 +42,7 @@ class Pipeline(NamedTuple):
         if not (self.cross_lead and is_resident):
             return self.prefetch_rows * splits * slots, 0
         turn = next(n for n in itertools.count(int(splits * _TURN)) if math.gcd(n, splits) == 1)
-        return round(self.cross_lead * splits * slots), turn % splits * slots * self.lookahead
+        return round(self.cross_lead * splits * slots), turn % splits * slots
 
 
 def has_special_function(formula: Formula) -> bool:
@@ -98,15 +98,13 @@ def _shared_sums(builder: Builder, formula: Formula, views: Views, tiling: RowTi
     return max(min(wanted, room, len(formula.only(views).sums)), 0)
 
 
-def _cross_lead(formula: Formula, views: Views, elements: int, lookahead: bool) -> float:
+def _cross_lead(formula: Formula, views: Views, elements: int) -> float:
     """For an SM that takes this many elements in each iteration; 0 where it gains nothing."""
     formula = formula.only(views)
     stored = (name for name in formula.results if name not in (*formula.sums, *formula.per_row))
     written = sum(views[name].itemsize for name in stored)
     read = sum(views[name].itemsize for name in formula.streamed())
     lead = _CROSS_LEAD_BYTES / (elements * max(written, read / 3, 1))
-    if not lookahead:  # a whole iteration ahead is too far
-        return lead if 0.6 < lead < 0.9 else 0
     is_one_pass = len(reductions_by_pass(formula)) <= 1
     return max(lead, _LEAST_LEAD) if is_one_pass and 0.95 < lead < 3 else 0
 
@@ -137,12 +135,11 @@ def choose_pipeline(
     # Prefetching for each other helps where memory is the limit and all SMs share one run of rows.
     is_costly = narrow or has_special_function(formula) or formula.pairing()
     is_one_run = segments == 1 and tiling.cluster <= 2 and not tiling.multi_launch
+    suits_cross = builder.device.capability == _CROSS_CAPABILITY and is_one_run and not is_costly
     cross_lead = 0.0
-    if builder.device.capability == _CROSS_CAPABILITY and is_one_run and not is_costly:
-        elements = blocks_per_sm * block_elements
-        if fits(blocks_per_sm, True) and _cross_lead(formula, views, elements, True):
-            lookahead = True
-        cross_lead = _cross_lead(formula, views, elements, lookahead)
+    if suits_cross and fits(blocks_per_sm, True):  # without lookahead it took a tenth longer
+        cross_lead = _cross_lead(formula, views, blocks_per_sm * block_elements)
+        lookahead |= bool(cross_lead)
     in_flight = blocks_per_sm * block_bytes / _BYTES_IN_FLIGHT  # by one row for each slot
     if tiling.column_major or (lookahead and in_flight >= 1 and tiling.cluster <= 2):
         prefetch_rows = 0
