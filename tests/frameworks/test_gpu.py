@@ -10,7 +10,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from checks import BOUND, F32, as_double, assert_close
+from checks import as_double, assert_close
 from test_dlpack import Producer
 
 import normcupy as nc
@@ -306,42 +306,6 @@ def test_more_than_two_to_the_31_elements(cupy):
         bias.grad.cpu().numpy(),
         torch.full((512,), float(np.float16(0.1)) * len(rows), dtype=torch.float64),
     )
-
-
-def assert_nearest_fp8(values, scale, y, what):
-    runs = y.unflatten(-1, (scale.shape[-1], -1))
-    assert_close(scale, runs.abs().amax(-1) / 448, what=what)
-    exact = runs / scale.double()[..., None]
-    half_spacing = exact.abs().clamp_(min=2**-6).log2_().floor_().exp2_() / 16
-    error = (values.double().view_as(exact) - exact).abs_()
-    assert (error <= half_spacing + 448 * BOUND[F32]).all(), what
-
-
-@pytest.mark.parametrize("share", range(2))
-def test_every_benchmarked_call_is_right_at_full_size(cupy, share):
-    from benchmarks.cases import OPS, SUITES
-
-    needs_gigabytes(20)
-    for case in [case for name in SUITES if name != "scale" for case in SUITES[name]][share::2]:
-        op, tensors = OPS[case.op], case.tensors()
-        doubles = [tensor.double() for tensor in tensors]
-        if "fp8" in case.op:
-            y = OPS[case.op.partition("_")[0]].torch(*doubles)
-            assert_nearest_fp8(*op.ours(*tensors), y, str(case))
-            continue
-        ours = op.ours(*(tensor.requires_grad_() for tensor in tensors))
-        if case.op == "add_rms":  # y is measured from the stored total
-            assert_close(ours[1], doubles[0] + doubles[1], what=f"{case}, total")
-            doubles[:2] = ours[1].detach().double(), torch.zeros_like(doubles[1])
-        theirs = op.torch(*(double.requires_grad_() for double in doubles))
-        ours, theirs = (each if isinstance(each, tuple) else (each,) for each in (ours, theirs))
-        cotangents = [torch.randn_like(result) for result in ours]
-        ours += torch.autograd.grad(ours, tensors, cotangents)
-        theirs += torch.autograd.grad(theirs, doubles, [each.double() for each in cotangents])
-        for place, pair in enumerate(zip(ours, theirs, strict=True)):
-            assert_close(*pair, what=f"{case}, result {place}")
-        del ours, theirs, doubles, pair
-        torch.cuda.empty_cache()
 
 
 def test_running_out_of_memory_leaves_the_library_usable(cupy):

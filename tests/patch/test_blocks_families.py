@@ -85,4 +85,6 @@ def test_new_lengths_and_resolutions_compile_once_more(device, diffusers, family
     sizes = [16, 10, 12, 6]
     report, graphs = assert_as_accurate_as_eager(family, device, torch.bfloat16, sizes, layout)
     assert_all_captured(report)
-    assert graphs[1] == graphs[-1] <= 2 * graphs[0]
+    # On a GPU only Wan's first block gets a view, whose base Dynamo guards once sizes are symbolic.
+    for_a_view = (family, device) == ("wan", "cuda")
+    assert graphs[1] == graphs[-1] <= 2 * graphs[0] + for_a_view
