@@ -7,7 +7,7 @@ from benchmarks import results
 from benchmarks.report import charts, with_tables
 
 DOCS = results.RECORDED.parent
-PAGES = [DOCS / "performance.md", DOCS / "jax.md", DOCS.parent / "README.md"]
+PAGES = [DOCS / "performance.md", DOCS.parent / "README.md"]
 
 
 def main():

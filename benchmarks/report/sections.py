@@ -201,12 +201,9 @@ def against_cudnn(results):
 
     def of_pass(direction):
         ratios = [k.ours / k.peers["cuDNN"] for k in found if k.direction == direction]
-        behind = sum(each > TOLERANCE for each in ratios)
-        ahead = sum(each < 1 / TOLERANCE for each in ratios)
         return ratios and (
-            f"Of {len(ratios)} {names.PASSES[direction]} passes of row norms, normcupy is ahead of "
-            f"cuDNN in {ahead}, level with it in {len(ratios) - ahead - behind} and behind it in "
-            f"{behind}."
+            f"In {len(ratios)} {names.PASSES[direction]} passes of row norms, normcupy takes "
+            f"{min(ratios):.2f} to {max(ratios):.2f} times as long as cuDNN."
         )
 
     return paragraph(of_pass("fwd"), of_pass("bwd"))
