@@ -1,7 +1,8 @@
 """Checks of single arguments. Each returns the value in the one form that the package uses."""
 
 import numbers
-from collections.abc import Callable, Collection, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -93,3 +94,10 @@ def required_residual(residual: Any) -> Any:
     if residual is None:
         raise TypeError("residual is None; pass an array, or call the norm without the add")
     return residual
+
+
+def rename_arguments(error: Exception, names: Mapping[str, str]) -> None:
+    """Makes an op's refusal use the names that its caller has for the op's arrays."""
+    places = "^|(?<=overlaps )|(?<=leave )|(?<=exactly )"
+    pattern = rf"(?:{places})(?:{'|'.join(map(re.escape, names))})(?=[ ,;])"
+    error.args = (re.sub(pattern, lambda found: names[found[0]], str(error)),)

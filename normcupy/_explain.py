@@ -132,7 +132,8 @@ class _FakeAdapter(Adapter):
         explanation._kernels += [launch.kernel for launch in plan.launches]
         if op is FUSED and plan.launches:
             explanation.formulas.append(FUSED.listing(specs, options))
-        explanation.bytes_moved += sum(map(_stored_bytes, specs.values()))
+        if plan.launches or plan.fills:
+            explanation.bytes_moved += sum(map(_stored_bytes, specs.values()))
         explanation.scratch_bytes = max(explanation.scratch_bytes, plan.scratch_bytes)
         explanation.copies += plan.copied
         return [

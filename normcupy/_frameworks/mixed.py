@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from normcupy._frameworks.base import Outs, run_by
+from normcupy._frameworks.base import Adapter, Outs, run_by
 from normcupy._frameworks.registry import adapter_for
 from normcupy._ops.base import OUT_ARGUMENTS, Names, Op
 
 _NUMPY_TYPES = (np.ndarray, np.generic)
 
 
-def call_mixed(
-    op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs = None
-) -> Any:
+def in_one_framework(
+    op: Op, arrays: Sequence[Any], outs: Outs
+) -> tuple[Adapter, Sequence[Any], Outs]:
     """Brings every array into x's framework, unless one of them is traced by normcupy itself."""
     named = [
         *zip(op.inputs, arrays, strict=True),
@@ -23,7 +23,7 @@ def call_mixed(
     owners = [None if array is None else adapter_for(name, array) for name, array in named]
     tracer = next((owner for owner in owners if owner and owner.takes_any_array), None)
     if tracer:
-        return tracer.call(op, arrays, options, wanted, outs)
+        return tracer, arrays, outs
     adapter = adapter_for("x", arrays[0])
     if isinstance(arrays[0], _NUMPY_TYPES):  # beside a JAX tracer, x is a constant of its trace
         for (_, array), owner in zip(named, owners, strict=True):
@@ -37,7 +37,14 @@ def call_mixed(
         )
         for position, ((name, array), owner) in enumerate(zip(named, owners, strict=True))
     ]
-    return adapter.call(op, own[: len(arrays)], options, wanted, tuple(own[len(arrays) :]) or None)
+    return adapter, own[: len(arrays)], tuple(own[len(arrays) :]) or None
+
+
+def call_mixed(
+    op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs = None
+) -> Any:
+    adapter, arrays, outs = in_one_framework(op, arrays, outs)
+    return adapter.call(op, arrays, options, wanted, outs)
 
 
 run_mixed = run_by(call_mixed)

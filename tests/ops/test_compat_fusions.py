@@ -1,6 +1,8 @@
 """The wrappers that quantise or run as formulas, and FlagGems' LayerNorm."""
 
 import itertools
+import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -101,21 +103,146 @@ def test_add_rmsnorm_fp4quant(device, both, keeps_y):
         assert_close(y_out, y)
 
 
-def test_a_call_of_two_launches_checks_before_the_first(device):
-    x, residual, weight = draw(device, (5, 64), (5, 64), 64)
-    before = residual.clone()
-    for options, message in (
-        ({"global_scale": 0.0}, "global_scale is 0.0"),
-        ({"global_scale": "1"}, "global_scale"),
-        ({"global_scale": torch.ones(1, 1, 1)}, "global_scale"),
-        ({"block_scale": empty(x, (1024,), torch.uint8)[::2]}, "block_scale must be contiguous"),
+def two_launches(kind):
+    """A wrapper that quantises in a launch of its own, and NumPy arguments that it takes."""
+    shape = (2, 4, 128) if kind == "dit" else (4, 128)
+    input, residual, normed = (normal(shape, seed=seed) for seed in range(3))
+    arrays = {"input": input, "residual": residual}
+
+    def filled(*shape, dtype=np.uint8):
+        return np.full(shape, 7, dtype)
+
+    if kind == "dit":
+        arrays |= {"scale": normal(128), "shift": normal(128, seed=1), "residual_out": normed}
+        arrays |= {"global_scaling_factor": np.float32([4]), "sf_out": filled(2, 1, 2, 32, 4, 4)}
+        arrays |= {"norm_out": filled(2, 4, 16, dtype=np.int32)}
+        return partial(flashinfer.fused_dit_residual_layernorm_scale_shift, use_nvfp4=True), arrays
+    arrays["weight"] = normal(128)
+    if kind == "fp8":
+        arrays |= {"out": filled(4, 128), "block_scale": filled(1, 4, dtype=F32)}
+        return flashinfer.fused_add_rmsnorm_fp8_block_quant, arrays | {"normed_out": normed}
+    arrays |= {"y_fp4": filled(4, 64), "block_scale": filled(1024), "y_out": normed}
+    arrays |= {"block_scale_unswizzled": filled(4, 8), "global_scale": np.float32([4])}
+    return partial(flashinfer.add_rmsnorm_fp4quant, output_both_sf_layouts=True), arrays
+
+
+QUANTISED_OUTS = pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        *(("fp8", name) for name in ("out", "block_scale")),
+        *(("fp4", name) for name in ("y_fp4", "block_scale", "block_scale_unswizzled")),
+        *(("dit", name) for name in ("norm_out", "sf_out")),
+    ],
+)
+
+
+def assert_refused(function, arrays, changes, message, get=on_host, error=(TypeError, ValueError)):
+    before = {name: get(array).copy() for name, array in arrays.items()}
+    for _ in range(2):  # the second time, whatever can be cached is
+        with pytest.raises(error, match=message):
+            function(**arrays | changes)
+    assert [name for name in arrays if not same_bits(get(arrays[name]), before[name])] == []
+
+
+def inside(array, like):
+    """A view of the start of an array's memory, with another's shape and dtype."""
+    return array.reshape(-1).view(like.dtype)[: math.prod(like.shape)].reshape(like.shape)
+
+
+@QUANTISED_OUTS
+def test_two_launches_refuse_an_overlap_before_the_first(backend, kind, name):
+    function, arrays = two_launches(kind)
+    arrays = {key: backend.put(array) for key, array in arrays.items()}
+    function(**arrays)
+    for other in arrays.keys() & {"input", "residual", "residual_out", "normed_out", "y_out"}:
+        changes = {name: inside(arrays[other], arrays[name])}
+        assert_refused(function, arrays, changes, f"^{name} overlaps {other}", backend.get)
+
+
+@pytest.mark.parametrize(
+    ("name", "other"), [("block_scale_unswizzled", "block_scale"), ("global_scale", "residual")]
+)
+def test_no_launch_may_overwrite_what_another_needs(backend, name, other):
+    function, arrays = two_launches("fp4")
+    arrays = {key: backend.put(array) for key, array in arrays.items()}
+    changes = {name: inside(arrays[other], arrays[name])}
+    assert_refused(function, arrays, changes, f"{name} overlaps {other}|{other} overlaps {name}",
+                   backend.get)  # fmt: skip
+
+
+@pytest.mark.no_gpu
+@QUANTISED_OUTS
+def test_two_launches_refuse_a_read_only_array_before_the_first(kind, name):
+    function, arrays = two_launches(kind)
+    arrays[name].flags.writeable = False
+    assert_refused(function, arrays, {}, f"^{name} is read-only")
+
+
+class Subclass(torch.Tensor):
+    """It takes the registered operators, and not the eager launchers."""
+
+
+@QUANTISED_OUTS
+@pytest.mark.parametrize("route", ["eager", "subclass", "compiled"])
+def test_two_launches_on_tensors_refuse_before_the_first(device, route, kind, name):
+    function, arrays = two_launches(kind)
+    tensors = {key: torch.tensor(array, device=device) for key, array in arrays.items()}
+    error = (TypeError, ValueError)
+    if route == "subclass":
+        tensors = {key: tensor.as_subclass(Subclass) for key, tensor in tensors.items()}
+    if route == "compiled":
+        torch.compiler.reset()
+        function = torch.compile(function, backend="aot_eager", fullgraph=True)
+        error = torch._dynamo.exc.TorchDynamoException
+    function(**tensors)
+    given = {key: torch.from_numpy(array).double() for key, array in arrays.items()}
+    total = tensors["residual_out" if kind == "dit" else "residual"]
+    assert_close(total.as_subclass(torch.Tensor), given["input"] + given["residual"])
+
+    out = tensors[name]
+    bad = [(out.to("meta"), "is on meta"), (inside(tensors["input"], out), "overlaps input")]
+    if name != "sf_out":
+        bad += [(out.flatten()[:1].expand(out.shape), "(overlaps itself|must be contiguous)")]
+    for array, message in bad:
+        if route == "compiled":  # Dynamo's guards do not notice new overlaps
+            torch.compiler.reset()
+        assert_refused(function, tensors, {name: array}, f"{name} {message}", error=error)
+
+
+def test_two_launches_refuse_a_bad_format_before_the_first(backend):
+    function, arrays = two_launches("fp4")
+    arrays = {key: backend.put(array) for key, array in arrays.items()}
+    bad = [
+        ({"global_scale": 0.0}, "global_scale must be at least"),
+        ({"global_scale": "1"}, "global_scale is a str"),
+        ({"global_scale": backend.put(np.ones((1, 1, 1), F32))}, "global_scale has shape"),
         ({"y_fp4": [0]}, "y_fp4 is a list"),
-    ):
-        with pytest.raises((TypeError, ValueError), match=message):
-            flashinfer.add_rmsnorm_fp4quant(
-                x, residual, weight, output_both_sf_layouts=True, **options
-            )
-        assert torch.equal(residual, before)
+        ({"y_fp4": arrays["y_fp4"][:3]}, "y_fp4 has shape"),
+        ({"block_scale_unswizzled": backend.put(normal((4, 8)))}, "unswizzled has dtype"),
+    ]
+    if backend.runs_kernels:
+        buffer = backend.put(np.zeros(2048, np.uint8))
+        bad += [
+            ({"block_scale": s}, "contiguous and 4-byte") for s in (buffer[::2], buffer[1:1025])
+        ]
+    for changes, message in bad:
+        assert_refused(function, arrays, changes, message, backend.get)
+
+
+@pytest.mark.no_gpu
+def test_dit_checks_against_the_shape_that_its_terms_broadcast_to():
+    function, arrays = two_launches("dit")
+    changes = {name: arrays[name][:, :1] for name in ("input", "norm_out")}
+    assert_refused(function, arrays, changes, "norm_out has shape")
+
+
+@pytest.mark.no_gpu
+def test_checking_launches_nothing_and_moves_nothing():
+    function, arrays = two_launches("fp4")
+    del arrays["block_scale"], arrays["block_scale_unswizzled"], arrays["global_scale"]
+    plan = nc.explain(function, **arrays, output_both_sf_layouts=False)
+    moved = 5 * arrays["input"].nbytes + arrays["weight"].nbytes + arrays["y_fp4"].nbytes + 4 * 8
+    assert (len(plan.steps), plan.bytes_moved) == (2, moved)
 
 
 def test_experts_each_have_their_own_scales(device):

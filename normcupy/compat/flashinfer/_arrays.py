@@ -32,7 +32,7 @@ def permuted(array: Any, *order: int) -> Any:
 
 
 def check_array(name: str, array: Any, shape: Sequence[int], *dtypes: str) -> None:
-    """None passes. A wrapper of two launches checks before the first, so nothing is written."""
+    """For an argument whose shape or dtype is not the one that the op sees. None passes."""
     if array is None:
         return
     if not hasattr(array, "shape"):

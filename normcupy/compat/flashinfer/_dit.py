@@ -6,15 +6,19 @@ gets each sample's swizzled scales.
 """
 
 import math
+import numbers
 from typing import Any
 
 from normcupy._fuse.function import fuse
 from normcupy._layout import tile_counts
-from normcupy._ops import QUANTIZE
-from normcupy._quantizing import call_quantized
 from normcupy.compat.flashinfer._arrays import check_array, check_contiguous, require, viewed_as
+from normcupy.compat.flashinfer._second_launch import QuantizeCheck, quantize
 from normcupy.formats import MXFP8, NVFP4
 from normcupy.norms import layer_norm
+
+# `_block`'s parameters between input and eps.
+_TERMS = "residual gate gate_bias scale scale_bias scale_offset shift shift_bias input_scale"
+_check_quantize = QuantizeCheck(tuple(_TERMS.split()), after_formula=True, batch=1)
 
 
 def _plus(a: Any, b: Any) -> Any:
@@ -78,13 +82,15 @@ def _run(
     check_array("norm_out", norm_out, (batch, rows, width // per_word), "int32")
     check_array("sf_out", sf_out, (batch, *tiles, 32, 4, 4), "uint8")
     check_contiguous("sf_out", sf_out)
-    outs = (
-        None if norm_out is None else viewed_as(norm_out, "uint8"),
-        None if sf_out is None else sf_out.reshape(batch, math.prod(sf_out.shape[1:])),
-    )
+    check_contiguous("each row of norm_out", None if norm_out is None else norm_out[:1, :1])
+    values = None if norm_out is None else viewed_as(norm_out, "uint8")
+    scales = None if sf_out is None else sf_out.reshape(batch, math.prod(sf_out.shape[1:]))
+    outs = {"residual_out": residual_out, "norm_out": values, "sf_out": scales}
+    if any(out is not None for out in outs.values()):
+        arrays = [None if isinstance(each, numbers.Real) else each for each in terms[:-1]]
+        _check_quantize((input, *arrays), format, outs)
     total, y = _block(input, *terms, out=(residual_out, None))
-    given = None if norm_out is None and sf_out is None else outs
-    values, _ = call_quantized(QUANTIZE, (y, format), given, (), batch=1)[0]
+    values, _ = quantize(y, format, values, scales, batch=1)
     return total, viewed_as(viewed_as(values, "uint8"), "int32") if norm_out is None else norm_out
 
 

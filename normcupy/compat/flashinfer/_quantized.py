@@ -1,29 +1,17 @@
 """FlashInfer's norms whose results are quantised."""
 
-import math
-import numbers
 from typing import Any
 
-import numpy as np
-
 from normcupy._arguments import required_residual
-from normcupy._dtypes import FLOATS, FP8_DTYPES, dtype_name
-from normcupy._layout import TILE_COLUMNS, TILE_ROWS, round_up
-from normcupy._ops import QUANTIZE
-from normcupy._quantizing import call_quantized
-from normcupy.compat.flashinfer._arrays import (
-    as_float32,
-    check_array,
-    check_contiguous,
-    permuted,
-    require,
-    uses_pdl,
-)
+from normcupy._dtypes import FLOATS, dtype_name
+from normcupy._layout import round_up
+from normcupy.compat.flashinfer._arrays import as_float32, check_array, permuted, require, uses_pdl
 from normcupy.compat.flashinfer._row_norm import row_norm
-from normcupy.formats import FP8, NVFP4, Format
+from normcupy.compat.flashinfer._second_launch import QuantizeCheck, quantize
+from normcupy.formats import FP8, NVFP4
 
 _FP4 = "float4_e2m1fn_x2"
-_FLOAT32_TINY, _FLOAT32_MAX = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+_check_quantize = QuantizeCheck(("residual", "weight"))
 
 
 def _fp8_format(out: Any) -> str:
@@ -33,11 +21,6 @@ def _fp8_format(out: Any) -> str:
 def _fp8_of(out: Any, input: Any, scale: Any) -> FP8:
     require(out=out, scale=scale)
     return FP8(_fp8_format(out), as_float32(scale, input))
-
-
-def _quantize(y: Any, format: Format, out: Any, scale_out: Any, enable_pdl: bool | None) -> Any:
-    outs = None if out is None and scale_out is None else (out, scale_out)
-    return call_quantized(QUANTIZE, (y, format), outs, (), dependent_launch=uses_pdl(enable_pdl))[0]
 
 
 def rmsnorm_quant(
@@ -122,11 +105,12 @@ def fused_add_rmsnorm_fp8_block_quant(
     block, shape = 128, tuple(input.shape)
     if len(shape) != 2 or shape[1] % block:
         raise ValueError(f"input has shape {shape}; it must be rows of a multiple of {block}")
-    check_array("out", out, shape, *FP8_DTYPES.values(), "uint8")
     check_array("block_scale", block_scale, (shape[1] // block, round_up(shape[0], 4)), "float32")
-    row_norm(input, weight, eps, normed_out, enable_pdl, residual=residual)
-    scale = permuted(block_scale, 1, 0)[: shape[0]]
-    _quantize(normed_out, FP8(_fp8_format(out), block=block), out, scale, enable_pdl)
+    fp8, scale = FP8(_fp8_format(out), block=block), permuted(block_scale, 1, 0)[: shape[0]]
+    outs = {"normed_out": normed_out, "residual": residual, "out": out, "block_scale": scale}
+    _check_quantize((input, residual, weight), fp8, outs)
+    y = row_norm(input, weight, eps, normed_out, enable_pdl, residual=residual)
+    quantize(y, fp8, out, scale, pdl=uses_pdl(enable_pdl))
 
 
 def _nvfp4(
@@ -138,15 +122,6 @@ def _nvfp4(
             "NVFP4, which is 16 and 'e4m3'"
         )
     return NVFP4(1.0 if global_scale is None else as_float32(global_scale, input), bool(swizzle))
-
-
-def _check_global_scale(fp4: NVFP4, input: Any) -> None:
-    scale = fp4.global_scale
-    if not isinstance(scale, numbers.Real):
-        ndim = min(getattr(scale, "ndim", 0), input.ndim)
-        check_array("global_scale", scale, (1,) * ndim, "float32")
-    elif not _FLOAT32_TINY <= float(scale) <= _FLOAT32_MAX:
-        raise ValueError(f"global_scale is {scale!r}; it must be a positive number within float32")
 
 
 def rmsnorm_fp4quant(
@@ -201,21 +176,14 @@ def add_rmsnorm_fp4quant(
             block_scale=block_scale,
         )
 
-    *rows, width = input.shape
-    if width % block_size:
-        raise ValueError(f"input has {width} columns; its rows must be whole blocks of 16")
-    _check_global_scale(fp4, input)
-    plain, dtypes = (*rows, width // block_size), (FP8_DTYPES["e4m3"], "uint8")
-    flat = (round_up(math.prod(rows), TILE_ROWS) * round_up(plain[-1], TILE_COLUMNS),)
-    check_array("y_fp4", y_fp4, (*rows, width // 2), _FP4, "uint8")
-    check_array("block_scale", block_scale, flat if swizzle else plain, *dtypes)
-    if swizzle:
-        check_contiguous("block_scale", block_scale)
+    inputs, pdl, plain = (input, residual, weight), uses_pdl(enable_pdl), NVFP4(fp4.global_scale)
+    first = {"y_out": y_out, "residual": residual}
+    _check_quantize(inputs, fp4, {**first, "y_fp4": y_fp4, "block_scale": block_scale})
     if output_both_sf_layouts:
-        check_array("block_scale_unswizzled", block_scale_unswizzled, plain, *dtypes)
+        last = {"y_fp4": y_fp4, "block_scale_unswizzled": block_scale_unswizzled}
+        _check_quantize(inputs, plain, {**first, "block_scale": block_scale, **last})
     y = row_norm(input, weight, eps, y_out, enable_pdl, residual=residual)
-    y_fp4, block_scale = _quantize(y, fp4, y_fp4, block_scale, enable_pdl)
+    y_fp4, block_scale = quantize(y, fp4, y_fp4, block_scale, pdl=pdl)
     if not output_both_sf_layouts:
         return y_fp4, block_scale
-    _, unswizzled = _quantize(y, NVFP4(fp4.global_scale), y_fp4, block_scale_unswizzled, enable_pdl)
-    return y_fp4, block_scale, unswizzled
+    return y_fp4, block_scale, quantize(y, plain, y_fp4, block_scale_unswizzled, pdl=pdl)[1]
