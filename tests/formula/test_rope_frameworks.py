@@ -178,6 +178,25 @@ def test_jax(device, name):
         assert_all_near(found, wanted(mode, name))
 
 
+@pytest.mark.parametrize("name", ["indexed", "in a formula"])
+@pytest.mark.parametrize("source", ["int64", "uint64", "torch"])
+def test_jax_does_not_wrap_wide_positions_into_the_table(device, name, source):
+    given = jax.device_put(arrays_for(name), jax.devices(device)[0])
+    positions = POSITIONS.astype("int64" if source == "torch" else source)
+    positions[0, 1] = 2**32 + 1
+    positions[1, 2] = 2**63 + 1 if source == "uint64" else 1 - 2**32
+    inside = positions[..., 0] == POSITIONS[..., 0]
+    function = ours(
+        name, torch.tensor(positions, device=device) if source == "torch" else positions
+    )
+    for run in (function, jax.jit(function)):
+        for y, expected in zip(
+            map(np.asarray, run(*given)), wanted(first_order, name), strict=False
+        ):
+            assert np.isnan(y[~inside]).all()
+            assert_all_near([y[inside]], [expected[torch.from_numpy(inside)]])
+
+
 def test_vmap_over_positions(device):
     stacked = np.stack([POSITIONS, 4 - POSITIONS])
     expected = [wanted(first_order, "indexed", each) for each in stacked]

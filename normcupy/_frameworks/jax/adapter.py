@@ -55,6 +55,12 @@ def _unwrapped(array: Any) -> Any:
     return array.__jax_array__()
 
 
+def _saturated(integers: Any) -> Any:
+    """In 32 bits. JAX's own cast wraps, which could bring a position back inside its table."""
+    narrow = np.iinfo(f"{integers.dtype.kind}4")
+    return integers.clip(narrow.min, narrow.max).astype(narrow.dtype)
+
+
 class JaxAdapter(Adapter):
     def traces(self, array: Any) -> bool:
         return isinstance(_unwrapped(array), jax.core.Tracer)
@@ -83,8 +89,12 @@ class JaxAdapter(Adapter):
 
     def from_foreign(self, name: str, array: Any) -> Any:
         """A NumPy array is a constant with no device, as it is everywhere in JAX."""
+        is_too_wide = array.dtype.kind in "iu" and array.itemsize == 8 and not jax.enable_x64.value
         if isinstance(array, np.ndarray):
-            return array
+            return np.asarray(_saturated(array)) if is_too_wide else array
+        if is_too_wide:
+            with array.device:
+                array = _saturated(array)
         return jnp.from_dlpack(views.on_plain_device(array))
 
     def layout(self, name: str, array: Any) -> tuple[Spec, int | None]:
