@@ -42,9 +42,11 @@ def fill(op: Op, views: Arrays, fresh: Mapping[str, Result], options: Any) -> No
     """Computes the results among `views`, of which the `fresh` ones are newly allocated."""
     if all(views[name].size for name in op.inputs if name in views):
         op.run_on_host(views, options)
-    else:
-        for name, result in fresh.items():
-            views[name][...] = result.fill
+        return
+    for name, result in fresh.items():
+        views[name][...] = result.fill
+    if rest := op.with_work(views):
+        op.run_on_host(rest, options)
 
 
 class NumpyAdapter(Adapter):

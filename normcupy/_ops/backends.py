@@ -37,15 +37,17 @@ class BackendOp(Op):
     def plan(
         self, specs: Specs, options: Any, device: Device, scratch_limit: float | None = None
     ) -> Plan:
-        if not all(spec.size for spec in specs.values()):
-            return self._plan_empty(specs, options)
+        working = self.with_work(specs)
+        fills = self._fills(specs, options, working) if len(working) < len(specs) else ()
+        if working.keys().isdisjoint(self.outputs):
+            return Plan(fills=fills)
         views = {name: BufferView.of(name, i, spec) for i, (name, spec) in enumerate(specs.items())}
         views, planner, cuttable = self._planning(views, options)
         real = arithmetic_dtype(*(spec.dtype for spec in specs.values()))
         limit = scratch_limit or usual_scratch_limit(views["x"].size * views["x"].itemsize)
         return plan_within_scratch(
             lambda: Builder(device, len(specs), real, limit), planner, views, cuttable, self.sums
-        )
+        )._replace(fills=fills)
 
     def _planning(self, views: Views, options: Any) -> Planning:
         return (
@@ -54,18 +56,17 @@ class BackendOp(Op):
             len(self.independent_axes(views["x"].ndim, options)),
         )
 
-    def _plan_empty(self, specs: Specs, options: Any) -> Plan:
+    def _fills(self, specs: Specs, options: Any, working: Specs) -> tuple[Fill, ...]:
         inputs = {name: spec for name, spec in specs.items() if name in self.inputs}
-        fills = [
+        return tuple(
             Fill(
                 list(specs).index(name),
                 specs[name].size,
                 np.array(result.fill, NUMPY_DTYPES[result.dtype]).tobytes(),
             )
             for name, result in self.results(inputs, options, tuple(specs)).items()
-            if specs[name].size
-        ]
-        return Plan(fills=tuple(fills))
+            if name not in working and specs[name].size
+        )
 
     def _arranged(self, arrays: Arrays, options: Any) -> dict[str, Any]:
         """Views in `axis_order`. An axis of x that an operand lacks gets length 1."""

@@ -69,6 +69,11 @@ class Op(ABC):
         """The input that an operand is sharded with. Only an op of two calls has another than x."""
         return "x"
 
+    def with_work(self, operands: Arrays) -> dict[str, Any]:
+        """Those that share their leader with no empty one. The other results get their `fill`."""
+        empty = {self.leader(name) for name, each in operands.items() if each.size == 0}
+        return {name: each for name, each in operands.items() if self.leader(name) not in empty}
+
     def alone(self, name: str) -> str:
         """An operand's name in a call of only those that have its leader."""
         return name

@@ -171,9 +171,6 @@ class _RopeOp(BackendOp):
                     if name not in inputs:
                         raise TypeError(f"{name} is None; pass an array")
                 _check_shapes(inputs, own, options)
-        # torch cannot always compare two symbolic conditions.
-        if "k" in inputs and bool(inputs["x"].size == 0) != bool(inputs["k"].size == 0):
-            raise ValueError("one of q and k is empty; rotate the other with nc.rope")
         results: dict[str, Result] = {}
         for side in self.sides({name: spec.dtype for name, spec in inputs.items()}, options):
             names = tuple(side.inward(dict.fromkeys(wanted)))
@@ -203,7 +200,8 @@ class _RopeOp(BackendOp):
         return self.fused.plan(side.inward(specs), side.options, device, scratch_limit)
 
     def _planning(self, views: Views, options: RopeOptions) -> Planning:
-        sides = self._sides_with_results({n: view.dtype for n, view in views.items()}, options)
+        dtypes = {name: view.dtype for name, view in self.with_work(views).items()}
+        sides = self._sides_with_results(dtypes, options)
         calls = [self.fused.kernel_call(side.inward(views), side.options) for side in sides]
         return views, lambda builder, _: plan_together(builder, calls), 0
 

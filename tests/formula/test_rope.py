@@ -52,7 +52,7 @@ def check(backend, formula, arrays, wrt=None, fused=False, **options):
         assert_near(backend.get(y), wanted[k], f"result {k}", real)
     for place, gradient in found.items():
         assert gradient.dtype == arrays[place].dtype
-        terms = max(arrays[0].size / gradient.size, 1)
+        terms = max(arrays[0].size / max(gradient.size, 1), 1)
         assert_near(backend.get(gradient), gradients[place], f"gradient {place}", real, terms)
 
 
@@ -192,6 +192,13 @@ def test_empty_arrays(real_backend):
     for shape, table in (((0, 2, 8), (0, 1, 4)), ((3, 0), (0,))):
         x, cos = map(real_backend.put, randoms(F32, shape, table))
         assert rope(x, cos, cos).shape == shape
+
+
+@pytest.mark.parametrize("heads", [(0, 2), (3, 0)])
+@pytest.mark.parametrize("wrt", [None, (0, 2), (1, 3)])
+def test_only_one_of_q_and_k_is_empty(backend, heads, wrt):
+    arrays = randoms(F32, *((5, count, 16) for count in heads), 16, 16, (7, 8), (7, 8))
+    check(backend, both, arrays, wrt, positions=places((5, 1), 7))
 
 
 X, TABLE, ONES = normal((3, 2, 8)), normal((3, 1, 4)), np.ones((3, 1), int)

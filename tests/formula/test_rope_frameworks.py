@@ -39,6 +39,8 @@ def in_formula(m, x, weight, table, positions=None):
 CASES = {
     "indexed": (indexed, [(2, 3, 4, 6), (2, 3, 2, 6), (6,), (5, 2), (5, 4)]),
     "interleaved": (interleaved, [(2, 3, 4, 6), (3, 1, 6), (3, 1, 3)]),
+    "no q": (indexed, [(2, 3, 0, 6), (2, 3, 2, 6), (6,), (5, 2), (5, 4)]),
+    "no k": (indexed, [(2, 3, 4, 6), (2, 3, 0, 6), (6,), (5, 2), (5, 4)]),
     "in a formula": (in_formula, [(2, 3, 4, 6), (4, 6), (5, 2)]),
 }
 EACH = pytest.mark.parametrize("name", CASES)

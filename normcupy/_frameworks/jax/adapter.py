@@ -22,7 +22,8 @@ watcher: ContextVar[Call | None] = ContextVar("watcher", default=None)
 
 
 def _one_leader_at_a_time(request: Request, leaders: Iterable[str], inputs: Arrays) -> Arrays:
-    """In one shard_map, every result would count as varying wherever any input does."""
+    """In one shard_map, every result would count as varying wherever any input does. And a custom
+    call with an empty operand is not emitted."""
     op = request.op
     results: dict[str, Any] = {}
     for leader in leaders:
@@ -39,7 +40,8 @@ def _jitted(request: Request) -> Callable[..., Arrays]:
         leaders = dict.fromkeys(map(request.op.leader, request.inputs))
         inputs = by_name(request.inputs, arrays)
         names = tuple(request.results(arrays))
-        if len(leaders) > 1 and sharding.may_vary_apart([inputs[name] for name in leaders]):
+        xs = [inputs[name] for name in leaders]
+        if len(xs) > 1 and (sharding.may_vary_apart(xs) or any(x.size == 0 for x in xs)):
             return _one_leader_at_a_time(request, leaders, inputs)
         on_shards = functools.partial(differentiable, request)
         return by_name(names, sharding.over_explicit_mesh(request, on_shards, arrays))
