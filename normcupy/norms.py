@@ -2,10 +2,13 @@
 
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
-from normcupy._arguments import axes, float_dtype, number, required_residual
+from normcupy._arguments import axes, float_dtype, number, rename_arguments, required_residual
+from normcupy._dtypes import dtype_name
 from normcupy._frameworks.dispatch import call
-from normcupy._fuse.function import fuse
+from normcupy._frameworks.registry import adapter_for
+from normcupy._fuse.function import fuse, unwrapped
 from normcupy._fuse.symbol import Symbol
+from normcupy._layout import Spec, dense_strides
 from normcupy._ops import GROUP_NORM, ROW_NORM
 from normcupy._options import Activation, GatePosition, Rounding
 from normcupy._quantizing import call_quantized
@@ -283,6 +286,23 @@ def _l2_norm(x: Symbol, axis: _Axis, eps: Symbol | float, dtype: str | None) -> 
     return y if dtype is None else y.astype(dtype)
 
 
+def _as_a_norms_refusal(error: Exception, x: Any, axis: tuple[int, ...], out: Any) -> Exception:
+    """What the other norms say in place of a formula's refusal."""
+    try:
+        options = ROW_NORM.make_options(axis)
+        adapter_for("x", x)
+        if out is not None:
+            adapter_for("out", out)
+        if hasattr(x := unwrapped(x), "shape") and not getattr(x, "is_nested", False):
+            shape, dtype = tuple(x.shape), dtype_name(x.dtype)
+            spec = Spec(shape, dense_strides(shape), "float32" if dtype == "bool" else dtype)
+            ROW_NORM.results({"x": spec}, options)
+    except (TypeError, ValueError) as refusal:
+        return refusal
+    rename_arguments(error, {"out[0]": "out"})
+    return error
+
+
 def l2_norm(
     x: _Array, *, axis: _Axis = -1, eps: float = 1e-6, dtype: Any = None, out: Any = None
 ) -> _Array:
@@ -293,7 +313,11 @@ def l2_norm(
         >>> nc.l2_norm(np.array([3.0, 4.0]), eps=0)
         array([0.6, 0.8])
     """
-    y: Any = _l2_norm(x, axes(axis), number("eps", eps, minimum=0), float_dtype(dtype), out=out)
+    axis, eps, dtype = axes(axis), number("eps", eps, minimum=0), float_dtype(dtype)
+    try:
+        y: Any = _l2_norm(x, axis, eps, dtype, out=out)
+    except (TypeError, ValueError) as error:
+        raise _as_a_norms_refusal(error, x, axis, out) from None
     return y
 
 

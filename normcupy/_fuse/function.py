@@ -20,7 +20,7 @@ _FLOATS, _NOT_ARRAYS = (float, np.floating), (type, np.generic, np.dtype)
 _RECENT = 4  # callers that are tried before a call's kinds are looked up
 
 
-def _unwrapped(value: Any) -> Any:
+def unwrapped(value: Any) -> Any:
     """The array that an object of no known framework stands for, which has a dtype and a rank."""
     if isinstance(value, type) or not any(hasattr(value, each) for each, _ in registry.PROTOCOLS):
         return value
@@ -62,7 +62,7 @@ def fuse(function: Callable[..., _Returned]) -> Callable[..., _Returned]:
 
     def run(*args: Any, out: Any = None, **kwargs: Any) -> Any:
         nonlocal recent
-        values, keywords = [*map(_unwrapped, (*args, *kwargs.values()))], tuple(kwargs)
+        values, keywords = [*map(unwrapped, (*args, *kwargs.values()))], tuple(kwargs)
         if any(isinstance(value, Symbol) for value in values):
             if out is not None:
                 raise TypeError("out= cannot be used inside a formula")

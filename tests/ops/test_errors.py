@@ -105,6 +105,36 @@ def test_refused_with_nothing_written(backend, source, error, message):
     assert all(same_bits(backend.get(placed[name]), array) for name, array in host.items())
 
 
+class Foreign:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        *("[1.0, 2.0]", "None", "1.0", "np.float32(2)", "x[0, 0, ...]"),
+        *("x.astype('int32')", "x.astype('complex64')", "Foreign(np.ones(3, 'int32'))"),
+        *("x, axis=2", "x, axis=()", "x, axis=(1, -1)"),
+        *(
+            "x, out=x[0]",
+            "x, out=[x]",
+            "x, out=1.0",
+            "x, out=x[::-1]",
+            "x, out=x.astype('float16')",
+        ),
+        "np.ones(3), out=np.broadcast_to(1.0, 3)",
+    ],
+)
+def test_l2_norm_refuses_in_the_words_of_the_other_norms(backend, arguments):
+    names, errors = {"nc": nc, "np": np, "Foreign": Foreign, "x": backend.put(normal((4, 8)))}, []
+    for norm in ("rms_norm", "l2_norm"):
+        with pytest.raises((TypeError, ValueError)) as caught:
+            eval(f"nc.{norm}({arguments})", names)
+        errors.append((caught.type, str(caught.value)))
+    assert errors[1] == errors[0]
+
+
 def test_overlap_is_checked_on_a_cached_plan_too(backend):
     buffer = backend.put(normal((8, 16)))
     nc.rms_norm(buffer[:4], out=buffer[4:])

@@ -294,6 +294,15 @@ def test_l2_norm_inside_a_formula(backend, options):
     np.testing.assert_allclose(backend.get(y), expected, rtol=1e-5)
 
 
+def test_l2_norm_takes_bools_as_float32(backend):
+    x = normal((5, 72)) > 0
+    y = backend.get(nc.l2_norm(placed := backend.put(x)))
+    assert y.dtype == F32
+    np.testing.assert_allclose(y, x / np.sqrt(x.sum(-1, keepdims=True) + 1e-6), rtol=1e-6)
+    with pytest.raises(TypeError, match=r"^out has dtype bool; the result's is float32"):
+        nc.l2_norm(placed, out=placed)
+
+
 def test_l2_norm_gives_nan_where_the_sum_overflows(backend):
     y = backend.get(nc.l2_norm(backend.put(np.array([[3e20, 1], [3, 4]], F32))))
     np.testing.assert_allclose(y, [[np.nan, np.nan], [0.6, 0.8]], rtol=1e-6)
