@@ -1,5 +1,8 @@
 """Nested dicts, lists, tuples and layers of arrays."""
 
+import contextlib
+import copy
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -32,6 +35,34 @@ def _is_float_array(value: Any) -> bool:
     return is_plain_array(value) and value.dtype.kind not in "biu"
 
 
+def _with_items(tree: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
+    """A copy of an instance of a subclass of dict, with these values.
+
+    The subclass's own constructor may take anything, and its `__setitem__` may refuse.
+    """
+    base: Any = OrderedDict if isinstance(tree, OrderedDict) else dict
+    new, attributes = tree, getattr(tree, "__dict__", {})
+    with contextlib.suppress(Exception):
+        new = copy.copy(tree)
+    if new is tree:  # it is immutable, or cannot be copied
+        new = base.__new__(type(tree))
+        getattr(new, "__dict__", {}).update(attributes)
+    for key, value in items.items():
+        base.__setitem__(new, key, value)
+
+    # An attribute that stands for an item must follow it, or it would get no gradient.
+    if attributes is tree:
+        object.__setattr__(new, "__dict__", new)
+        return new
+    keys = {id(value): key for key, value in tree.items() if not isinstance(value, int | float)}
+    for name, value in attributes.items():
+        if name in items and tree[name] is value:
+            vars(new)[name] = items[name]
+        elif id(value) in keys:
+            vars(new)[name] = items[keys[id(value)]]
+    return new
+
+
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     """Applies a function to the leaves. None stays None."""
     if isinstance(tree, Layer):
@@ -42,7 +73,8 @@ def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
         vars(layer).update(vars(tree), **mapped)
         return layer
     if isinstance(tree, dict):
-        return {key: tree_map(function, value) for key, value in tree.items()}
+        items = {key: tree_map(function, value) for key, value in tree.items()}
+        return items if type(tree) is dict else _with_items(tree, items)
     if isinstance(tree, list | tuple):
         children = [tree_map(function, child) for child in tree]
         return type(tree)(*children) if hasattr(tree, "_fields") else type(tree)(children)

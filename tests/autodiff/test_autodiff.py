@@ -1,3 +1,5 @@
+import collections
+import functools
 import pickle
 import random
 
@@ -305,3 +307,55 @@ def test_bwd_can_fill_a_buffer_that_is_not_differentiated():
     buffer, log = np.zeros(3), []
     assert nc.grad(lambda x: double(buffer, log, x).sum())(np.ones(3)).tolist() == [2] * 3
     assert (buffer.tolist(), log) == ([1] * 3, ["bwd"])
+
+
+class Namespace(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Mirrored(collections.OrderedDict):
+    """Its items are attributes too, as in transformers' ModelOutput."""
+
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value)
+        setattr(self, key, value)
+
+
+class Frozen(dict):
+    def __init__(self, *, w, b):
+        super().__init__(w=w, b=b)
+        self.label = "frozen"
+
+    def __setitem__(self, key, value):
+        raise TypeError("it is frozen")
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (collections.OrderedDict, lambda p: p.copy().popitem(last=False)[1]),
+        (functools.partial(collections.defaultdict, float), lambda p: p.copy()["absent"] + p["w"]),
+        (Namespace, lambda p: p.w),
+        (Mirrored, lambda p: p.w),
+        (Frozen, lambda p: p["w"] if p.label == "frozen" else None),
+    ],
+)
+def test_a_subclass_of_dict_keeps_its_type(make, read):
+    w, b = normal(3, F64), normal(3, F64, seed=1)
+    given = make(w=w, b=b)
+
+    def f(nested):
+        (p,) = nested
+        assert type(p) is type(given)
+        return (read(p) ** 2 * p["b"]).sum(), p
+
+    (gradients,), aux = nc.grad(f, has_aux=True)([given])
+    for found in (gradients, aux, nc.stop_gradient(given)):
+        assert (type(found), list(found)) == (type(given), ["w", "b"])
+    assert_close(read(gradients), as_double(2 * w * b))
+    assert_close(gradients["b"], as_double(w * w))
+    assert given["w"] is w
+    assert same_bits(read(given), w)
