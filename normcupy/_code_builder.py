@@ -41,6 +41,8 @@ class CodeBuilder:
         self._name, self._parameters = name, parameters
         self._lines: list[str] = []
         self._constants: dict[str, Any] = {}
+        self._buffers: dict[str, Callable[[], Any]] = {}
+        self._taken_at = self._returned_at = 0
 
     def bind(self, name: str, value: Any) -> str:
         """Makes `value` a constant of the function, and returns `name` for use in a line."""
@@ -52,8 +54,9 @@ class CodeBuilder:
         """The text of a call of `function`. A partial's own call is spared."""
         if not isinstance(function, functools.partial) or function.keywords:
             return f"{self.bind(name, function)}()"
-        arguments = (self.bind(f"{name}_{k}", each) for k, each in enumerate(function.args))
-        return f"{self.bind(name, function.func)}{listed(arguments)}"
+        known = (bound for bound, value in self._constants.items() if value is function.func)
+        callee = next(known, None) or self.bind(name, function.func)
+        return f"{callee}(*{self.bind(f'{name}_arguments', function.args)})"
 
     def add(self, line: str) -> None:
         self._lines.append(line)
@@ -66,20 +69,36 @@ class CodeBuilder:
     def pooled(self, names: str, make: Callable[[], Any]) -> Iterator[None]:
         """Gives the lines added within it a buffer, in `names`, that no other thread is using.
 
-        The buffer comes from a pool, or from `make` if that is empty, and then goes back to it.
+        A call takes all its buffers from a pool at once, or from `make` if that is empty.
         """
-        number = len(self._lines)
-        pool, new = self.bind(f"pool_{number}", []), self.bind(f"make_{number}", make)
-        self.add(f"try: {names} = taken_{number} = {pool}.pop()")
-        self.add(f"except IndexError: {names} = taken_{number} = {new}()")
+        if not self._buffers:
+            self._taken_at = len(self._lines)
+        self._buffers[names] = make
         yield
-        self.add(f"{pool}.append(taken_{number})")
+        self._returned_at = len(self._lines)
+
+    def _with_buffers(self) -> list[str]:
+        start, stop, makers = self._taken_at, self._returned_at, [*self._buffers.values()]
+        self._constants |= {"pool": [], "make": lambda: [e for make in makers for e in make()]}
+        names, give_back = ", ".join(self._buffers), "pool.append(taken)"
+        return [
+            *self._lines[:start],
+            f"try: {names} = taken = pool.pop()",
+            f"except IndexError: {names} = taken = make()",
+            *(
+                line.replace("return None", f"return {give_back}")
+                for line in self._lines[start:stop]
+            ),
+            give_back,
+            *self._lines[stop:],
+        ]
 
     def function(self) -> Callable[..., Any]:
+        body = self._with_buffers() if self._buffers else self._lines
         lines = [
             f"def with_constants({', '.join(self._constants)}):",
             f"  def {self._name}({', '.join(self._parameters)}):",
-            *(f"    {line}" for line in self._lines),
+            *(f"    {line}" for line in body),
             f"  return {self._name}\n",
         ]
         return _compiled(self._name, "\n".join(lines))(**self._constants)

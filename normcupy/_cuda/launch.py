@@ -33,8 +33,10 @@ def write_switch_guard(code: CodeBuilder) -> None:
     variables, key = (environ, _SWITCH) if plain else (environ._data, environ.encodekey(_SWITCH))
     code.bind("environ", variables)
     code.bind("switch", key)
-    value = code.bind("switch_value", variables.get(key))
-    code.require(f"environ.get(switch) == {value}" if key in variables else "switch not in environ")
+    if key in variables:
+        code.require(f"environ.get(switch) == {code.bind('switch_value', variables[key])}")
+    else:
+        code.require("switch not in environ")
 
 
 class _Configs(dict[int, bytes]):
@@ -64,8 +66,9 @@ class _Configs(dict[int, bytes]):
 
 def _parameter(template: bytes) -> tuple[Any, Any]:
     """A kernel's one parameter, and the list of pointers to it that the driver takes."""
-    memory = ctypes.create_string_buffer(template)
-    return memoryview(memory).cast("B"), ctypes.byref(ctypes.c_void_p(ctypes.addressof(memory)))
+    memory = ctypes.create_string_buffer(template, len(template))
+    pointers = ctypes.byref(ctypes.c_void_p(ctypes.addressof(memory)))
+    return memoryview(memory).cast("B").cast("Q"), pointers
 
 
 def _fill(fill: Fill, ordinal: int, address: int, stream: int) -> None:
@@ -117,14 +120,15 @@ def write(
     else:
         code.bind("launch", partial(_launch_on_device, ordinal))
     code.bind("recovers", partial(_recovers, ordinal))
-    code.bind("pack_into", struct.Struct(f"{len(buffers)}Q").pack_into)
     for number, (each, function) in enumerate(zip(plan.launches, functions, strict=False)):
         configs = code.bind(f"configs_{number}", _Configs(each, dependent))
         handle = code.bind(f"function_{number}", ctypes.c_void_p.from_param(function))
-        arguments = f"{configs}[stream], {handle}, parameter, None"
+        arguments = f"{configs}[stream], {handle}, parameter_{number}, None"
         template = bytes(8 * len(buffers)) + each.arguments
-        with code.pooled("memory, parameter", partial(_parameter, template)):
-            code.add(f"pack_into(memory, 0, {', '.join(buffers)})")
+        with code.pooled(f"words_{number}, parameter_{number}", partial(_parameter, template)):
+            for place, address in enumerate(buffers):
+                if address != "0":
+                    code.add(f"words_{number}[{place}] = {address}")
             code.add(f"status = launch({arguments})")
             code.require(f"not status or recovers(stream, status, {arguments})")
     for number, fill in enumerate(plan.fills):

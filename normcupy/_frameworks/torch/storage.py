@@ -68,7 +68,7 @@ def write_storage_guards(code: CodeBuilder, tensors: Arrays) -> None:
     """
     check = code.bind("check_storage", check_storage)
     for name, tensor in tensors.items():
-        call = f"{check}({code.bind(f'{name}_name', name)}, {name})"
+        call = f"{check}('{name}', {name})"
         code.add(f"if {name}_at < {_LARGEST_OFFSET}: {call}" if tensor.is_cuda else call)
 
 
