@@ -59,7 +59,8 @@ def row_norm(dtypes: Dtypes, options: RowNormOptions) -> Formula:
     x_hat = normalize(source, number("eps"), centered=options.centered)
     y = step(x_hat, narrower(total_dtype, y_dtype))
     if "weight" in dtypes:
-        y = step(y * (array("weight") + number("weight_offset")))
+        weight = array("weight")
+        y = step(y * (weight + number("weight_offset") if options.weight_offset else weight))
     if "bias" in dtypes:
         y = step(y + array("bias"))
     if gate and not options.gate_first:

@@ -98,7 +98,8 @@ def _side(own: Names, dtypes: tuple[str | None, ...], options: RopeOptions) -> S
         y = graph.substituted(norm.results, leaves)["y"]
     rotation = graph.Rotation(options.interleaved, options.rotary_dim)
     formula = text.write([(graph.apply("rope", y, *others, detail=rotation), dtype)])
-    numbers = (options.eps, options.weight_offset) if weight_dtype else ()
+    offsets = (options.weight_offset,) if options.weight_offset else ()
+    numbers = (options.eps, *offsets) if weight_dtype else ()
     names |= {own[5]: "y0", own[6]: "statistics"}
     names |= {f"d{name}": f"d{slot}" for name, slot in names.items()}
     fused = FusedOptions(formula, numbers, (-1,), options.dependent_launch, options.batch)

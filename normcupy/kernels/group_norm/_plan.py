@@ -192,4 +192,4 @@ def plan(builder: Builder, views: dict[str, BufferView], options: GroupNormOptio
             formula=activation_functions(options.activation),
             summary=_summary(image, tiling),
         )
-    plan_sums(builder, sums)
+    plan_sums(builder, sums, after_tiles=True)

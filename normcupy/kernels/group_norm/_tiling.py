@@ -107,9 +107,9 @@ class GroupTiling:
         """A bound on the shared memory that reduce.cuh and the kernel declare."""
         each = self.vec if image.channels_last else 1
         if image.channel_sums:
-            numbers = each * ((self.threads + 1) * image.channel_sums + 3 * self.columns)
+            numbers = each * (self.threads * image.channel_sums + 3 * self.columns)
         else:
-            numbers = 3 * (self.threads + 1) * each // math.gcd(each, image.group_channels)
+            numbers = 3 * self.threads * each // math.gcd(each, image.group_channels)
         records = 3 * self.groups_per_batch * (2 if self.grid_wide else self.parts + 1)
         return (numbers + records + 64) * image.real_bytes
 
@@ -203,6 +203,15 @@ def _in_cluster(
     return replace(tiling, stages=stages, in_flight=stages, blocks_per_sm=blocks_per_sm)
 
 
+def _with_whole_steps(image: Image, tiling: GroupTiling) -> GroupTiling:
+    """Most images' sides are powers of two, which as many lanes cover with no part of a step idle.
+    That is worth a quarter more threads."""
+    lanes = ceil_power_of_two(tiling.lanes)
+    if lanes * tiling.columns > min(_CLUSTER_THREADS * 5 // 4, image.most_threads):
+        return tiling
+    return replace(tiling, lanes=lanes, all_steps=ceil_div(image.positions, lanes))
+
+
 def _clustered(image: Image, device: Device) -> GroupTiling | None:
     if not image.channels_last:
         return _in_cluster(
@@ -211,6 +220,8 @@ def _clustered(image: Image, device: Device) -> GroupTiling | None:
     # Reading half cache lines costs less than exchanging totals among more than two blocks.
     narrow_threads = 2 * _CLUSTER_THREADS if image.channel_sums else _CLUSTER_THREADS
     narrow = _channels_last(image, narrow_threads, _LINE_BYTES // 2)
+    if not image.channel_sums:
+        narrow = _with_whole_steps(image, narrow)
     if in_a_pair := _in_cluster(image, device, narrow, 2):
         return in_a_pair
     wide = _channels_last(image, _CLUSTER_THREADS, _LINE_BYTES)

@@ -27,7 +27,7 @@ INLINE void reduce_lists(Get get, Put put) {
 
 template <class T, int N>
 struct ThreadTable {
-  T of[N][BLOCK + 1];
+  T of[BLOCK * N];
 };
 
 // Each thread has N values, so the tile has COLUMNS * N along its channels. This reduces them over
@@ -36,11 +36,11 @@ template <int SPAN, class T, int N, class Put>
 INLINE void reduce_tile(const T (&values)[N], Put put) {
   auto& table = block_shared<ThreadTable<T, N>>().of;
 #pragma unroll
-  for (int i = 0; i < N; ++i) table[i][threadIdx.x] = values[i];
+  for (int i = 0; i < N; ++i) table[threadIdx.x * N + i] = values[i];
   sync_block();
   const auto get = [&](u32 span, u32 entry) {
-    const u32 place = span * SPAN + entry / LANES;
-    return table[place % N][thread_at(place / N, entry % LANES)];
+    if constexpr (!CHANNELS_LAST) return table[span * SPAN * LANES + entry];
+    return table[span * SPAN + entry + entry / SPAN * (COLUMNS * N - SPAN)];
   };
   reduce_lists<COLUMNS * N / SPAN, SPAN * LANES>(get, put);
 }

@@ -30,10 +30,6 @@ constexpr int RUNS = THREAD_CHANNELS / RUN;
 // Which of the thread's channels element i of a vector belongs to.
 INLINE constexpr int channel_of(int i) { return CHANNELS_LAST ? i : 0; }
 
-INLINE constexpr int thread_at(int column, int lane) {
-  return CHANNELS_LAST ? lane * COLUMNS + column : column * LANES + lane;
-}
-
 class Tile {
   static constexpr int VECTOR_POSITIONS = CHANNELS_LAST ? 1 : VEC;
   static constexpr bool GATHERS = !(X::DENSE && DY::DENSE);

@@ -33,6 +33,17 @@ INLINE void prefetch_to_l2(const char* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 
+// Has these values worked out before a PDL wait that follows. ptxas would put the wait first, and
+// their arithmetic would add to a small kernel's latency. The prefetch only has to seem possible.
+template <class... Values>
+INLINE void compute_now(Values... values) {
+#if __CUDA_ARCH__ == 900
+  asm volatile("{ .reg .pred p; setp.eq.u64 p, %0, 1; @p prefetch.global.L2 [%0]; }" ::"l"(
+                   (u64(values) | ... | 0))
+               : "memory");
+#endif
+}
+
 // The compiler moves a plain load down to its first use. A VOLATILE load stays where it is written.
 template <int BYTES, bool VOLATILE = false>
 INLINE void load_global(u32* words, const char* address) {
@@ -101,7 +112,8 @@ INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 // Call this once and keep the pointer. Computing it reads a slow special register, and without the
 // barrier the compiler repeats that read at every use.
 INLINE char* dynamic_shared() {
-  extern __shared__ uint4 dynamic_shared_memory[];
+  // cp_async to addresses that straddle 32-byte sectors makes a kernel up to a seventh slower.
+  extern __shared__ __align__(128) uint4 dynamic_shared_memory[];
   u32 address = shared_address(dynamic_shared_memory);
   optimization_barrier(address);
   return static_cast<char*>(__cvta_shared_to_generic(address));
@@ -300,9 +312,9 @@ INLINE float e4m3_to_float(u32 code) {
 }
 
 // Blackwell has this instruction, in code that is compiled for one architecture alone (sm_100a).
-#if __CUDA_ARCH__ >= 1000 && (defined(__CUDA_ARCH_SPECIFIC__) || \
-                              defined(__CUDA_ARCH_FEAT_SM100_ALL) || \
-                              defined(__CUDA_ARCH_FEAT_SM120_ALL))
+#if __CUDA_ARCH__ >= 1000 &&                                                   \
+    (defined(__CUDA_ARCH_SPECIFIC__) || defined(__CUDA_ARCH_FEAT_SM100_ALL) || \
+     defined(__CUDA_ARCH_FEAT_SM120_ALL))
 constexpr bool HAS_E2M1 = true;
 INLINE u32 e2m1_pair(float low, float high) {
   u32 pair;

@@ -168,6 +168,7 @@ def _plan_pass(
         floor_power_of_two(_COLUMN_BLOCKS * WARP * column_vec // width), _MOST_COLUMN_LANES
     )
     few_rows = has_column_blocks and rows <= _FEW_ROWS * column_lanes * tiling.block // WARP
+    few_rows &= not builder.in_place  # column blocks read what the others would overwrite
     sums = []
     for name in formula.sums:
         gradient = views.get(name)
@@ -188,7 +189,7 @@ def _plan_pass(
     constants = {
         "SUMS": len(formula.sums) * has_column_blocks,
         "HAS_COLUMN_BLOCKS": has_column_blocks and bool(sums),
-        "MIN_BLOCKS": pipeline.blocks_per_sm,
+        "MIN_BLOCKS": pipeline.room_for,
         "LOOKAHEAD": pipeline.lookahead,
         "VOLATILE_LOADS": pipeline.lookahead,
         "PREFETCH_ROWS": pipeline.prefetch_rows,

@@ -32,6 +32,7 @@ _SPECIAL = ("exp", "gaussian", "log", "normal_cdf", "power", "sigmoid", "softplu
 
 class Pipeline(NamedTuple):
     blocks_per_sm: int
+    room_for: int  # blocks on an SM, as far as registers go
     lookahead: bool  # whether the next row is loaded into registers before this one is reduced
     prefetch_rows: int
     shared_sums: int = 0  # how many of the parameters' gradients are summed in shared memory
@@ -146,4 +147,6 @@ def choose_pipeline(
     else:  # Large clusters leave some SMs idle, so the others need more bytes in flight.
         prefetch_rows = 2 if in_flight <= 0.65 or tiling.cluster > 4 else 1
     shared_sums = _shared_sums(builder, formula, views, tiling)
-    return Pipeline(blocks_per_sm, lookahead, prefetch_rows, shared_sums, cross_lead)
+    # A few short rows take so little time that the next kernel should find room to start.
+    room_for = 2 if tiling.rows_per_block > 1 and fits(2, lookahead) else blocks_per_sm
+    return Pipeline(blocks_per_sm, room_for, lookahead, prefetch_rows, shared_sums, cross_lead)

@@ -47,15 +47,21 @@ def launch_one_pass(
     names = dict.fromkeys([*views, *(each.found for each in stores)])
     extents, operands = row_operands(views, list(names), tiling.vec)
     rows = math.prod(extents)
-    unshared = (views.get(name) for name in formula.streamed() if name not in formula.tables)
+    unshared = [views.get(name) for name in formula.streamed() if name not in formula.tables]
     ahead = rows_ahead(builder.device, unshared)
     scalings, scales = [s.scaling for s in stores], [s.how.number or 1.0 for s in stores]
     reductions = len(formula.reductions()) + scalings.count("row")
+    # A long fragment of parameters takes too many registers to hold through a reduction. Loading
+    # them again after it makes the first loads dead code, which the compiler removes.
+    reloads = tiling.vectors > 2 or tiling.vectors * tiling.vec > 16
     constants: Constants = {
         **formats,
         "REDUCES": reductions > 0,
         "SHUFFLES": "block" in scalings,
         "MIN_BLOCKS": blocks_per_sm,
+        "RELOADS_PARAMETERS": reloads,
+        # With several inputs, the compiler would load the parameters only once those have arrived.
+        "VOLATILE_LOADS": reductions > 0 and len(unshared) > 1 and not reloads,
     }
     launch_rows(
         builder,

@@ -119,7 +119,8 @@ def one_pass_code(formula: Formula, pairs: dict[str, str], stores: Sequence[Stor
             members.append(f"Fragment<{carrier.upper()}{', 2 * VEC' * paired}> {carrier};")
             loads[carrier] = f"{carrier} = {{coord, {operand}}};"
 
-    body = _Body(known, [loads[name] for name in loads if name in formula.parameters])
+    parameters = [name for name in loads if name in formula.parameters]
+    body = _Body(known, [loads[name] for name in parameters])
     quantized = {store.values: store for store in stores}
     for name, node in formula.results.items():
         operand = operand_at(name)
@@ -139,11 +140,18 @@ def one_pass_code(formula: Formula, pairs: dict[str, str], stores: Sequence[Stor
 
     elementwise = [carriers.get(name, name) for name in formula.streamed()]
     streamed = ", ".join(name.upper() for name in loads if name in elementwise)
+    prefetches = [f"coord.prefetch<128>({operand_at(name)});" for name in parameters]
+    addresses = ", ".join(f"{operand_at(name)}.address(coord.column(0))" for name in loads)
     compute = f"INLINE void compute({ARGS}, {COORD}, {INDEX}, i64 row, bool active)"
     methods = [
         *braced(
             f"static INLINE void prefetch({ARGS}, {COORD}, i64 row)",
             [f"args.prefetch<{streamed}>(coord, row);"],
+        ),
+        *braced(f"static INLINE void prefetch_parameters({ARGS}, {COORD}, {INDEX})", prefetches),
+        *braced(
+            f"static INLINE void compute_addresses({ARGS}, {COORD}, {INDEX})",
+            [f"compute_now({addresses});"],
         ),
         *braced(f"INLINE void load({ARGS}, {COORD}, {INDEX})", loads.values()),
         *braced(compute, ["const bool stores = active && LAST_LAUNCH;", *body.lines]),

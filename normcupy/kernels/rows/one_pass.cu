@@ -5,11 +5,7 @@
 #include "include/special.cuh"
 #include "include/statistics.cuh"
 #include "include/store.cuh"
-
-// A long fragment of parameters takes too many registers to hold through a reduction. Loading them
-// again after it makes the first loads dead code, which the compiler removes.
-constexpr bool RELOADS_PARAMETERS = VECTORS > 2 || ELEMENTS_PER_THREAD > 16;
-
+// It needs the three above.
 #include "formula.cuh"
 
 extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
@@ -22,8 +18,13 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
   Formula formula;
   row_cluster_arrive();
 
-  if (row < args.ahead) Formula::prefetch(args, coord, row);
+  if (row < args.ahead) {
+    Formula::prefetch(args, coord, row);
+    if (row == 0) Formula::prefetch_parameters(args, coord, index);
+  }
   pdl_trigger();
+  // With more axes there is so much of this work that the first loads should not wait for it all.
+  if constexpr (RANK < 3) Formula::compute_addresses(args, coord, index);
   pdl_wait();
   if (!REDUCES && !SHUFFLES && !active) return;
   formula.load(args, coord, index);

@@ -59,7 +59,7 @@ INLINE void sum_columns(const Arguments& args, u32 block) {
   pdl_wait();
   pdl_trigger();
   ColumnSums sums{};
-#pragma unroll 1
+#pragma unroll 4
   for (int row = threadIdx.x / 32 * COLUMN_LANES + lane; row < rows;
        row += BLOCK / 32 * COLUMN_LANES)
     Formula::add_columns(args, Index<RANK>(row, args.extents), column, sums.of);
@@ -67,7 +67,7 @@ INLINE void sum_columns(const Arguments& args, u32 block) {
   threads[threadIdx.x] = sums = reduce_lanes<COLUMN_LANES, true>(sums);
   sync_block();
   if (threadIdx.x >= 32 || lane > 0 || column >= WIDTH) return;
-#pragma unroll 1
+#pragma unroll 8
   for (int other = 32; other < BLOCK; other += 32) sums.merge(threads[threadIdx.x + other]);
   Formula::store_columns(args, column, sums.of);
 }

@@ -13,6 +13,8 @@ _TERMS_PER_THREAD = 8  # one batch of loads, so a thread waits for memory once
 _SECTOR, _LINE = 8, 32  # in float32 elements
 _JOBS = 3
 
+Jobs = Sequence[tuple[BufferView, BufferView]]
+
 
 def _padded(values: Shape, rank: int, filler: int) -> Shape:
     return (filler,) * (rank - len(values)) + values
@@ -26,16 +28,18 @@ def _columns(vectors: int, terms: int, vec: int, multiprocessors: int) -> int:
 
 
 def plan_sums(
-    builder: Builder, jobs: Sequence[tuple[BufferView, BufferView]], compile_only: bool = False
+    builder: Builder, jobs: Jobs, compile_only: bool = False, after_tiles: bool = False
 ) -> None:
-    """Each job is (partials, gradient), summed over the axes where the gradient has length 1."""
+    """Each job is (partials, gradient), summed over the axes where the gradient has length 1.
+
+    `after_tiles` of GroupNorm, the blocks are small enough to wait beside those, and let the next
+    kernel start at once. After a row norm, either would spread the next one's blocks unevenly.
+    """
     for first in range(0, len(jobs), _JOBS):
-        _plan_launch(builder, jobs[first : first + _JOBS], compile_only)
+        _plan_launch(builder, jobs[first : first + _JOBS], compile_only, after_tiles)
 
 
-def _plan_launch(
-    builder: Builder, jobs: Sequence[tuple[BufferView, BufferView]], compile_only: bool
-) -> None:
+def _plan_launch(builder: Builder, jobs: Jobs, compile_only: bool, after_tiles: bool) -> None:
     operands: dict[str, OperandLayout | None] = {
         f"{role}{job}": None for job in range(_JOBS) for role in ("SOURCE", "TARGET")
     }
@@ -73,7 +77,13 @@ def _plan_launch(
                 scalars += _padded(each, rank, 0)
     builder.launch(
         "sum",
-        {"JOBS": len(jobs), "VEC": vec, "RESULT_RANK": ranks[0], "TERM_RANK": ranks[1]},
+        {
+            "JOBS": len(jobs),
+            "VEC": vec,
+            "RESULT_RANK": ranks[0],
+            "TERM_RANK": ranks[1],
+            "AFTER_TILES": after_tiles,
+        },
         operands,
         (1,),
         scalars,

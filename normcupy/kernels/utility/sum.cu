@@ -1,6 +1,6 @@
 // TARGET[result] = the sum over terms of SOURCE[result, term], in a fixed order.
 // It adds partial sums into parameter gradients. One launch does up to three such jobs.
-#include "include/operand.cuh"
+#include "include/reduce.cuh"
 
 struct Job {
   i64 blocks, results, terms;
@@ -14,8 +14,10 @@ struct Arguments : Layout {
   Job jobs[JOBS];
 };
 
-struct ThreadSums {
-  real of[VEC][BLOCK];
+struct alignas(VEC * sizeof(real)) Total : Sums<VEC> {};
+
+struct ThreadTotals {
+  Total of[BLOCK];
 };
 
 // Loads in flight for each thread.
@@ -29,7 +31,9 @@ INLINE void with_operands(const Layout& layout, int job, Use use) {
   else use(SOURCE2(layout), TARGET2(layout));
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK) sum(const __grid_constant__ Arguments args) {
+// Aiming for over 4 blocks, ptxas would save registers by making each load wait for the last.
+extern "C" __global__ void __launch_bounds__(BLOCK, AFTER_TILES ? 4 : 2)
+    sum(const __grid_constant__ Arguments args) {
   u32 block = blockIdx.x;
   int number = 0;
 #pragma unroll
@@ -46,49 +50,67 @@ extern "C" __global__ void __launch_bounds__(BLOCK) sum(const __grid_constant__ 
   with_operands(args, number, [&](auto own, auto) { source.start = own.start; });
   source.start += index.offset(job.source_strides);
   const i64 target_offset = index.offset(job.target_strides);
-  pdl_wait();
-  pdl_trigger();
-
-  // A thread may have millions of terms, so it uses Kahan summation.
-  real total[VEC] = {}, lost[VEC] = {};
-  for (i64 first = lane; first < terms; first += BATCH * lanes) {
-    AlignedVector<Real, VEC> batch[BATCH] = {};
+  SOURCE0 next[BATCH];
+  int left;  // terms from the batch's first on, as far as they matter to it
+  const auto aim = [&](i64 first) {
+    left = int(math::min(terms - first, i64(BATCH * BLOCK)));
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      SOURCE0 term = source;
-      term.start += Index<TERM_RANK>(first + i * lanes, job.term_extents).offset(job.term_strides);
-      if (first + i * lanes < terms) batch[i] = term.load<VEC>(0);
+      next[i] = source;
+      next[i].start +=
+          Index<TERM_RANK>(first + i * lanes, job.term_extents).offset(job.term_strides);
     }
+  };
+  aim(lane);
+#pragma unroll
+  for (const SOURCE0& term : next) compute_now(term.start, left);
+  if constexpr (AFTER_TILES) pdl_trigger();
+  pdl_wait();
+  if constexpr (!AFTER_TILES) pdl_trigger();
+
+  // A thread may have millions of terms, so it uses Kahan summation.
+  Total total{}, lost{};
+#pragma unroll 1
+  for (i64 first = lane;; aim(first)) {
+    AlignedVector<Real, VEC> batch[BATCH] = {};
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i)
+      if (i * lanes < left) batch[i] = next[i].load<VEC>(0);
 #pragma unroll
     for (int k = 0; k < VEC; ++k) {
-      real added = lost[k];
+      real added = lost.of[k];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) added += batch[i][k];
-      const real before = total[k];
-      total[k] += added;
-      lost[k] = total[k] * 0 == 0 ? added - (total[k] - before) : 0;
+      const real before = total.of[k];
+      total.of[k] += added;
+      lost.of[k] = total.of[k] * 0 == 0 ? added - (total.of[k] - before) : 0;
     }
+    if ((first += BATCH * lanes) >= terms) break;
   }
 
   // Reduces across the lanes in two levels: down to BATCH lanes, and then down to the first.
-  auto& sums = block_shared<ThreadSums>().of;
+  auto& totals = block_shared<ThreadTotals>().of;
 #pragma unroll
   for (int level = 0; level < 2; ++level) {
     const int readers = level == 0 ? BATCH : 1,
               writers = level == 0 ? lanes : math::min(lanes, BATCH);
-#pragma unroll
-    for (int k = 0; k < VEC; ++k)
-      if (lane < writers) sums[k][threadIdx.x] = total[k];
+    if (lanes <= readers) continue;
+    if (lane < writers) totals[threadIdx.x] = total;
     sync_block();
-#pragma unroll 4
-    for (int other = readers; lane < readers && lane + other < writers; other += readers) {
+#pragma unroll 1
+    for (int first = readers; lane < readers && first < writers; first += BATCH * readers) {
+      Total others[BATCH] = {};
 #pragma unroll
-      for (int k = 0; k < VEC; ++k) total[k] += sums[k][threadIdx.x + (other << bits)];
+      for (int i = 0; i < BATCH; ++i)
+        if (first + i * readers < writers)
+          others[i] = totals[threadIdx.x + ((first + i * readers) << bits)];
+#pragma unroll
+      for (const Total& other : others) total.merge(other);
     }
   }
   if (lane == 0 && terms)
     with_operands(args, number, [&](auto, auto target) {
       target.start += target_offset;
-      target.template store<VEC>(0, total);
+      target.template store<VEC>(0, total.of);
     });
 }

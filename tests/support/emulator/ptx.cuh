@@ -25,6 +25,8 @@ using machine::cp_async_commit, machine::shuffle_xor, machine::sync_block, machi
 
 inline void pdl_trigger() {}
 inline void prefetch_to_l2(const char*) {}
+template <class... Values>
+inline void compute_now(Values...) {}
 inline void optimization_barrier(u32&) {}
 
 template <int BYTES, bool VOLATILE = false>
