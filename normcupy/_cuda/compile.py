@@ -77,10 +77,15 @@ def _load_ahead(kernel: Kernel, ordinal: int) -> None:
         _load(kernel, ordinal)
 
 
-def load(kernels: Sequence[Kernel], ordinal: int) -> list[int]:
-    """The kernels' CUfunctions on a device. New ones are compiled side by side."""
-    new = [kernel for kernel in dict.fromkeys(kernels) if (ordinal, kernel) not in _loaded]
+def start(kernels: Sequence[Kernel], ordinal: int) -> None:
+    """Compiles the new ones side by side, and does not wait for them."""
+    new = [kernel for kernel in dict.fromkeys(kernels) if (ordinal, kernel) not in _locks]
     with contextlib.suppress(RuntimeError):  # no thread can start while Python shuts down
-        for kernel in new[1:]:
+        for kernel in new:
             threading.Thread(target=_load_ahead, args=(kernel, ordinal)).start()
+
+
+def load(kernels: Sequence[Kernel], ordinal: int) -> list[int]:
+    """The kernels' CUfunctions on a device."""
+    start(kernels[1:], ordinal)
     return [_load(kernel, ordinal) for kernel in kernels]

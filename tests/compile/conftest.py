@@ -19,9 +19,9 @@ def emulated(monkeypatch):
 
     def run(op, arrays, options):
         inputs = [arrays[name] for name in op.inputs]
-        for name, result in zip(
-            op.outputs, emulator.call(op, inputs, options, (), None), strict=True
-        ):
+        outs = tuple(arrays[name] for name in op.overwritable) or None
+        results = emulator.call(op, inputs, options, (), outs)
+        for name, result in zip(op.outputs, results, strict=True):
             arrays[name][...] = result
 
     monkeypatch.setattr(passes.Pass, "run_on_host", run)

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 from torch_programs import Backend, assert_close, sharing
 
-from normcupy.torch._compile import linear
+from normcupy.torch._compile import linear, passes
 
 
 def read_under_no_grad_first(x, w):
@@ -190,6 +190,101 @@ def test_a_wide_linear_layer_frees_its_input_early(twice, device, monkeypatch):
 
     monkeypatch.setattr(linear, "_WIDE", 0)
     assert_same(gradients(torch.compile(mlp, backend=backend), device), gradients(mlp))
+
+
+WIDE_LAYERS = {
+    "biased": lambda x, w, b: F.gelu(x + b) * w,
+    "gated": lambda x, w, b: F.silu(x) * (x + b),
+    "normalised": lambda x, w, b: F.layer_norm(x, (8,), w, b),
+    "its cotangent is a gradient": lambda x, w, b: F.gelu(x.sin()) * w + x.cos(),
+    "halves": lambda x, w, b: torch.cat([F.silu(x[..., :4]) * w[:4], x[..., 4:] * b[4:]], -1),
+}
+
+
+def gradients_through_a_wide_layer(name, device, monkeypatch):
+    def mlp(x, w, b, down):
+        return F.linear(WIDE_LAYERS[name](x, w, b), down)
+
+    def gradients(function, device="cpu"):
+        given = leaves((2, 3, 8), (8,), (8,), (4, 8), device=device)
+        loss = function(*given).sin().sum()
+        first = torch.autograd.grad(loss, given, retain_graph=True, materialize_grads=True)
+        return *first, *torch.autograd.grad(loss, given, materialize_grads=True)
+
+    monkeypatch.setattr(linear, "_WIDE", 0)
+    assert_same(gradients(torch.compile(mlp, backend=Backend()), device), gradients(mlp))
+
+
+@pytest.mark.parametrize("name", WIDE_LAYERS)
+def test_gradients_through_a_wide_layer(name, device, monkeypatch):
+    gradients_through_a_wide_layer(name, device, monkeypatch)
+
+
+@pytest.mark.parametrize("name", ["biased", "gated", "normalised"])
+def test_kernels_write_a_gradient_over_a_wide_layers_cotangent(name, emulated, monkeypatch):
+    run, overwritten = passes.Pass.run_on_host, []
+
+    def noting(op, arrays, options):
+        overwritten.extend(op.overwritable)
+        run(op, arrays, options)
+
+    monkeypatch.setattr(passes.Pass, "run_on_host", noting)
+    gradients_through_a_wide_layer(name, "cpu", monkeypatch)
+    assert len(overwritten) == 2
+
+
+def whole_numbers(*shapes, dtype, device):
+    """So small that bfloat16 holds their products exactly."""
+    return [each.detach().sign().to(device, dtype).requires_grad_() for each in leaves(*shapes)]
+
+
+def joining_casts(count):
+    def backend(module, inputs):
+        run = Backend()(module, inputs)
+        casts = [node for node in module.graph.nodes if node.name.startswith("cast_together")]
+        assert [len(node.users) for node in casts] == [count]
+        return run
+
+    return backend
+
+
+@pytest.mark.parametrize("way", ["once", "twice", "batched", "one output"])
+def test_autocast_weights_are_cast_together(way, device):
+    def block(x, w, b, v, other):
+        return F.linear(F.linear(x, w, b), v), F.linear(x, other)
+
+    def gradients(function, dtype, device="cpu"):
+        given = whole_numbers((2, 2), (2, 2), (2,), (2, 2), (2, 2), dtype=dtype, device=device)
+        with torch.autocast(device, torch.bfloat16, enabled=dtype == torch.float32):
+            y, z = function(*given)
+        if way == "one output":
+            z.sum().backward()
+            assert [each.grad is None for each in given] == [False, True, True, True, False]
+            return y.sum().backward() or [each.grad.double() for each in given]
+        cotangent = torch.ones(*[3] * (way == "batched"), 2, 2).to(y)
+        options = {"create_graph": way == "twice", "is_grads_batched": way == "batched"}
+        found = torch.autograd.grad(y, given[:4], cotangent, **options)
+        if way == "twice":
+            found = torch.autograd.grad(sum(each.sum() for each in found), given[:4])
+        assert {each.dtype for each in found} == {dtype}
+        return [each.double() for each in found]
+
+    ours = gradients(torch.compile(block, backend=joining_casts(3)), torch.float32, device)
+    assert_same(ours, gradients(block, torch.float64))
+
+
+def test_a_convolutions_weight_is_cast_with_the_others(device):
+    def block(x, kernel, bias, w):
+        return F.linear(F.conv1d(x, kernel, bias), w)
+
+    def gradients(function, dtype, device="cpu"):
+        given = whole_numbers((1, 2, 2), (2, 2, 1), (2,), (2, 2), dtype=dtype, device=device)
+        with torch.autocast(device, torch.bfloat16, enabled=dtype == torch.float32):
+            loss = function(*given).sum()
+        return [each.double() for each in torch.autograd.grad(loss, given)]
+
+    ours = gradients(torch.compile(block, backend=joining_casts(2)), torch.float32, device)
+    assert_same(ours, gradients(block, torch.float64))
 
 
 def test_batched_gradients():

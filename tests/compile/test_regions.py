@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch_programs as idioms
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from torch_programs import Backend, assert_close
 
@@ -243,6 +244,30 @@ def test_decoding_repeats_no_cache(device):
 
     shapes = [(2, 6, 1, 16), (2, 2, 7, 16), (2, 2, 7, 16), (2, 1, 1, 7), (8, 96)]
     check(attend, shapes, device, learned=False, backend=rewritten)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("allowed", ["all", "MATH", "EFFICIENT_ATTENTION"])
+def test_decoding_in_sixteen_bits_by_whichever_attention_is_allowed(allowed):
+    def attend(q, keys, values, mask):
+        k, v = (t[:, :, None].expand(2, 2, 4, 96, 64).reshape(2, 8, 96, 64) for t in (keys, values))
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+
+    torch.manual_seed(0)
+    given = [torch.randn(2, heads, n, 64).bfloat16() for heads, n in ((8, 1), (2, 96), (2, 96))]
+    mask = torch.arange(96) < torch.tensor([40, 90]).view(2, 1, 1, 1)
+    exact = attend(*(each.double() for each in given), mask)
+    given, compiled = (
+        [each.cuda() for each in (*given, mask)],
+        torch.compile(attend, backend=Backend()),
+    )
+    compiled(*given)  # the back ends may change once it is compiled
+    backends = [b for name, b in SDPBackend.__members__.items() if allowed in ("all", name)]
+    with sdpa_kernel([each for each in backends if each != SDPBackend.ERROR]):
+        ours, eager = compiled(*given), attend(*given)
+    assert ours.shape == eager.shape
+    assert (ours.cpu() - exact).norm() <= 1.5 * (eager.cpu() - exact).norm()
+    assert (ours.cpu() - exact).abs().max() <= 2**-7 * exact.abs().max()
 
 
 def q_and_k(q, k, q_weight, k_weight, cos, sin):

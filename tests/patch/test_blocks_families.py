@@ -44,7 +44,7 @@ def exact_step(model, run, size):
         return step(exact, run, size)
 
 
-def assert_as_accurate_as_eager(family, device, dtype, sizes, layout=None):
+def assert_as_accurate_as_eager(family, device, dtype, sizes, layout=None, autocast=False):
     """Gives the report, and how many graphs it had after each size."""
     torch.manual_seed(0)
     model, run = FAMILIES[family]()
@@ -54,15 +54,17 @@ def assert_as_accurate_as_eager(family, device, dtype, sizes, layout=None):
             weight.data = weight.data.contiguous(memory_format=layout[weight.ndim])
     plain = copy.deepcopy(model)
     report = nct.patch(model, blocks=True)
-    graphs = []
+    graphs, cast = [], torch.autocast(device, torch.bfloat16, enabled=autocast)(run)
     for size in sizes:
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            found = step(model, run, size), step(plain, run, size), exact_step(plain, run, size)
+            found = step(model, cast, size), step(plain, cast, size), exact_step(plain, run, size)
         assert found[0][0].stride() == found[1][0].stride()
         for ours, eager, exact in zip(*found, strict=True):
             assert (ours.dtype, ours.shape) == (eager.dtype, eager.shape)
             errors = [float((each.cpu() - exact).norm() / exact.norm()) for each in (ours, eager)]
-            assert errors[1] < (0.2 if dtype == torch.bfloat16 else 1e-4)  # so the test can tell
+            assert errors[1] < (
+                0.2 if autocast or dtype == torch.bfloat16 else 1e-4
+            )  # so the test can tell
             assert errors[0] <= CHANCE * errors[1]
         graphs.append(report.graphs)
     assert any("norm" in region or "sum" in region for region in report.fused), report
@@ -77,6 +79,12 @@ def assert_all_captured(report):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_results_and_gradients(device, diffusers, family, dtype):
     assert_all_captured(assert_as_accurate_as_eager(family, device, dtype, [16])[0])
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "vit", "convnext", "flux", "sd_vae"])
+def test_training_under_autocast(device, diffusers, family):
+    report, _ = assert_as_accurate_as_eager(family, device, torch.float32, [16], autocast=True)
+    assert_all_captured(report)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "flux", "wan", "sd_vae"])

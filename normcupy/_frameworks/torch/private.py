@@ -4,7 +4,7 @@ If one is missing, `PRESENT` is false and nothing else here may be used. Every c
 registered operator, which needs only torch's public names.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -25,6 +25,8 @@ NAMES = (
     "_C._increment_version",
     "_C._len_torch_dispatch_stack",
     "DispatchKeySet.raw_repr",
+    "_foreach_copy_",
+    "_fused_sdp_choice",
     "autograd.Function._backward_cls",
     "autograd.forward_ad._current_level",
     *(["_C._cuda_getCurrentRawStream"] if torch.backends.cuda.is_built() else []),
@@ -73,6 +75,17 @@ def write_version_bumps(code: CodeBuilder, tensors: str) -> None:
 def cuda_allocator() -> Callable[..., torch.Tensor]:
     """empty(shape, strides, dtype) on the current device, at half the public one's cost."""
     return _C._dynamo.guards._empty_strided_cuda
+
+
+def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """In one kernel, where each pair has the same dense layout."""
+    torch._foreach_copy_(targets, sources)  # type: ignore[arg-type]
+
+
+def attends_by_cudnn(*operands: torch.Tensor) -> bool:
+    """Whether grouped-query attention on these would. The public functions know no priorities."""
+    choice = torch._fused_sdp_choice(*operands, enable_gqa=True)  # type: ignore[arg-type]
+    return choice == torch.nn.attention.SDPBackend.CUDNN_ATTENTION.value
 
 
 def stream_getter() -> Callable[[int], int]:

@@ -13,10 +13,11 @@ from torch.fx import Graph, GraphModule, Node
 
 from normcupy.torch._compile import policy, runtime, sizes, warm_up
 from normcupy.torch._compile.calls import copy_node
+from normcupy.torch._compile.casts import join_casts
 from normcupy.torch._compile.decoding import shorten_decoding
 from normcupy.torch._compile.group_norm import fuse_group_norms
 from normcupy.torch._compile.hazards import why_left
-from normcupy.torch._compile.linear import spare_memory
+from normcupy.torch._compile.linear import spare_cotangents, spare_memory
 from normcupy.torch._compile.schedule import Schedule
 from normcupy.torch._compile.spelling import respell, symbols_of
 from normcupy.torch._compile.tensors import example
@@ -44,10 +45,14 @@ def rewrite(module: GraphModule, for_inductor: bool = False) -> Rewritten:
     shorten_decoding(graph)
     group_norms = fuse_group_norms(graph)
     if not for_inductor:
+        join_casts(graph)
         spare_memory(graph)
     is_worthwhile = policy.beats_inductor if for_inductor else policy.beats_eager
     schedule = Schedule(graph, is_worthwhile, is_one_node=for_inductor)
-    regions = {node: runtime.Passes(region) for node, region in schedule.regions.items()}
+    regions = {
+        node: runtime.Passes(region, spare_cotangents(node))
+        for node, region in schedule.regions.items()
+    }
     for node, passes in regions.items():
         node.target = runtime.function_of(passes, for_inductor)
     values = {symbol: sizes.hint(example(node)) for symbol, node in symbols_of(graph).items()}

@@ -24,6 +24,17 @@ def _may_need_gradient(node: Node) -> bool:
     return found.requires_grad if found else any(t.requires_grad for t in tensors_in(example(node)))
 
 
+def outputs_reached(graph: Graph) -> dict[Node, int]:
+    """For each node, a bit for each differentiable output that it leads to."""
+    reached: dict[Node, int] = defaultdict(int)
+    for place, node in enumerate(graph.output_node().all_input_nodes):
+        reached[node] = _may_need_gradient(node) << place
+    for node in reversed(graph.nodes):
+        for source in node.all_input_nodes:
+            reached[source] |= reached[node]
+    return reached
+
+
 def inputs_of(cone: Light) -> list[Node]:
     return [*dict.fromkeys(s for op in cone.values() for s in sources(op) if s not in cone)]
 
@@ -46,13 +57,8 @@ class Dataflow:
             read = sources(self.light[node]) if node in self.light else node.all_input_nodes
             for source in dict.fromkeys(read):
                 self.readers[source].append(node)
-        self._outputs: dict[Node, int] = defaultdict(int)  # a bit for each that a node leads to
+        self._outputs = defaultdict[Node, int](int) if is_one_node else outputs_reached(graph)
         self._returned = [] if is_one_node else graph.output_node().all_input_nodes
-        for place, node in enumerate(self._returned):
-            self._outputs[node] = _may_need_gradient(node) << place
-        for node in reversed(graph.nodes):
-            for source in node.all_input_nodes:
-                self._outputs[source] |= self._outputs[node]
         self.now: Node = next(iter(graph.nodes))
         self.made: set[Node] = set()
         self.passed: set[Node] = set()  # the inputs that a region has passed on

@@ -3,21 +3,33 @@
 from typing import Any
 
 import torch
+from torch.backends import cuda
 from torch.fx import Graph, Node
 from torch.nn import functional
 
+from normcupy._frameworks.torch import private
 from normcupy.torch._compile.calls import is_calm, name_of, named, tensors_in
-from normcupy.torch._compile.sizes import all_same, is_static, same
-from normcupy.torch._compile.tensors import described, example, is_plain, tensor
+from normcupy.torch._compile.sizes import all_same, hint, is_static, same
+from normcupy.torch._compile.tensors import Tensor, described, example, is_plain, tensor
 
 _REARRANGING = ("reshape", "view", "flatten", "transpose", "permute", "contiguous")
 
 
 @named
 def grouped_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, scale: Any
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: Any,
+    scale: Any,
+    by_cudnn: bool,
 ) -> torch.Tensor:
-    """For one token. The heads of a group attend as its tokens would."""
+    """For one token. cuDNN has a kernel for that, which splits a long cache among its blocks.
+    Other back ends take no groups beside a mask, so a group's heads attend as its tokens would."""
+    if by_cudnn and cuda.cudnn_sdp_enabled() and cuda.math_sdp_enabled():  # the last takes anything
+        return functional.scaled_dot_product_attention(
+            query, key, value, mask, scale=scale, enable_gqa=True
+        ).contiguous()
     batch, heads, _, width = query.shape
     grouped = query.reshape(batch, key.shape[1], -1, width)
     result = functional.scaled_dot_product_attention(grouped, key, value, mask, scale=scale)
@@ -51,6 +63,19 @@ def _arguments(
     return query, key, value, attn_mask, scale, not (dropout_p or is_causal)
 
 
+def _cudnn_takes(result: Tensor, *operands: Any) -> bool:
+    """Whether torch would give it this query, key, value and mask, with their heads in groups."""
+    if result.device.type != "cuda" or result.requires_grad:
+        return False
+    if not private.PRESENT or not cuda.math_sdp_enabled():
+        return False
+    given = (described(each) or example(each) for each in operands if each is not None)
+    shapes = [[*map(hint, each.shape)] for each in given]
+    dtype = getattr(torch, result.dtype)
+    rows = (torch.empty(shape[-1:], dtype=dtype, device=result.device) for shape in shapes)
+    return private.attends_by_cudnn(*map(torch.Tensor.expand, rows, shapes))
+
+
 def _group_attention(graph: Graph) -> None:
     """Where several heads share their keys, the cache need not be copied for each."""
     for node in graph.nodes:
@@ -71,7 +96,8 @@ def _group_attention(graph: Graph) -> None:
             and same(result.strides[1], result.shape[3])
         ):
             node.target, node.kwargs = grouped_attention, {}
-            node.args = (query, keys, values, mask, scale)
+            operands = query, keys, values, mask
+            node.args = (*operands, scale, _cudnn_takes(result, *operands))
 
 
 @named

@@ -1,7 +1,7 @@
 """What a region saves, and its backward pass for each set of cotangents that autograd may bring."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from normcupy._formula.graph import Node, leaves
@@ -26,6 +26,7 @@ class Backward(NamedTuple):
     op: Pass | None
     operands: tuple[int, ...]  # places among the saved tensors and then the cotangents
     terms: tuple[Term, ...]
+    in_place: tuple[Pass, int] | None = None  # the op, and the operand that its first result is
 
 
 class _Buffer(NamedTuple):
@@ -65,8 +66,9 @@ def _names_read(nodes: Iterable[Node]) -> set[str]:
 class Gradients(dict[tuple[bool, ...], Backward]):
     """By which of the outputs have a cotangent."""
 
-    def __init__(self, region: Region, forward: Pass) -> None:
-        self._region, self._buffers = region, [*_buffers(region)]
+    def __init__(self, region: Region, forward: Pass, spare: Collection[int]) -> None:
+        """The cotangents of the `spare` outputs may be overwritten."""
+        self._region, self._buffers, self._spare = region, [*_buffers(region)], spare
         self._inputs = [*map(output_like, region.inputs)]
         self._results = [*map(output_like, region.results)]
         read = {SIZES}
@@ -155,8 +157,32 @@ class Gradients(dict[tuple[bool, ...], Backward]):
         named = {f"gradient{place}": each for place, each in enumerate(outputs.values())}
         op = Pass(tuple(operands.values()), named, steps, region.symbols, True) if named else None
         sizes = [self._saved.index(SIZES)] if region.symbols else []
-        self[present] = Backward(op, (*operands, *sizes), tuple(terms))
+        in_place = None
+        if (place := self._replaced(steps, named, operands, terms)) is not None:
+            inputs = tuple(operands.values())
+            in_place = Pass(inputs, named, steps, region.symbols, True, (inputs[place],)), place
+        self[present] = Backward(op, (*operands, *sizes), tuple(terms), in_place)
         return self[present]
+
+    def _replaced(
+        self,
+        steps: Sequence[Step],
+        outputs: Mapping[str, Output],
+        operands: Mapping[int, str],
+        terms: Sequence[Term],
+    ) -> int | None:
+        """The operand that the first gradient can replace, element for element."""
+        if len(steps) != 1:
+            return None
+        walks = [*steps[0].walks.values()]
+        for output in self._spare:
+            name = operands.get(len(self.saved) + output, "")
+            read, written = ([w.at for w in walks if w.array == n] for n in (name, "gradient0"))
+            is_passed_on = any(t.result is None and t.cotangent == output for t in terms)
+            is_alike = outputs["gradient0"] == self._results[self._region.aliases[output]]
+            if read == written and is_alike and not is_passed_on:
+                return [*operands.values()].index(name)
+        return None
 
     def _reads(
         self,

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 from torch.nn import functional
 
 from normcupy._frameworks.torch import private
@@ -51,3 +51,14 @@ def spare_memory(graph: Graph) -> None:
         is_wide = hint(tensor(x).size) >= max(_WIDE, 2 * hint(tensor(node).size))
         if is_usual and is_only_reader and is_wide:
             node.target, node.args = lean_linear, (x, weight, getattr(torch, tensor(node).dtype))
+
+
+def spare_cotangents(region: Node) -> list[Any]:
+    """The outputs whose cotangent a lean layer makes and nothing else sees. The region's backward
+    pass may overwrite those, which spares one more wide tensor."""
+    return [
+        output.args[1]
+        for output in region.users
+        if [user.target for user in output.users] == [lean_linear]
+        and next(iter(output.users)).args[1] is not output
+    ]

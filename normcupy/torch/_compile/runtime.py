@@ -1,7 +1,7 @@
 """What a rewritten graph calls to run a region, and how autograd differentiates that."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,6 @@ from normcupy.torch._compile.plainly import run_plainly
 from normcupy.torch._compile.region import Region
 
 Tensors = Sequence[Any]
-_Execute = Callable[[Pass, Tensors], Tensors | None]
 
 
 class _Runner(EagerRunner):
@@ -37,10 +36,6 @@ class _Runner(EagerRunner):
 _run = _Runner().run
 
 
-def _directly(op: Pass, tensors: Tensors) -> Tensors | None:
-    return _run(op, tensors, OPTIONS, (), None)
-
-
 def _by_operator(op: Pass, tensors: Tensors) -> Tensors:
     """So that a compiler sees it."""
     if op.name not in OPS:
@@ -52,10 +47,12 @@ def _by_operator(op: Pass, tensors: Tensors) -> Tensors:
 class Passes:
     """Of a region whose readers all have their outputs."""
 
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: Region, spare_cotangents: Collection[int]) -> None:
         self.region, self.forward = region, region.forward()
         self.outputs = region.outputs(self.forward)
-        self.gradients = Gradients(region, self.forward) if region.records else None
+        self.gradients = None
+        if region.records:
+            self.gradients = Gradients(region, self.forward, spare_cotangents)
 
     def saved_and_outputs(self, tensors: Tensors) -> tuple[Tensors, Tensors]:
         """From the pass's inputs and results. Autograd tells outputs apart by their objects."""
@@ -66,13 +63,19 @@ class Passes:
 
 def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
     """A gradient for each of the region's inputs, and None for the node's last argument."""
-    passes, execute = ctx.backward_state
-    op, places, terms = passes.gradients[tuple([each is not None for each in cotangents])]
+    passes, is_traced = ctx.backward_state
+    op, places, terms, in_place = passes.gradients[tuple([each is not None for each in cotangents])]
     tensors = (*ctx.saved_tensors, *cotangents)
     operands = [tensors[place] for place in places]
-    results = op and (
-        (not records_gradient(operands) and execute(op, operands)) or run_plainly(op, operands)
-    )
+    results: Any = None
+    if op and not records_gradient(operands):
+        if is_traced:
+            results = _by_operator(op, operands)
+        elif in_place:
+            results = _run(in_place[0], operands, OPTIONS, (), (operands[in_place[1]],))
+        else:
+            results = _run(op, operands, OPTIONS, (), None)
+    results = results or (op and run_plainly(op, operands))
     gradients: list[Any] = [None] * (len(passes.forward.inputs) + 1)
     for place, result, cotangent, slices in terms:
         part = cotangents[cotangent] if result is None else results[result]
@@ -86,7 +89,7 @@ class _Traced(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensors:
         *inputs, passes = arguments
-        ctx.backward_state = passes, _by_operator
+        ctx.backward_state = passes, True
         tensors = (*inputs, *_by_operator(passes.forward, inputs))
         saved, outputs = passes.saved_and_outputs(tensors)
         ctx.save_for_backward(*saved)
@@ -104,7 +107,7 @@ if private.PRESENT:
 
 def function_of(passes: Passes, is_traced: bool) -> Callable[..., Tensors]:
     """It takes the region's inputs, and gives its outputs."""
-    op, state, records = passes.forward, (passes, _directly), passes.region.records
+    op, state, records = passes.forward, (passes, False), passes.region.records
     # An itemgetter gives a tuple only for two places or more.
     among_all = operator.itemgetter(*(place for place, _ in passes.outputs), 0)
     among_results = operator.itemgetter(*(p - len(op.inputs) for p, _ in passes.outputs), 0)

@@ -1,4 +1,4 @@
-"""Compiles a graph's kernels side by side, where its first call would compile one after another."""
+"""Starts to compile all of a graph's kernels. Its first call then waits for each as it needs it."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,7 +26,7 @@ def _kernels(passes: Passes, symbols: Mapping[Any, int], ordinal: int) -> list[K
         given.append(Spec(sizes, (0,) * len(sizes), "float32"))
     specs, kernels = _planned(passes.forward, given, ordinal)
     if passes.gradients is not None:
-        op, places, _ = passes.gradients[(True,) * len(passes.outputs)]
+        op, places, *_ = passes.gradients[(True,) * len(passes.outputs)]
         specs = [specs[p] for p in (*passes.gradients.saved, *(p for p, _ in passes.outputs))]
         kernels += _planned(op, [specs[place] for place in places], ordinal)[1] if op else []
     return kernels
@@ -38,4 +38,4 @@ def compile_ahead(regions: Iterable[Passes], symbols: Mapping[Any, int]) -> None
         if (device := passes.region.results[0].device).type == "cuda":
             kernels[device.index] += _kernels(passes, symbols, device.index)
     for ordinal, each in kernels.items():
-        compile.load(each, ordinal)
+        compile.start(each, ordinal)
