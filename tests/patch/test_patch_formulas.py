@@ -1,5 +1,6 @@
 """A patched module does what its own code does: its values, dtypes, strides and side effects."""
 
+import copy
 import functools
 import itertools
 import math
@@ -486,3 +487,45 @@ def test_an_activation_with_a_child_of_its_own(device, diffusers):
 
     patched, plain, _ = pair(Flux2FeedForward(8).to(device))
     assert compare(patched, plain, torch.randn(2, 3, 8, device=device)) == ["gated"]
+
+
+@pytest.mark.parametrize("kind", ["layer", "group", "rms"])
+def test_one_module_in_call_after_call_of_the_same_size(kind, device):
+    """Repeat calls go straight to a launcher, which must notice all that the first looked at."""
+    torch.manual_seed(0)
+    makers = {"layer": lambda: nn.LayerNorm(16), "group": lambda: nn.GroupNorm(2, 16)}
+    plain = scrambled(makers.get(kind, lambda: Norm(lambda m, x: rms(m, x) * m.weight))())
+    exact, plain = copy.deepcopy(plain).double(), plain.to(device)
+    nct.patch(patched := copy.deepcopy(plain))
+    x = torch.randn(2, 16, 4, 16).bfloat16().float()
+    layouts = (
+        x,
+        x.contiguous(memory_format=torch.channels_last),
+        x.view(4, 16, 2, 16),
+        x.mT.contiguous().mT,
+    )
+    calls = [*itertools.product(layouts, (False, True), (False, True))] * 2
+    random.Random(0).shuffle(calls)
+    for x, autocast, grad in calls:
+        given = x.to(device, BF16 if autocast and device == "cuda" else F32)
+        with torch.autocast(device, BF16, enabled=autocast), torch.set_grad_enabled(grad):
+            ours, eager = patched(given), plain(given)
+        assert (ours.dtype, ours.stride(), ours.requires_grad) == (
+            eager.dtype,
+            eager.stride(),
+            grad,
+        )
+        torch.testing.assert_close(ours.cpu().double(), exact(x.double()), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [F32, torch.int64])
+def test_a_last_division_by_one_still_makes_integers_floats(dtype):
+    class Block(Norm):
+        def forward(self, x, a):
+            return (a + a) / 1.0 if x.ndim == 1 else rms(self, x) * self.weight
+
+    Block.__name__ = "ScaledRMSNorm"
+    module, a = Block(rms), torch.arange(3).to(dtype)
+    assert nct.patch(module).replaced
+    result = module(torch.ones(16), a)
+    assert result.dtype == F32 and result.tolist() == [0, 2, 4]

@@ -18,8 +18,8 @@ from patching import (
 )
 from torch import nn
 
-import normcupy as nc
 import normcupy.torch as nct
+from normcupy._frameworks.torch import storage
 
 
 def by_hand(module):
@@ -323,13 +323,13 @@ def test_intermediates_are_freed_as_in_the_original(diffusers, monkeypatch):
 
     def watched(*args, **kwargs):
         alive.append([each() is not None for each in made])
-        made.append(weakref.ref(y := group_norm(*args, **kwargs)))
+        made.append(weakref.ref(y := empty(*args, **kwargs)))
         return y
 
     block = ResnetBlock2D(in_channels=32, temb_channels=None).eval()
     assert "" in nct.patch(block).replaced
-    made, alive, group_norm = [], [], nc.group_norm
-    monkeypatch.setattr("normcupy.norms.group_norm", watched)
+    made, alive, empty = [], [], storage.empty  # which makes our results on the CPU
+    monkeypatch.setattr(storage, "empty", watched)
     with torch.no_grad():
         block(torch.randn(1, 32, 4, 4), None)
     assert alive == [[], [False]]

@@ -51,15 +51,19 @@ class Guards:
     def argument(self, place: int) -> Source:
         return self._read(f"arguments[{place}]", lambda: self._arguments[place], (place,))
 
+    def _table(self, owner: Source, name: str) -> str:
+        return self._read(f"{owner.name}.{name}", lambda: None, (*owner.route, name)).name
+
     def attribute(self, owner: Source, name: str) -> Source:
         expression = f"getattr({owner.name}, {self.constant(name)}, ...)"
         if getattr(type(owner.value), "__getattr__", None) is nn.Module.__getattr__:
             for table in ("_parameters", "_modules"):
                 if name in getattr(owner.value, table):
                     # nn.Module finds these only after a failed look-up, which is slow.
-                    key, own = self.constant(name), f"{owner.name}.__dict__"
-                    held = f"{key} in {owner.name}.{table} and {key} not in {own}"
-                    expression = f"{owner.name}.{table}[{key}] if {held} else {own}.get({key}, ...)"
+                    key = self.constant(name)
+                    held, own = (self._table(owner, each) for each in (table, "__dict__"))
+                    is_held = f"{key} in {held} and {key} not in {own}"
+                    expression = f"{held}[{key}] if {is_held} else {own}.get({key}, ...)"
         route = (*owner.route, name)
         return self._read(expression, lambda: getattr(owner.value, name, MISSING), route)
 

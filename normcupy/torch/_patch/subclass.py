@@ -18,12 +18,13 @@ from torch.compiler import is_dynamo_compiling
 
 from normcupy.torch._patch.children import ORIGINAL, unpatched
 
+_COMPILER = vars(torch.compiler)  # read by way of `torch`, it would cost guards that run Python
 _PROGRAMS = "_normcupy_programs"
 _subclasses: weakref.WeakValueDictionary[Any, type] = weakref.WeakValueDictionary()
 
 
 def _exporting_flag() -> bool:
-    return torch.compiler._is_exporting_flag
+    return _COMPILER["_is_exporting_flag"]
 
 
 # Under torch 2.11's Dynamo the public function is always true, and torch 2.16 has no flag.
@@ -59,7 +60,7 @@ class _Blank:
 
 
 def _make_subclass(original: Any, name: str, compiled: bool) -> type:
-    # It goes by `super`, since Dynamo cannot look into a class that `allow_in_graph` has marked.
+    # Nothing names `original`, since Dynamo cannot look into a class that `allow_in_graph` marks.
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() and not (compiled or _is_exporting()):
             return getattr(super(subclass, self), name)(*args, **kwargs)
@@ -75,6 +76,8 @@ def _make_subclass(original: Any, name: str, compiled: bool) -> type:
             programs = self.__dict__.get(_PROGRAMS)
             if programs and (result := programs.run(self, args, kwargs)) is not NotImplemented:
                 return result
+        elif type(self) is subclass:  # guarded once for the class; `super` is for each instance
+            return twin.forward(self, *args, **kwargs)
         return super(subclass, self).forward(*args, **kwargs)
 
     def reduce(self: Any, protocol: int) -> Any:
@@ -88,11 +91,9 @@ def _make_subclass(original: Any, name: str, compiled: bool) -> type:
     # Dynamo counts compilations and sizes by code object and name, so classes must not share them.
     chosen.__code__ = chosen.__code__.replace(co_name=f"{original.__name__}_{name}")
     setattr(functools.wraps(getattr(original, name))(chosen), ORIGINAL, original)
-    namespace = {
-        name: chosen,
-        "__reduce_ex__": reduce,
-        **{key: getattr(original, key) for key in ("__module__", "__qualname__", "__doc__")},
-    }
+    names = {key: getattr(original, key) for key in ("__module__", "__qualname__", "__doc__")}
+    twin: Any = type(original)(original.__name__, (original,), {**names})
+    namespace = {**names, name: chosen, "__reduce_ex__": reduce}
     subclass: Any = type(original)(original.__name__, (original,), namespace)
     return subclass
 

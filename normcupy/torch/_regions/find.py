@@ -4,10 +4,19 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Graph, Node
 
 from normcupy.torch._regions import gated, group_norm, l2_norm, row_norm
-from normcupy.torch._regions.nodes import call_module, cast_of, mutates, name_of, parse, reads
+from normcupy.torch._regions.nodes import (
+    call_module,
+    cast_of,
+    is_number,
+    mutates,
+    name_of,
+    parse,
+    reads,
+)
 from normcupy.torch._regions.region import Pattern, Region, Step
 
 # These have the dtype of their first argument, whatever the others' are.
@@ -125,6 +134,19 @@ def _step(node: Node, cast_to: Any, numbers: dict[Node, int]) -> Step:
     return Step(name, inputs)
 
 
+def _divided(x: Any, one: float) -> Any:
+    return x if type(x) is torch.Tensor and x.is_floating_point() else x / one
+
+
+def _spare_division(last: Node) -> None:
+    """ResNet blocks end by dividing their sum by a setting that is nearly always 1."""
+    if not (arguments := parse(last, "div")):
+        return
+    x, divisor = arguments
+    if is_number(divisor) and divisor == 1 and parse(x, "add") and len(x.users) == 1:
+        last.op, last.target, last.args, last.kwargs = "call_function", _divided, (x, divisor), {}
+
+
 def find_regions(graph: Graph) -> list[Match]:
     """In the graph's order. It may split a node in two, so that a region can take one half."""
     group_norm.split_convolution_biases(graph)
@@ -138,4 +160,6 @@ def find_regions(graph: Graph) -> list[Match]:
                 matches.append(match)
                 taken.update(match.replaced)
                 break
+    if (last := graph.output_node().prev) not in taken:
+        _spare_division(last)
     return matches[::-1]

@@ -13,6 +13,7 @@ from torch.fx import Node
 from normcupy import activations
 from normcupy._formula.activations import GELU_CUBIC, GELU_LINEAR
 from normcupy.torch._regions import layout
+from normcupy.torch._regions.direct import OneCall
 from normcupy.torch._regions.nodes import either_way, is_number, parse, plus_number, uncast
 from normcupy.torch._regions.region import ROUNDS_ON_THE_WAY, Dtypes, Pattern, rounds_only_to
 
@@ -52,7 +53,7 @@ class _Gated:
             y = function(x.to(dtype) if widens else x, up, **options)
             return y.permute(back) if back else y
 
-        return run
+        return run if there or back or widens else OneCall(run)
 
 
 def _polynomial(node: Any, x: Node, depth: int = 6) -> Any:

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from normcupy import norms
 from normcupy.torch._regions import layout
+from normcupy.torch._regions.direct import OneCall
 from normcupy.torch._regions.gated import activation_of
 from normcupy.torch._regions.nodes import (
     add_bias,
@@ -83,7 +84,7 @@ class _GroupNorm:
             )  # fmt: skip
             return y.contiguous(memory_format=memory_format) if restores else y
 
-        return run
+        return run if modulated or converts or restores else OneCall(run)
 
     def _folded(self, x: Any, weight: Any, bias: Any, pre_bias: Any, *by_sample: Any) -> Any:
         """The three parameters, with the addend and the modulation in them."""

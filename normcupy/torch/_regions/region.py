@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from normcupy._frameworks.cache import LAYOUTS_KEPT
 from normcupy._frameworks.torch import private, storage
 from normcupy.torch._modules import WIDENED_BY_AUTOCAST
+from normcupy.torch._regions.direct import OneCall
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -81,6 +83,12 @@ def _is_ordinary(tensor: Any) -> bool:
     )
 
 
+def _add(by_size: dict[int, list[Any]], size: int, entry: Any) -> None:
+    if len(by_size) >= _SIZES_KEPT:
+        by_size.clear()
+    by_size[size] = [entry, *by_size.get(size, ())][:LAYOUTS_KEPT]
+
+
 class Region:
     """Called with its operands, it gives its result, or a string that says why it cannot."""
 
@@ -90,25 +98,35 @@ class Region:
         self._tensors, self._taken = counts[0], sum(counts)
         self._sizes = slice(self._tensors, self._taken)
         self._prepared: dict[int, list[_Prepared]] = {}  # by x's size
+        self._launchers: dict[int, list[Any]] = {}
 
     def describe(self, operands: int) -> str:
         return self._fused.describe(infer_dtypes(self._steps, [torch.bfloat16] * operands, None))
 
     def __call__(self, *operands: Any) -> Any:
         run: Any
-        if torch.compiler.is_dynamo_compiling() or type(operands[0]) not in _PLAIN:
+        if is_dynamo_compiling() or type(operands[0]) not in _PLAIN:
             run = self._prepare(operands)
+            return run if type(run) is str else run(*operands)
+        size, given_sizes = operands[0].numel(), operands[self._sizes]
+        for launcher, arrays_of, sizes in self._launchers.get(size, ()):
+            if given_sizes == sizes and (found := launcher(arrays_of((*operands, None)), None)):
+                return found[0]
+        for matches, tensors_of, sizes, run in self._prepared.get(size, ()):  # noqa: B007
+            tensors = tensors_of(operands)
+            if True not in map(_is_nested, tensors) and matches(*tensors) and given_sizes == sizes:
+                break
         else:
-            for matches, tensors_of, sizes, run in self._prepared.get(operands[0].numel(), ()):  # noqa: B007
-                tensors = tensors_of(operands)
-                if True in map(_is_nested, tensors):
-                    continue
-                if matches(*tensors) and operands[self._sizes] == sizes:
-                    break
-            else:
-                run = self._prepare(operands)
-                self._remember(operands, run)
-        return run if type(run) is str else run(*operands)
+            run = self._prepare(operands)
+            self._remember(operands, run)
+        if type(run) is not OneCall:
+            return run if type(run) is str else run(*operands)
+        if private.PRESENT and (direct := run.launcher(operands)):
+            _add(self._launchers, size, (*direct, given_sizes))
+            launcher, arrays_of = direct
+            if found := launcher(arrays_of((*operands, None)), None):
+                return found[0]
+        return run(*operands)
 
     def _remember(self, operands: Sequence[Any], run: Callable[..., Any] | str) -> None:
         """torch's guards compare all that preparing reads of plain tensors, autocast included."""
@@ -116,12 +134,9 @@ class Region:
         tensors = [operands[place] for place in places]
         distinct = len(set(map(id, tensors))) == len(tensors)
         if private.PRESENT and distinct and all(map(storage.is_plain, tensors)):
-            if len(self._prepared) >= _SIZES_KEPT:
-                self._prepared.clear()
             tensors_of = operator.itemgetter(*places if len(places) > 1 else [slice(1)])
             entry = private.tensor_guards(*tensors), tensors_of, operands[self._sizes], run
-            size = operands[0].numel()
-            self._prepared[size] = [entry, *self._prepared.get(size, ())][:LAYOUTS_KEPT]
+            _add(self._prepared, operands[0].numel(), entry)
 
     def _prepare(self, operands: Sequence[Any]) -> Callable[..., Any] | str:
         tensors = [each for each in operands[: self._tensors] if each is not None]

@@ -11,6 +11,7 @@ from normcupy import math, norms
 from normcupy._fuse.function import fuse
 from normcupy._ops.shapes import broadcasts
 from normcupy.torch._regions import layout
+from normcupy.torch._regions.direct import OneCall
 from normcupy.torch._regions.gated import silu_of
 from normcupy.torch._regions.nodes import either_way, is_number, name_of, parse, plus_number, uncast
 from normcupy.torch._regions.region import ROUNDS_ON_THE_WAY, Dtypes, Pattern, rounds_only_to
@@ -113,7 +114,7 @@ class _RowNorm:
                 )  # fmt: skip
             return y.reshape(merged) if group else y.permute(back) if back else y
 
-        return run
+        return run if group or there or back or sigmoid else OneCall(run)
 
     def _axis(self, x: Any, normalized_shape: Any) -> tuple[int, ...]:
         """Counted from the end. It is empty where the original would raise."""

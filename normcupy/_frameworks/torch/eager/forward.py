@@ -51,5 +51,6 @@ class _ForwardRunner(EagerRunner):
         return code.function()
 
 
-# Returns None, with nothing done, if the call cannot bypass the dispatcher.
-run = _ForwardRunner().run
+# Each returns None, with nothing done, if the call cannot bypass the dispatcher.
+_RUNNER = _ForwardRunner()
+run, prepare = _RUNNER.run, _RUNNER.prepare
