@@ -3,7 +3,6 @@
 import collections
 import os
 import re
-import statistics
 import time
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from benchmarks.models.catalog import MODELS, Model
 from benchmarks.models.variants import VARIANTS, to_channels_last
 
 WARM_STEPS, STEPS_A_ROUND, PROFILED_STEPS, NAMED_KERNELS = 3, 5, 3, 10
-FEWEST_ROUNDS, MOST_ROUNDS, ENOUGH_SECONDS = 3, 9, 0.3
+TURNS, MOST_ROUNDS, SECONDS_A_TURN = 3, 4, 0.12
 MATMUL = "gemm|gemv|nvjet|cublas|cutlass|xmma|splitk"
 ATTENTION = "flash|fmha|sdpa|attention_kernel"
 CONVOLUTION = "conv(?!ert)|wgrad|dgrad"
@@ -54,17 +53,16 @@ def split_device_time(kernels, steps):
 
 
 def wall_milliseconds(step):
+    """In the fastest round of one turn."""
     rounds = []
-    while len(rounds) < FEWEST_ROUNDS or (
-        len(rounds) < MOST_ROUNDS and sum(rounds) < ENOUGH_SECONDS
-    ):
+    while len(rounds) < MOST_ROUNDS and sum(rounds) < SECONDS_A_TURN:
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(STEPS_A_ROUND):
             step()
         torch.cuda.synchronize()
         rounds.append(time.perf_counter() - start)
-    return statistics.median(rounds) / STEPS_A_ROUND * 1e3
+    return min(rounds) / STEPS_A_ROUND * 1e3
 
 
 def profiled(step, steps):
@@ -129,11 +127,15 @@ class ModelJob(NamedTuple):
             step()
             torch.cuda.synchronize()
 
+        # A shared host's speed drifts by up to a third, so the rounds are spread out.
+        torch.cuda.reset_peak_memory_stats()
+        walls = []
+        for _ in range(TURNS):
+            with turns.alone():
+                walls.append(wall_milliseconds(step))
+        row |= {"wall_ms": min(walls), "peak_mb": torch.cuda.max_memory_allocated() / 2**20}
+
         # The profiler comes second, because once started it makes every launch cost more.
-        with turns.alone():
-            torch.cuda.reset_peak_memory_stats()
-            row["wall_ms"] = wall_milliseconds(step)
-            row["peak_mb"] = torch.cuda.max_memory_allocated() / 2**20
         profiled(step, 1)  # its start takes a while, and needs no turn
         with turns.alone():
             trace = profiled(step, PROFILED_STEPS)

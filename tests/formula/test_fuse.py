@@ -179,6 +179,14 @@ def test_masks_and_numbers_of_any_size(backend):
         assert backend.get(second).tolist() == [-math.inf, 2]
 
 
+def test_a_weight_offset_may_be_an_argument(backend):
+    formula = nc.fuse(lambda x, w, offset: nc.rms_norm(x, w, eps=0, weight_offset=offset))
+    x, weight = backend.put(np.array([3, -3], F32)), backend.put(np.array([1, 2], F32))
+    for offset in (0.0, 1.0, 0.0):
+        found = backend.get(formula(x, weight, offset))
+        np.testing.assert_allclose(found, [1 + offset, -2 - offset], rtol=1e-6)
+
+
 @pytest.mark.parametrize("width", [64, 70000])
 def test_in_place(backend, width):
     arrays = sandwich_arrays(2, width)
