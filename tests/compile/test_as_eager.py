@@ -273,6 +273,48 @@ def test_autocast_weights_are_cast_together(way, device):
     assert_same(ours, gradients(block, torch.float64))
 
 
+def updated_in_place(x, a, b, c):
+    y, z = F.linear(x, b) + F.linear(x, c), x.bfloat16().clone()
+    z[:1] += (h := F.linear(x, a))[:1]
+    return z, y + h
+
+
+UNREACHED = {
+    "detached": lambda x, a, b, c: [F.linear(F.linear(x, a).detach(), b) + F.linear(x, c)],
+    "an index": lambda x, a, b, c: [
+        F.linear(x, b).gather(1, F.linear(x, a).argmax(1, True)) + F.linear(x, c)
+    ],
+    "a shape": lambda x, a, b, c: [F.linear(x, b).expand_as(F.linear(x, a)) + F.linear(x, c)],
+    "updated in place": updated_in_place,
+}
+
+
+@pytest.mark.parametrize("name", UNREACHED)
+def test_hooks_run_only_for_the_cast_weights_that_get_a_gradient(name):
+    def hooked(function):
+        x, *weights = whole_numbers(*[(2, 2)] * 4, dtype=torch.float32, device="cpu")
+        seen = set()
+        for key, weight in zip("abc", weights, strict=True):
+            weight.register_post_accumulate_grad_hook(lambda _, key=key: seen.add(key))
+        with torch.autocast("cpu"):
+            function(x, *weights)[0].sum().backward()
+        return seen
+
+    block = UNREACHED[name]
+    assert hooked(torch.compile(block, backend=Backend())) == hooked(block) != {"a", "b", "c"}
+
+
+@pytest.mark.parametrize("wide", [0, 1 << 26])
+def test_mixed_dtypes_are_refused_without_autocast(wide, monkeypatch):
+    def block(x, a, b):
+        return F.linear(F.gelu(x), a) if not wide else F.linear(x, a) + F.linear(x, b)
+
+    monkeypatch.setattr(linear, "_WIDE", wide)
+    x, *weights = whole_numbers((2, 8), (2, 8), (2, 8), dtype=torch.float32, device="cpu")
+    with pytest.raises(RuntimeError, match="dtype"):
+        torch.compile(block, backend=Backend())(x.bfloat16(), *weights)
+
+
 def test_a_convolutions_weight_is_cast_with_the_others(device):
     def block(x, kernel, bias, w):
         return F.linear(F.conv1d(x, kernel, bias), w)

@@ -10,8 +10,8 @@ import torch
 from torch.fx import Graph, Node
 
 from normcupy._frameworks.torch import private
-from normcupy.torch._compile.calls import has_effects, name_of, named
-from normcupy.torch._compile.dataflow import outputs_reached
+from normcupy.torch._compile.calls import has_effects, name_of, named, written_by
+from normcupy.torch._compile.dataflow import may_need_gradient, outputs_reached
 from normcupy.torch._compile.sizes import hint
 from normcupy.torch._compile.spelling import CONVOLUTIONS
 from normcupy.torch._compile.tensors import described, example, tensor
@@ -41,8 +41,9 @@ class _Cast(torch.autograd.Function):
 
 @named
 def cast_together(dtype: torch.dtype, *weights: torch.Tensor) -> Sequence[torch.Tensor]:
-    if not private.PRESENT or private.is_intercepted():
-        return [each.to(dtype) for each in weights]
+    is_autocast = torch.is_autocast_enabled(weights[0].device.type)
+    if not is_autocast or not private.PRESENT or private.is_intercepted():
+        return weights  # each layer then casts its own, or refuses them
     return _Cast.apply(dtype, *weights)
 
 
@@ -78,12 +79,15 @@ def _cast(readers: dict[Node, Node]) -> None:
 
 def join_casts(graph: Graph) -> None:
     """Weights go together only if every backward pass that reaches one of them reaches all."""
+    updates = (node for node in graph.nodes if written_by(node))
+    if any(may_need_gradient(each) for node in updates for each in node.all_input_nodes):
+        return  # an update in place is a way to an output that the graph's edges do not show
     reached, effects = outputs_reached(graph), 0
     groups: dict[Any, dict[Node, Node]] = defaultdict(dict)
     for node in graph.nodes:
         effects += has_effects(node)
         for weight in _cast_by_autocast(node):
             groups[effects, reached[node], tensor(node).dtype, tensor(node).device][weight] = node
-    for readers in groups.values():
-        if len(readers) > 1:
+    for (_, outputs, *_), readers in groups.items():
+        if outputs and len(readers) > 1:
             _cast(readers)

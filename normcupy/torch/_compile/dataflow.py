@@ -19,18 +19,20 @@ def takes_any_layout(node: Node) -> bool:
     return name_of(node) in names and len(node.args) > 1 and described(node) is not None
 
 
-def _may_need_gradient(node: Node) -> bool:
+def may_need_gradient(node: Node) -> bool:
     found = described(node)
     return found.requires_grad if found else any(t.requires_grad for t in tensors_in(example(node)))
 
 
 def outputs_reached(graph: Graph) -> dict[Node, int]:
-    """For each node, a bit for each differentiable output that it leads to."""
+    """For each node, a bit for each output whose gradient leads back to it."""
     reached: dict[Node, int] = defaultdict(int)
     for place, node in enumerate(graph.output_node().all_input_nodes):
-        reached[node] = _may_need_gradient(node) << place
-    for node in reversed(graph.nodes):
-        for source in node.all_input_nodes:
+        reached[node] = may_need_gradient(node) << place
+    for node in filter(may_need_gradient, reversed(graph.nodes)):
+        name = name_of(node) or ""
+        takes_traits = name == "to" or name.endswith("_as")  # of its second tensor, and no values
+        for source in node.all_input_nodes[: 1 if takes_traits else None]:
             reached[source] |= reached[node]
     return reached
 
@@ -104,7 +106,7 @@ class Dataflow:
 
     def escapes(self, node: Node) -> bool:
         """Whether the caller gets it, or a view of it, and can ask autograd about it."""
-        return _may_need_gradient(node) and self.hazards.shares_any(node, self._returned)
+        return may_need_gradient(node) and self.hazards.shares_any(node, self._returned)
 
     def is_hidden(self, node: Node) -> bool:
         """Whether no reader needs it to have the model's strides."""

@@ -36,7 +36,9 @@ class _Linear(torch.autograd.Function):
 def lean_linear(x: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if not private.PRESENT or private.is_intercepted():
         return functional.linear(x, weight)
-    return _Linear.apply(x.to(dtype), weight.to(dtype))  # as autocast would
+    if torch.is_autocast_enabled(x.device.type):
+        x, weight = x.to(dtype), weight.to(dtype)
+    return _Linear.apply(x, weight)
 
 
 def spare_memory(graph: Graph) -> None:
