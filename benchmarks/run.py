@@ -71,14 +71,17 @@ def measurements(arguments):
     def matching(jobs):
         return [job for job in jobs if re.search(arguments.match, str(job))]
 
-    small = matching(small_jobs(arguments.suites, arguments.variants))
+    suites = set(arguments.suites)
+    small = matching(small_jobs(suites - {"scale"}, arguments.variants))
+    # These need the memory that the other jobs' workers hold, so they run after those have ended.
+    large = matching(small_jobs(suites & {"scale"}, arguments.variants))
     models = matching(model_jobs() if "models" in arguments.suites else [])
     models = [job for job in models if re.search(arguments.variants, job.variant)]
     first = matching(first_call_jobs() if "first" in arguments.suites else [])
-    if not small + first + models:
+    if not small + large + first + models:
         raise SystemExit("no job matches")
-    if small:
-        yield from run_in_workers(small, arguments.workers)
+    for jobs in filter(None, (small, large)):
+        yield from run_in_workers(jobs, arguments.workers)
     gigabytes = USABLE_MEMORY * torch.cuda.get_device_properties().total_memory / 2**30
     yield from slowest_of_each_op(run_in_pool(first, arguments.workers, gigabytes))
     yield from run_in_pool(models, arguments.workers, gigabytes)

@@ -3,12 +3,13 @@
 import multiprocessing
 import re
 import time
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
 import torch
 
-from benchmarks import results
+from benchmarks import results, run
 from benchmarks.__main__ import KERNEL_SUITES
 from benchmarks.cases import OPS, SUITES, Case
 from benchmarks.models.job import is_heavy, split_device_time
@@ -42,6 +43,13 @@ def test_a_quantised_floor_moves_the_bytes_that_the_op_does(name):
 
 def test_the_command_offers_every_suite():
     assert set(KERNEL_SUITES) == set(SUITES)
+
+
+def test_the_largest_inputs_get_workers_of_their_own(monkeypatch):
+    monkeypatch.setattr(run, "run_in_workers", lambda jobs, _: [{job.suite for job in jobs}])
+    suites = ["sweep", "scale", "targets"]
+    batches = run.measurements(SimpleNamespace(suites=suites, match="", variants="", workers=1))
+    assert [next(batches), next(batches)] == [{"sweep", "targets"}, {"scale"}]
 
 
 def test_new_rows_replace_their_own_and_keep_the_others(tmp_path):
