@@ -57,8 +57,8 @@ def test_new_rows_replace_their_own_and_keep_the_others(tmp_path):
         return {"suite": "models", "case": "llama", "variant": variant, "run": run}
 
     path = tmp_path / "rows.json"
-    for run, variants in (("a", ["fused"]), ("b", ["eager", "fused"]), ("c", ["fused", "liger"])):
-        new = {"runs": {run: {"commit": run}}, "rows": [row(each, run) for each in variants]}
+    for name, variants in (("a", ["fused"]), ("b", ["eager", "fused"]), ("c", ["fused", "liger"])):
+        new = {"runs": {name: {"commit": name}}, "rows": [row(each, name) for each in variants]}
         results.save(results.merged(results.load(path), new), path)
     assert results.load(path) == {
         "runs": {"b": {"commit": "b"}, "c": {"commit": "c"}},
