@@ -12,9 +12,8 @@ pytestmark = pytest.mark.no_gpu
 def prefetching(device, shape):
     """Whether the kernel is of that kind, the rows of one iteration, `ahead` and `turn`."""
     launch = plans.row_norm(device, shape)[1].launches[0]
-    *_, splits, _, ahead, turn, _ = struct.unpack(
-        f"{len(launch.arguments) // 8}q", launch.arguments
-    )
+    rows, splits, _, ahead, turn = struct.unpack("5q", launch.arguments[-40:])
+    assert rows == shape[0], "the arguments no longer end with those of BackwardArguments"
     slots = int(launch.kernel.constants.partition("ROWS_PER_BLOCK = ")[2].partition(";")[0])
     return "CROSS_PREFETCH = true" in launch.kernel.constants, splits * slots, ahead, turn
 
