@@ -44,14 +44,26 @@ def exact_step(model, run, size):
         return step(exact, run, size)
 
 
-def assert_as_accurate_as_eager(family, device, dtype, sizes, layout=None, autocast=False):
-    """Gives the report, and how many graphs it had after each size."""
+def build(family, device, dtype, layout):
     torch.manual_seed(0)
     model, run = FAMILIES[family]()
     model = scrambled(model).eval().to(device, dtype)
     for weight in model.parameters():
         if layout and weight.ndim in layout:
             weight.data = weight.data.contiguous(memory_format=layout[weight.ndim])
+    return model, run
+
+
+def first_block_gets_a_view(model, run):
+    inputs = []
+    model.blocks[0].register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
+    run(model, 16)
+    return inputs[0]._base is not None
+
+
+def assert_as_accurate_as_eager(family, device, dtype, sizes, layout=None, autocast=False):
+    """Gives the report, and how many graphs it had after each size."""
+    model, run = build(family, device, dtype, layout)
     plain = copy.deepcopy(model)
     report = nct.patch(model, blocks=True)
     graphs, cast = [], torch.autocast(device, torch.bfloat16, enabled=autocast)(run)
@@ -93,6 +105,9 @@ def test_new_lengths_and_resolutions_compile_once_more(device, diffusers, family
     sizes = [16, 10, 12, 6]
     report, graphs = assert_as_accurate_as_eager(family, device, torch.bfloat16, sizes, layout)
     assert_all_captured(report)
-    # On a GPU only Wan's first block gets a view, whose base Dynamo guards once sizes are symbolic.
-    for_a_view = (family, device) == ("wan", "cuda")
+    # Where the convolution keeps channels last (on GPUs and some CPUs), Wan's first block alone
+    # gets a view. Dynamo guards its base once sizes are symbolic, which takes one more graph.
+    for_a_view = family == "wan" and first_block_gets_a_view(
+        *build(family, device, torch.bfloat16, layout)
+    )
     assert graphs[1] == graphs[-1] <= 2 * graphs[0] + for_a_view
