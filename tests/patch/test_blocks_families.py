@@ -8,6 +8,7 @@ from families import FAMILIES
 from patching import scrambled
 
 import normcupy.torch as nct
+from benchmarks.models.variants import to_channels_last
 
 # Two ways of rounding give errors of one size but not equal ones, in so small a model.
 CHANCE = 1.5
@@ -44,13 +45,12 @@ def exact_step(model, run, size):
         return step(exact, run, size)
 
 
-def build(family, device, dtype, layout):
+def build(family, device, dtype, channels_last):
     torch.manual_seed(0)
     model, run = FAMILIES[family]()
     model = scrambled(model).eval().to(device, dtype)
-    for weight in model.parameters():
-        if layout and weight.ndim in layout:
-            weight.data = weight.data.contiguous(memory_format=layout[weight.ndim])
+    if channels_last:
+        to_channels_last(model)
     return model, run
 
 
@@ -61,9 +61,9 @@ def first_block_gets_a_view(model, run):
     return inputs[0]._base is not None
 
 
-def assert_as_accurate_as_eager(family, device, dtype, sizes, layout=None, autocast=False):
+def assert_as_accurate_as_eager(family, device, dtype, sizes, channels_last=False, autocast=False):
     """Gives the report, and how many graphs it had after each size."""
-    model, run = build(family, device, dtype, layout)
+    model, run = build(family, device, dtype, channels_last)
     plain = copy.deepcopy(model)
     report = nct.patch(model, blocks=True)
     graphs, cast = [], torch.autocast(device, torch.bfloat16, enabled=autocast)(run)
@@ -101,13 +101,14 @@ def test_training_under_autocast(device, diffusers, family):
 
 @pytest.mark.parametrize("family", ["qwen3", "flux", "wan", "sd_vae"])
 def test_new_lengths_and_resolutions_compile_once_more(device, diffusers, family):
-    layout = {4: torch.channels_last, 5: torch.channels_last_3d}
     sizes = [16, 10, 12, 6]
-    report, graphs = assert_as_accurate_as_eager(family, device, torch.bfloat16, sizes, layout)
+    report, graphs = assert_as_accurate_as_eager(
+        family, device, torch.bfloat16, sizes, channels_last=True
+    )
     assert_all_captured(report)
     # Where the convolution keeps channels last (on GPUs and some CPUs), Wan's first block alone
     # gets a view. Dynamo guards its base once sizes are symbolic, which takes one more graph.
     for_a_view = family == "wan" and first_block_gets_a_view(
-        *build(family, device, torch.bfloat16, layout)
+        *build(family, device, torch.bfloat16, channels_last=True)
     )
     assert graphs[1] == graphs[-1] <= 2 * graphs[0] + for_a_view
