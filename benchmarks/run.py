@@ -25,7 +25,7 @@ PACKAGES = re.compile(
 )
 
 
-def small_jobs(suites, variants):
+def worker_jobs(suites, variants):
     """The slowest to compile come first."""
     if "flax" in suites and importlib.util.find_spec("flax"):
         from benchmarks.flax_blocks import BLOCKS, FlaxJob
@@ -72,9 +72,9 @@ def measurements(arguments):
         return [job for job in jobs if re.search(arguments.match, str(job))]
 
     suites = set(arguments.suites)
-    small = matching(small_jobs(suites - {"scale"}, arguments.variants))
+    small = matching(worker_jobs(suites - {"scale"}, arguments.variants))
     # These need the memory that the other jobs' workers hold, so they run after those have ended.
-    large = matching(small_jobs(suites & {"scale"}, arguments.variants))
+    large = matching(worker_jobs(suites & {"scale"}, arguments.variants))
     models = matching(model_jobs() if "models" in arguments.suites else [])
     models = [job for job in models if re.search(arguments.variants, job.variant)]
     first = matching(first_call_jobs() if "first" in arguments.suites else [])
