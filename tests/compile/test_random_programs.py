@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch_programs import check_program
+from torch_programs import FIRST_RESPELLED_SEED, check_program
 
 
 def check_all(seeds, *arguments, **options):
@@ -16,6 +16,11 @@ def check_all(seeds, *arguments, **options):
 @pytest.mark.parametrize("first", range(0, 48, 6))
 def test_programs_agree_with_eager(first, device):
     check_all(range(first, first + 6), device, torch.float32 if first % 12 else torch.float64)
+
+
+@pytest.mark.parametrize("first", range(FIRST_RESPELLED_SEED, FIRST_RESPELLED_SEED + 18, 6))
+def test_programs_that_assign_slices_and_fill_masks(first, device):
+    check_all(range(first, first + 6), device)
 
 
 @pytest.mark.no_gpu

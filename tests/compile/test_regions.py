@@ -6,35 +6,10 @@ import torch_programs as idioms
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
-from torch_programs import Backend, assert_close
+from torch_programs import Backend, assert_close, check, noise
 
 import normcupy.torch  # noqa: F401 - registers the backends
 from normcupy.torch import _compile
-
-
-def noise(shapes, device="cpu", dtype=torch.float32, learned=True):
-    generator = torch.Generator().manual_seed(0)
-    found = [torch.randn(shape, generator=generator).bfloat16() for shape in shapes]
-    return [each.to(device, dtype).requires_grad_(learned) for each in found]
-
-
-def with_gradients(function, given):
-    results = function(*given)
-    results = results if isinstance(results, tuple) else (results,)
-    if not results[0].requires_grad:
-        return results
-    seeds = [noise([y.shape], y.device, y.dtype, False)[0] for y in results]
-    return (*results, *torch.autograd.grad(results, given, seeds))
-
-
-def check(function, shapes, device="cpu", learned=True, backend=None, **options):
-    backend = backend or Backend()
-    compiled = torch.compile(function, backend=backend, fullgraph=True, **options)
-    found = with_gradients(compiled, noise(shapes, device, learned=learned))
-    expected = with_gradients(function, noise(shapes, "cpu", torch.float64, learned))
-    for ours, theirs in zip(found, expected, strict=True):
-        assert_close(ours, theirs, 1e-5 if device == "cpu" else 2e-5)
-    return backend
 
 
 def rms(x, weight):

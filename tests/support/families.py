@@ -222,3 +222,18 @@ def wan_vae(diffusers):
     return diffusers.AutoencoderKLWan(
         base_dim=8, z_dim=4, dim_mult=[1, 2], num_res_blocks=1, temperal_downsample=[True]
     ), lambda model, size: model.decode(_noise(model, 1, 4, 2, 4, size))[0]
+
+
+@_diffusion
+def cogvideox(diffusers):
+    def run(model, size):
+        video, text = _noise(model, 2, 2, 4, 4, size), _noise(model, 2, 5, 8)
+        angles = _noise(model, 2 * size, 16).float()
+        return model(video, text, _timestep(model), image_rotary_emb=(angles.cos(), angles.sin()))[
+            0
+        ]
+
+    return diffusers.CogVideoXTransformer3DModel(
+        num_attention_heads=2, attention_head_dim=16, in_channels=4, out_channels=4, num_layers=2,
+        time_embed_dim=8, text_embed_dim=8, use_rotary_positional_embeddings=True,
+    ), run  # fmt: skip

@@ -53,6 +53,12 @@ UPDATES = [
     "{a}.add_({b})", "{a}.mul_(0.5)", "F.relu({a}, inplace=True)", "{a}[..., :1].zero_()",
     "{a}.copy_({b})", "added({a}, {b})", "{a}.transpose({d}, {e}).sub_(1)", "{a}.tanh_()",
 ]  # fmt: skip
+RESPELLED = [
+    "torch.addmm({w}, {a}.reshape(-1, {a}.shape[-1]), {m})", "{a}.masked_fill({p} > 0, 0.5)",
+    "tail({a})", "tail({a} * {b})", "tail({a}.tanh().neg().transpose({d}, {e}))",
+    "head({a}, {w})", "head(F.silu({a}), {w})",
+]  # fmt: skip
+FIRST_RESPELLED_SEED = 1000
 
 
 def glu(x, dim):
@@ -88,6 +94,16 @@ def halves(x, y):
     return torch.cat([b.tanh() * a, (a.abs() + 1).log()], -1) + y
 
 
+def tail(x):
+    x[:, 1:] = x[:, 1:].sigmoid() * 2
+    return x
+
+
+def head(x, weight):
+    x[..., :-2] = (x[..., 2:] + 1) * weight[2:]
+    return x
+
+
 def frozen(x, y):
     with torch.no_grad():
         z = x * y + 1
@@ -105,7 +121,7 @@ class Program:
     def __init__(self, seed, steps=10):
         self.random, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
         self.trains, self.inputs, self.learned = seed % 3 > 0, [], []
-        self.lines, self.results = [], []
+        self.seed, self.lines, self.results = seed, [], []
         shape = self.random.choice([(2, 6, 8), (3, 4, 6, 4), (2, 4, 3, 12), (6, 16), (1, 6, 1, 8)])
         self.values = {}
         for _ in range(2):
@@ -131,6 +147,7 @@ class Program:
         shape = self.values[a].shape
         b = choose([n for n in names if self.values[n].shape == shape])
         kinds = [UNARY, BINARY, BINARY, NORMS, VIEWS, VIEWS, IDIOMS]
+        kinds += [RESPELLED] * 3 * (self.seed >= FIRST_RESPELLED_SEED)
         text = choose(choose(kinds + [UPDATES] * (self.random.random() < 0.6)))
         rank, channels = len(shape), shape[min(1, len(shape) - 1)]
         new = {
@@ -209,6 +226,31 @@ def assert_close(found, expected, tolerance, scale=0.0):
     assert (found - expected).norm() <= tolerance * max(
         expected.norm(), scale * found.numel() ** 0.5
     )
+
+
+def noise(shapes, device="cpu", dtype=torch.float32, learned=True):
+    generator = torch.Generator().manual_seed(0)
+    found = [torch.randn(shape, generator=generator).bfloat16() for shape in shapes]
+    return [each.to(device, dtype).requires_grad_(learned) for each in found]
+
+
+def with_gradients(function, given):
+    results = function(*given)
+    results = results if isinstance(results, tuple) else (results,)
+    if not results[0].requires_grad:
+        return results
+    seeds = [noise([y.shape], y.device, y.dtype, False)[0] for y in results]
+    return (*results, *torch.autograd.grad(results, given, seeds))
+
+
+def check(function, shapes, device="cpu", learned=True, backend=None, **options):
+    backend = backend or Backend()
+    compiled = torch.compile(function, backend=backend, fullgraph=True, **options)
+    found = with_gradients(compiled, noise(shapes, device, learned=learned))
+    expected = with_gradients(function, noise(shapes, "cpu", torch.float64, learned))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(ours, theirs, 1e-5 if device == "cpu" else 2e-5)
+    return backend
 
 
 def sharing(tensors):

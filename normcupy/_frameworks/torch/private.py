@@ -25,6 +25,7 @@ NAMES = (
     "_C._increment_version",
     "_C._len_torch_dispatch_stack",
     "DispatchKeySet.raw_repr",
+    "_addmm_activation",
     "_foreach_copy_",
     "_fused_sdp_choice",
     "autograd.Function._backward_cls",
@@ -80,6 +81,11 @@ def cuda_allocator() -> Callable[..., torch.Tensor]:
 def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     """In one kernel, where each pair has the same dense layout."""
     torch._foreach_copy_(targets, sources)  # type: ignore[arg-type]
+
+
+def addmm_gelu(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """GELU(a @ b + bias), which on a GPU is the tanh form, and one kernel."""
+    return torch._addmm_activation(bias, a, b, use_gelu=True)
 
 
 def attends_by_cudnn(*operands: torch.Tensor) -> bool:

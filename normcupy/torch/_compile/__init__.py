@@ -11,13 +11,16 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, GraphModule, Node
 
+from normcupy._frameworks.torch import private
 from normcupy.torch._compile import policy, runtime, sizes, warm_up
 from normcupy.torch._compile.calls import copy_node
 from normcupy.torch._compile.casts import join_casts
 from normcupy.torch._compile.decoding import shorten_decoding
+from normcupy.torch._compile.epilogue import fold_gelus
 from normcupy.torch._compile.group_norm import fuse_group_norms
 from normcupy.torch._compile.hazards import why_left
 from normcupy.torch._compile.linear import spare_cotangents, spare_memory
+from normcupy.torch._compile.masks import drop_constant_masks
 from normcupy.torch._compile.schedule import Schedule
 from normcupy.torch._compile.spelling import respell, symbols_of
 from normcupy.torch._compile.tensors import example
@@ -41,8 +44,11 @@ def rewrite(module: GraphModule, for_inductor: bool = False) -> Rewritten:
     if reason := why_left(module.graph):
         return Rewritten(module.forward, [], [f"the whole graph: {reason}"])
     graph = _copy(module.graph)
-    respell(graph)
+    respell(graph, for_inductor)
+    drop_constant_masks(graph)
     shorten_decoding(graph)
+    if private.PRESENT:
+        fold_gelus(graph)
     group_norms = fuse_group_norms(graph)
     if not for_inductor:
         join_casts(graph)

@@ -204,6 +204,7 @@ ARITHMETIC: dict[str, Callable[..., Arithmetic | None]] = {
         lambda a, b, c: a - _scaled(c, b), input, other, _number(alpha)
     ),
     "biased": lambda x, bias: _step(_sum, x, bias),
+    "filled": lambda x, mask, value: _step(lambda a, b, c: where(b > 0, c, a), x, mask, value),
     "mul": lambda input, other: _step(_product, input, other),
     "div": lambda input, other: _step(_quotient, input, other),
     "addcmul": lambda input, tensor1, tensor2, *, value=1: _step(

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.nn import functional
 
-from normcupy.torch._compile.tensors import example
+from normcupy.torch._compile.tensors import Tensor, describe, example
 from normcupy.torch._regions.nodes import mutates
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -32,6 +32,8 @@ _SYNONYMS = {
     "clip": "clamp",
     "moveaxis": "movedim",
 }
+CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+PRODUCTS = ("linear", "matmul", "bmm", "mm", "scaled_dot_product_attention", *CONVOLUTIONS)
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 # These update a tensor, though their names do not say so.
 _UPDATING = (
@@ -59,11 +61,30 @@ def keywords(node: Node) -> dict[str, Any]:
     return {_KEYWORDS.get(key, key): value for key, value in node.kwargs.items()}
 
 
+def attention_arguments(
+    query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: Any = 0.0,
+    is_causal: Any = False, **options: Any,
+) -> Any:  # fmt: skip
+    """Those of `scaled_dot_product_attention`: its four tensors, and a dict of the rest."""
+    return query, key, value, attn_mask, {"dropout_p": dropout_p, "is_causal": is_causal, **options}
+
+
 def copy_node(graph: Graph, node: Node, argument: Callable[[Node], Node]) -> Node:
     new = graph.node_copy(node, argument)
     if hasattr(node, "_dynamo_source"):  # AOTAutograd tells parameters by it
         new._dynamo_source = node._dynamo_source
     return new
+
+
+def insert(before: Node, result: Tensor | None, target: Any, *args: Any) -> Node:
+    with before.graph.inserting_before(before):
+        kind = "call_method" if isinstance(target, str) else "call_function"
+        return describe(before.graph.create_node(kind, target, args), result)
+
+
+def replace(node: Node, new: Node) -> None:
+    node.replace_all_uses_with(new)
+    node.graph.erase_node(node)
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:

@@ -10,10 +10,9 @@ import torch
 from torch.fx import Graph, Node
 
 from normcupy._frameworks.torch import private
-from normcupy.torch._compile.calls import has_effects, name_of, named, written_by
+from normcupy.torch._compile.calls import CONVOLUTIONS, has_effects, name_of, named, written_by
 from normcupy.torch._compile.dataflow import may_need_gradient, outputs_reached
 from normcupy.torch._compile.sizes import hint
-from normcupy.torch._compile.spelling import CONVOLUTIONS
 from normcupy.torch._compile.tensors import described, example, tensor
 
 _SMALL = 1 << 22  # elements; the gradients are all held at once, in both dtypes

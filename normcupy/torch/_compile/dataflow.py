@@ -5,17 +5,16 @@ from collections.abc import Collection
 
 from torch.fx import Graph, Node
 
-from normcupy.torch._compile.calls import name_of, tensors_in
+from normcupy.torch._compile.calls import CONVOLUTIONS, name_of, tensors_in
 from normcupy.torch._compile.hazards import Hazards
 from normcupy.torch._compile.movement import SPLITS
 from normcupy.torch._compile.operations import Light, operation_of, shares_memory, sources
-from normcupy.torch._compile.spelling import CONVOLUTIONS
 from normcupy.torch._compile.tensors import Tensor, described, example, tensor
 
 
 def takes_any_layout(node: Node) -> bool:
     """Whether a heavy node's first argument may have any strides."""
-    names = ("linear", "fused_group_norm", *CONVOLUTIONS)
+    names = ("linear", "linear_gelu", "fused_group_norm", *CONVOLUTIONS)
     return name_of(node) in names and len(node.args) > 1 and described(node) is not None
 
 

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 from torch.nn import functional
 
 from normcupy._frameworks.torch import private
-from normcupy.torch._compile.calls import is_calm, name_of, named, tensors_in
+from normcupy.torch._compile.calls import attention_arguments, is_calm, name_of, named, tensors_in
 from normcupy.torch._compile.sizes import all_same, hint, is_static, same
 from normcupy.torch._compile.tensors import Tensor, described, example, is_plain, tensor
 
@@ -56,13 +56,6 @@ def _before_repeating(node: Any, reader: Node) -> Node | None:
     return chain[3] if fits and is_calm(chain[2], reader) else None
 
 
-def _arguments(
-    query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: Any = 0.0,
-    is_causal: Any = False, *, scale: Any = None, enable_gqa: Any = False,
-) -> Any:  # fmt: skip
-    return query, key, value, attn_mask, scale, not (dropout_p or is_causal)
-
-
 def _cudnn_takes(result: Tensor, *operands: Any) -> bool:
     """Whether torch would give it this query, key, value and mask, with their heads in groups."""
     if result.device.type != "cuda" or result.requires_grad:
@@ -82,11 +75,11 @@ def _group_attention(graph: Graph) -> None:
         result = described(node)
         if name_of(node) != "scaled_dot_product_attention" or not result or result.ndim != 4:
             continue
-        query, key, value, mask, scale, is_simple = _arguments(*node.args, **node.kwargs)
+        query, key, value, mask, options = attention_arguments(*node.args, **node.kwargs)
         keys, values = _before_repeating(key, node), _before_repeating(value, node)
         mask_heads = example(mask).shape[-3:-2] if mask is not None else ()
         if (
-            is_simple
+            not (options["dropout_p"] or options["is_causal"])
             and keys
             and values
             and described(query)
@@ -97,7 +90,7 @@ def _group_attention(graph: Graph) -> None:
         ):
             node.target, node.kwargs = grouped_attention, {}
             operands = query, keys, values, mask
-            node.args = (*operands, scale, _cudnn_takes(result, *operands))
+            node.args = (*operands, options.get("scale"), _cudnn_takes(result, *operands))
 
 
 @named
@@ -111,7 +104,7 @@ def additive_mask(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _convert_mask(node: Node) -> None:
     if name_of(node) != "scaled_dot_product_attention" or not (result := described(node)):
         return
-    mask = _arguments(*node.args, **node.kwargs)[3]
+    mask = attention_arguments(*node.args, **node.kwargs)[3]
     if is_plain(example(mask)) and example(mask).dtype == torch.bool and same(result.shape[-2], 1):
         with node.graph.inserting_before(node):
             converted = node.graph.call_function(additive_mask, (mask, example(node).dtype))

@@ -9,14 +9,13 @@ from torch.fx import Node
 from normcupy._dtypes import ITEMSIZE
 from normcupy.torch._compile import fusion, policy
 from normcupy.torch._compile.arithmetic import Arithmetic
-from normcupy.torch._compile.calls import name_of
+from normcupy.torch._compile.calls import CONVOLUTIONS, name_of
 from normcupy.torch._compile.dataflow import Dataflow, inputs_of, takes_any_layout
 from normcupy.torch._compile.indexing import axes_of
 from normcupy.torch._compile.lowering import MustStore, Piece, pairing_in, pieces_of
 from normcupy.torch._compile.operations import Light, sources
 from normcupy.torch._compile.region import Region
 from normcupy.torch._compile.sizes import hint
-from normcupy.torch._compile.spelling import CONVOLUTIONS
 from normcupy.torch._compile.tensors import Tensor, channels_last, described, holds, tensor
 
 # Of one region. More would spill registers.

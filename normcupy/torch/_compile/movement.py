@@ -129,14 +129,20 @@ def _sliced(result: Tensor, input: Any, parts: Sequence[tuple[Any, Size, int]]) 
     return Moved(input, index, selects=not all_same(taken, source), half=half)
 
 
-def _getitem(result: Tensor, input: Any, key: Any) -> Moved | None:
-    keys, shape = [*key] if isinstance(key, tuple) else [key], tensor(input).shape
-    whole = [slice(None)] * (len(shape) - sum(k is not None and k is not ... for k in keys))
+def spelled_out(key: Any, ndim: int) -> list[Any]:
+    """With a slice for each axis that the key leaves whole."""
+    keys = [*key] if isinstance(key, tuple) else [key]
+    whole = [slice(None)] * (ndim - sum(k is not None and k is not ... for k in keys))
     gap = next((place for place, each in enumerate(keys) if each is ...), len(keys))
     keys[gap : gap + 1] = whole
+    return keys
+
+
+def _getitem(result: Tensor, input: Any, key: Any) -> Moved | None:
+    shape = tensor(input).shape
     parts: list[tuple[Any, Size, int]] = []
     axis = 0
-    for each in keys:
+    for each in spelled_out(key, len(shape)):
         if each is not None:
             is_slice = isinstance(each, slice)
             step = (each.step or 1) if is_slice else 1
@@ -240,6 +246,7 @@ MOVEMENT: dict[str, Callable[..., Any]] = {
     "interpolate": _interpolate,
     "cat": lambda result, tensors, dim=0: _joined(result, tensors, dim, False),
     "stack": lambda result, tensors, dim=0: _joined(result, tensors, dim, True),
+    "spliced": lambda result, a, b, axis, order: Joined((a, b), axis),
     "pad": _pad,
     "dropout": _dropout,
     "complex_product": lambda result, a, b: ComplexProduct((a, b)) if described(b) else None,

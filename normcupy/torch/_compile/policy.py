@@ -12,13 +12,17 @@ from normcupy.torch._compile.lowering import Piece
 from normcupy.torch._compile.movement import MOVEMENT, SPLITS, Joined, Moved, Padded
 from normcupy.torch._compile.operations import Light, Operation, shares_memory, sources
 from normcupy.torch._compile.sizes import all_same, hint, is_static
-from normcupy.torch._compile.tensors import described, tensor
+from normcupy.torch._compile.tensors import Tensor, described, tensor
 
 Policy = Callable[[Dataflow, Node, Light, Sequence[Piece]], bool]
 
 _LARGE = 1 << 18  # elements; below this a kernel's time is mostly that of its launch
 _FEW_TOKENS = 16
 _FUSED_BY_INDUCTOR = ("where", "masked_fill", "softmax", "log_softmax", "maximum", "minimum", "erf")
+
+
+def is_large(own: Tensor) -> bool:
+    return hint(own.size) >= _LARGE
 
 
 def _steps(pieces: Sequence[Piece]) -> list[graph.Node]:
@@ -56,9 +60,9 @@ def beats_eager(flow: Dataflow, root: Node, light: Light, pieces: Sequence[Piece
     if len(working) > 1 or any(piece.row for piece in pieces):
         return True
     repeats = any(isinstance(op, Moved) and op.repeats for op in light.values())
-    is_large = hint(tensor(root).size) >= _LARGE
     is_loose = any(each in flow.loose for each in inputs_of(light))  # torch would pass that on
-    return is_large and (repeats or is_loose or _is_slow_alone(root, light[root], pieces))
+    gains = repeats or is_loose or _is_slow_alone(root, light[root], pieces)
+    return gains and is_large(tensor(root))
 
 
 def _inductor_would_fuse(flow: Dataflow, node: Node, onward: Callable[[Node], list[Node]]) -> bool:
@@ -66,8 +70,8 @@ def _inductor_would_fuse(flow: Dataflow, node: Node, onward: Callable[[Node], li
     if flow.is_view(node) or name_of(node) in (*MOVEMENT, *SPLITS, *COPIES):
         is_idle = name_of(node) != "dropout" or node in flow.light
         return not is_idle or any(_inductor_would_fuse(flow, n, onward) for n in onward(node))
-    is_large = (own := described(node)) is not None and hint(own.size) >= _LARGE
-    return is_large and name_of(node) in _FUSED_BY_INDUCTOR
+    own = described(node)
+    return own is not None and is_large(own) and name_of(node) in _FUSED_BY_INDUCTOR
 
 
 def beats_inductor(flow: Dataflow, root: Node, light: Light, pieces: Sequence[Piece]) -> bool:
@@ -81,7 +85,7 @@ def beats_inductor(flow: Dataflow, root: Node, light: Light, pieces: Sequence[Pi
     after = (_inductor_would_fuse(flow, n, flow.readers.__getitem__) for n in flow.readers[root])
     return (
         is_hard
-        and hint(own.size) >= _LARGE
+        and is_large(own)
         and not (any(before) or any(after))
         and beats_eager(flow, root, light, pieces)
     )
@@ -102,5 +106,5 @@ def description(light: Light, pieces: Sequence[Piece]) -> str:
     moves = (Padded, Joined) if not rotates or len(pieces) > 1 else (Padded,)
     for node, operation in light.items():
         if isinstance(operation, moves) or getattr(operation, "repeats", False):
-            found.append(name_of(node))
+            found.append("cat" if name_of(node) == "spliced" else name_of(node))
     return " + ".join(dict.fromkeys(filter(None, found))) or "copy"

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from normcupy._layout import Shape
-from normcupy.torch._compile.calls import copy_node, has_effects, name_of
+from normcupy.torch._compile.calls import CONVOLUTIONS, copy_node, has_effects, name_of
 from normcupy.torch._compile.dataflow import Dataflow, takes_any_layout
 from normcupy.torch._compile.fusion import Unsuited
 from normcupy.torch._compile.grouping import Group, group, must_run_first
@@ -23,15 +22,17 @@ from normcupy.torch._compile.movement import VIEW_OR_COPY
 from normcupy.torch._compile.policy import Policy
 from normcupy.torch._compile.region import Region
 from normcupy.torch._compile.sizes import known
-from normcupy.torch._compile.spelling import CONVOLUTIONS, symbols_of
-from normcupy.torch._compile.tensors import Tensor, channels_last, described, example, tensor
+from normcupy.torch._compile.spelling import symbols_of
+from normcupy.torch._compile.tensors import (
+    Tensor,
+    channels_last,
+    described,
+    example,
+    in_order,
+    tensor,
+)
 
 _Take = Callable[[], Node]  # gives a tensor of the new graph, for one more reader
-
-
-def in_order(x: torch.Tensor, order: Shape) -> torch.Tensor:
-    """With its axes in this order in memory."""
-    return x.permute(order).contiguous().permute([*map(order.index, sorted(order))])
 
 
 def holding_sizes(like: torch.Tensor, *sizes: Any) -> torch.Tensor:
@@ -153,11 +154,13 @@ class Schedule:
         is_idle |= name == "autocast" and tensor(node).requires_grad
         if name == "fused_group_norm":
             layout = tensor(node).in_order(flow.layout(given[0]).order)
+        elif name == "unmasked_attention":
+            layout = tensor(node)
         elif loose and name in CONVOLUTIONS and loose[0].is_channels_last:
             layout = tensor(node).in_order(channels_last(tensor(node).ndim))
         elif loose and name in ("dropout", "contiguous") and flow.is_view(node):
             is_idle, layout = True, loose[0]
-        elif loose and name != "linear":
+        elif loose and name not in ("linear", "linear_gelu"):
             layout = described(node) or loose[0]
             if name in ("view", "view_as"):  # its source's strides may not allow a view
                 new.target = name.replace("view", "reshape")

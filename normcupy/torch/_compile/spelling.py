@@ -1,38 +1,34 @@
 """Respells parts of a graph so that more of it is light. Each step keeps the graph's results."""
 
+import math
 import operator
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, Proxy, map_arg
+from torch.nn import functional
 
-from normcupy._layout import dense_strides
-from normcupy.torch._compile import sizes
-from normcupy.torch._compile.arithmetic import ARITHMETIC, COPIES, Arithmetic
+from normcupy.torch._compile import policy, sizes
+from normcupy.torch._compile.arithmetic import COPIES, Arithmetic
 from normcupy.torch._compile.calls import (
+    CONVOLUTIONS,
+    PRODUCTS,
     has_effects,
-    is_calm,
+    insert,
     keywords,
     name_of,
     named,
-    tensors_in,
-    written_by,
+    replace,
 )
-from normcupy.torch._compile.movement import SPLITS, VIEW_OR_COPY, Moved
+from normcupy.torch._compile.movement import SPLITS, Moved
 from normcupy.torch._compile.operations import operation_of
-from normcupy.torch._compile.tensors import Tensor, describe, described, example, is_plain, tensor
+from normcupy.torch._compile.tensors import described, example, is_plain, tensor
+from normcupy.torch._compile.updates import undo_updates
 
 MOST_ALIASES = 3  # of a result; each has a cotangent of its own, which takes registers
-CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
-_PRODUCTS = ("linear", "matmul", "bmm", "mm", "scaled_dot_product_attention", *CONVOLUTIONS)
-# Autocast treats each of these as it does the function that is not in place.
-_UPDATES = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "div"} | {
-    f"{name}_": name
-    for name in ("add", "sub", "mul", "div", "neg", "relu", "clamp", "sigmoid", "tanh")
-}
 _LARGEST_EPS = 1e-3
+_MASK_SHARE = 8
 
 
 @named
@@ -52,15 +48,10 @@ def autocast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return x.to(dtype)
 
 
-def _insert(before: Node, result: Tensor | None, target: Any, *args: Any) -> Node:
-    with before.graph.inserting_before(before):
-        kind = "call_method" if isinstance(target, str) else "call_function"
-        return describe(before.graph.create_node(kind, target, args), result)
-
-
-def _replace(node: Node, new: Node) -> None:
-    node.replace_all_uses_with(new)
-    node.graph.erase_node(node)
+@named
+def filled(x: torch.Tensor, mask: torch.Tensor, value: float) -> torch.Tensor:
+    """`masked_fill`, with a mask of ones and zeros."""
+    return x.masked_fill(mask > 0, value)
 
 
 def symbols_of(graph: Graph) -> dict[Any, Node]:
@@ -80,9 +71,9 @@ def _size_from_symbols(node: Node, symbols: Mapping[Any, Node]) -> None:
         tracer = torch.fx.proxy.GraphAppendingTracer(node.graph)
         with node.graph.inserting_before(node):
             value = sizes.evaluate(size, {s: Proxy(n, tracer) for s, n in symbols.items()})
-        new = value.node if isinstance(value, Proxy) else _insert(node, None, operator.pos, value)
+        new = value.node if isinstance(value, Proxy) else insert(node, None, operator.pos, value)
         new.meta["example_value"] = example(node)
-        _replace(node, new)
+        replace(node, new)
         if asks and not source.users:
             node.graph.erase_node(source)
 
@@ -105,70 +96,9 @@ def _simplify_cast(node: Node) -> None:
     is_idle = name in COPIES and name != "contiguous" and "memory_format" not in node.kwargs
     takes_dtype = name in ("type_as", "to") and len(node.args) == 2 and described(node.args[1])
     if is_idle and tensor(source).storage is result.storage:
-        _replace(node, source)
+        replace(node, source)
     elif takes_dtype and tensor(source).device == result.device:
         node.target, node.args = "to", (source, getattr(torch, result.dtype))
-
-
-def _out_of_place(node: Node, sharers: Counter[Any], place: Mapping[Node, int]) -> None:
-    """Respells an update of a tensor that the graph has made, and of which it has no view."""
-    name, target = name_of(node) or "", node.args[0] if node.args else None
-    is_activation = name in ("relu", "silu") and bool(written_by(node))
-    plain = name if is_activation else _UPDATES.get(name)
-    if not plain or not isinstance(target, Node) or not described(target):
-        return
-    old = tensor(target)
-    made_here = name_of(target) in (*ARITHMETIC, *_PRODUCTS, "group_norm", "clone")
-    operands = [each for each in node.all_input_nodes if isinstance(example(each), torch.Tensor)]
-    if (
-        not made_here
-        or written_by(target)
-        or not is_calm(target.next, node)
-        or not all(described(n) and tensor(n).dtype == old.dtype for n in operands)
-        or not old.is_dense
-        or sharers[example(target).untyped_storage()]
-    ):
-        return
-    function = getattr(torch, plain, None) or getattr(torch.nn.functional, plain)
-    node.op, node.target = "call_function", function
-    if is_activation:
-        node.args, node.kwargs = (target,), {}
-    describe(node, old.fresh(requires_grad=example(node).requires_grad))
-    for user in [*target.users]:
-        if place[user] > place[node]:
-            user.replace_input_with(target, node)
-
-
-def _interleave(node: Node) -> None:
-    """out = empty_like(x); out[..., 0::2] = a; out[..., 1::2] = b."""
-    result, writes = described(node), sorted(node.users)[:2]
-    if not result or name_of(node) != "empty_like" or result.order != tuple(range(result.ndim)):
-        return
-    halves: list[Any] = [None, None]
-    for write in writes:
-        for side in (0, 1):
-            keys = [(..., slice(start, None, 2)) for start in {side, side or None}]
-            if name_of(write) == "setitem" and write.args[0] is node and write.args[1] in keys:
-                halves[side] = write.args[2]
-    if not all(map(described, halves)) or node in halves or not is_calm(writes[0].next, writes[1]):
-        return
-    a, b = map(tensor, halves)
-    shapes = [(*each.shape[:-1], 2 * each.shape[-1]) for each in (a, b) if each.ndim]
-    fit = len(shapes) == 2 and all(sizes.all_same(shape, result.shape) for shape in shapes)
-    if not fit or a.dtype != b.dtype or not a.device == b.device == result.device:
-        return
-    shape, grad = (*a.shape, 2), result.requires_grad
-    pairs = a.fresh(shape=shape, strides=dense_strides(shape), requires_grad=grad)
-    if a.dtype == result.dtype:
-        pairs = pairs._replace(storage=result.storage)
-    stacked = _insert(writes[1], pairs, torch.stack, halves, -1)
-    new = _insert(writes[1], pairs._replace(shape=result.shape, strides=result.strides),
-                  "flatten", stacked, -2)  # fmt: skip
-    if a.dtype != result.dtype:
-        new = _insert(writes[1], result, "to", new, getattr(torch, result.dtype))
-    for write in writes:
-        node.graph.erase_node(write)
-    _replace(node, new)
 
 
 def _real_product(node: Node) -> None:
@@ -189,11 +119,27 @@ def _real_product(node: Node) -> None:
     ):
         return
     with fake.fake_mode:
-        parts = _insert(product, None, torch.view_as_real, table)
+        parts = insert(product, None, torch.view_as_real, table)
         parts.meta = {"example_value": torch.view_as_real(fake)}
-    _replace(node, _insert(node, result, complex_product, x.args[0], parts))
+    replace(node, insert(node, result, complex_product, x.args[0], parts))
     node.graph.erase_node(product)
     node.graph.erase_node(x)
+
+
+def _addmm_as_linear(node: Node) -> None:
+    """As GPT-2 spells its layers. Only where a later step gains by it, since it adds a view."""
+    if name_of(node) != "addmm" or len(node.args) != 3 or node.kwargs:
+        return
+    if not all(map(described, (node, *node.args))):
+        return
+    bias, x, weight = node.args
+    result, own = tensor(node), tensor(weight)
+    gains = result.requires_grad or result.dtype != tensor(x).dtype
+    if gains and sizes.all_same(tensor(bias).shape, result.shape[1:]):
+        grad = own.requires_grad and result.requires_grad
+        flipped = own._replace(shape=own.shape[::-1], strides=own.strides[::-1], requires_grad=grad)
+        weight = insert(node, flipped, torch.transpose, weight, 0, 1)
+        node.op, node.target, node.args = "call_function", functional.linear, (x, weight, bias)
 
 
 def _meets_arithmetic(node: Node) -> bool:
@@ -220,14 +166,30 @@ def _split_bias(node: Node) -> None:
         result.requires_grad and own.requires_grad and _meets_arithmetic(node)
     ):
         return
-    bare = _insert(node, result.fresh(), node.target, *node.args[:2], None, *node.args[3:])
+    bare = insert(node, result.fresh(), node.target, *node.args[:2], None, *node.args[3:])
     bare.kwargs = node.kwargs
     if name != "linear":
         ones = (1,) * (CONVOLUTIONS.index(name) + 1)
         spread = own._replace(shape=own.shape + ones, strides=own.strides + ones)
         spread = spread._replace(requires_grad=own.requires_grad and result.requires_grad)
-        bias = _insert(node, spread, operator.getitem, bias, (..., *[None] * len(ones)))
+        bias = insert(node, spread, operator.getitem, bias, (..., *[None] * len(ones)))
     node.op, node.target, node.args, node.kwargs = "call_function", biased, (bare, bias), {}
+
+
+def _float_mask(node: Node) -> None:
+    """A formula takes only floats, and a mask that is much smaller than x costs little to cast."""
+    if name_of(node) != "masked_fill" or len(node.args) != 3 or not (result := described(node)):
+        return
+    x, mask, value = node.args
+    fake, is_finite = example(mask), isinstance(value, int | float) and math.isfinite(value)
+    if not (described(x) and is_plain(fake) and is_finite and policy.is_large(result)):
+        return
+    count = sizes.hint(fake.numel())
+    if count and count * _MASK_SHARE <= sizes.hint(result.size):
+        dtype = getattr(torch, result.dtype)
+        cast = insert(node, None, "to", mask, dtype)
+        cast.meta = {"example_value": fake.to(dtype)}
+        node.op, node.target, node.args = "call_function", filled, (x, cast, value)
 
 
 def _is_ours(node: Node) -> bool:
@@ -240,7 +202,7 @@ def _is_ours(node: Node) -> bool:
 def _spell_autocast(node: Node, casts: dict[tuple[Node, str], Node]) -> None:
     """A light input of a matrix product can then be stored in the dtype that the product takes."""
     result = described(node)
-    if not result or name_of(node) not in _PRODUCTS or result.dtype not in ("float16", "bfloat16"):
+    if not result or name_of(node) not in PRODUCTS or result.dtype not in ("float16", "bfloat16"):
         return
     data: list[Any] = [*node.args[: 1 if name_of(node) in ("linear", *CONVOLUTIONS) else 3]]
     for each in data + [keywords(node).get(key) for key in ("query", "key", "value")]:
@@ -251,35 +213,21 @@ def _spell_autocast(node: Node, casts: dict[tuple[Node, str], Node]) -> None:
             if key not in casts or (own.requires_grad and len(casts[key].users) == MOST_ALIASES):
                 grad = own.requires_grad and result.requires_grad
                 cast = own.fresh(dtype=result.dtype, requires_grad=grad)
-                casts[key] = _insert(node, cast, autocast, each, getattr(torch, result.dtype))
+                casts[key] = insert(node, cast, autocast, each, getattr(torch, result.dtype))
             node.replace_input_with(each, casts[key])
 
 
-def _views(graph: Graph) -> Counter[Any]:
-    """For each storage, how many nodes show it through another tensor than the first to have it."""
-    first: dict[Any, Any] = {}
-    count: Counter[Any] = Counter()
-    for node in graph.nodes:
-        for fake in filter(is_plain, tensors_in(example(node))):
-            storage = fake.untyped_storage()
-            count[storage] += first.setdefault(storage, fake) is not fake
-        if name_of(node) in VIEW_OR_COPY:
-            fakes = filter(is_plain, map(example, (node, *node.all_input_nodes)))
-            count.update(each.untyped_storage() for each in fakes)
-    return count
-
-
-def respell(graph: Graph) -> None:
+def respell(graph: Graph, for_inductor: bool) -> None:
     symbols = symbols_of(graph)
     for node in [*graph.nodes]:
         _pin_float(node)
         _size_from_symbols(node, symbols)
     for node in [*graph.nodes]:
         _simplify_cast(node)
-    sharers, place = _views(graph), {node: place for place, node in enumerate(graph.nodes)}
-    for node in [*graph.nodes]:
-        _out_of_place(node, sharers, place)
-    for step in (_interleave, _real_product, _split_bias):
+    undo_updates(graph)
+    for node in [] if for_inductor else [*graph.nodes]:
+        _float_mask(node)
+    for step in (_addmm_as_linear, _real_product, _split_bias):
         for node in [*graph.nodes]:
             step(node)
     casts: dict[tuple[Node, str], Node] = {}

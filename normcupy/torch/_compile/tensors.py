@@ -70,6 +70,11 @@ def channels_last(ndim: int) -> Shape:
     return (0, *range(2, ndim), 1)
 
 
+def in_order(x: torch.Tensor, order: Shape) -> torch.Tensor:
+    """With its axes in this order in memory."""
+    return x.permute(order).contiguous().permute([*map(order.index, sorted(order))])
+
+
 def example(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, Node) else node
 
@@ -78,7 +83,7 @@ def is_plain(value: Any) -> bool:
     return type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested
 
 
-def _described(fake: Any) -> Tensor | None:
+def description_of(fake: Any) -> Tensor | None:
     if not is_plain(fake) or fake.device.type not in ("cpu", "cuda"):
         return None
     if dtype_name(fake.dtype) not in FLOATS or fake.is_neg():
@@ -101,7 +106,7 @@ def described(node: Any) -> Tensor | None:
     if not isinstance(node, Node):
         return None
     if _KEY not in node.meta:
-        node.meta[_KEY] = _described(example(node))
+        node.meta[_KEY] = description_of(example(node))
     return node.meta[_KEY]
 
 

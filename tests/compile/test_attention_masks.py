@@ -1,0 +1,129 @@
+"""Masks that are made of constants go, and all others stay."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch_programs import Backend, check, noise
+
+import normcupy.torch  # noqa: F401 - registers the backends
+
+HEADS = (2, 3, 6, 8)
+
+
+def places(q, length=6):
+    return torch.arange(length, device=q.device)
+
+
+def causal(q):
+    return places(q)[None] <= places(q)[:, None]
+
+
+def packed(q):
+    """As transformers finds the sequences in a row of positions."""
+    positions = (places(q) + 0).unsqueeze(0).expand(2, -1)
+    sequences = (torch.diff(positions, prepend=positions[:, :1] - 1) != 1).cumsum(-1)
+    return (causal(q) & (sequences[:, :, None] == sequences[:, None]))[:, None]
+
+
+def edited(q):
+    mask = causal(q)
+    mask[3][1] = False
+    return mask
+
+
+DROPPED = {
+    "hides nothing": lambda q: (places(q)[:, None] >= 0).expand(2, 1, 6, 6),
+    "one row": lambda q: torch.ones(1, 6, dtype=torch.bool, device=q.device),
+    "causal": causal,
+    "triangle": lambda q: torch.ones(6, 6, dtype=torch.bool, device=q.device).tril(),
+    "packed": packed,
+}
+KEPT = {
+    "window": lambda q: causal(q) & (places(q)[:, None] - places(q) < 3),
+    "the future": lambda q: causal(q).T,
+    "looks ahead": lambda q: places(q)[None] <= places(q)[:, None] + 1,
+    "padding": lambda q: (places(q) < 4).expand(6, 6),
+    "first key only": lambda q: (places(q) < 1)[None],
+    "differs by sample": lambda q: causal(q) | (places(q, 2) > 0).view(2, 1, 1, 1),
+    "from data": lambda q: causal(q) & (q[0, 0, :, :1] < 100),
+    "edited": edited,
+    "ones are added": lambda q: causal(q).to(q.dtype),
+}
+
+
+class MaskSpy(Backend):
+    def __call__(self, module, inputs):
+        run = super().__call__(module, inputs)
+        self.code = module.code
+        return run
+
+
+def attention(make_mask, **options):
+    def attend(q, k, v):
+        y = F.scaled_dot_product_attention(q, k, v, make_mask(q), **options)
+        return y.transpose(1, 2).contiguous().view(2, y.shape[2], -1) * 2 + 1
+
+    return attend
+
+
+@pytest.mark.parametrize("case", DROPPED | KEPT)
+def test_a_mask_goes_only_if_attention_can_do_without(case, device):
+    attend = attention((DROPPED | KEPT)[case], scale=0.7)
+    code = check(attend, [HEADS] * 3, device, backend=MaskSpy()).code
+    assert ("unmasked" in code) == (case in DROPPED)
+    assert ("arange" in code) == (case in KEPT)
+
+
+@pytest.mark.parametrize("case", ["hides nothing", "packed", "window"])
+def test_under_inductor(case, device):
+    check(attention((DROPPED | KEPT)[case]), [HEADS] * 3, device, backend="normcupy_inductor")
+
+
+def test_a_triangle_over_more_keys_than_queries_stays(device):
+    attend = attention(lambda q: places(q, 9)[None] <= places(q)[:, None] + 3)
+    check(attend, [HEADS, (2, 3, 9, 8), (2, 3, 9, 8)], device)
+
+
+def test_a_mask_of_a_changing_length_stays(device):
+    def window(q):
+        rows = places(q, q.shape[2])
+        return (rows[:, None] - rows).abs() < 6
+
+    attend, backend = attention(window), Backend()
+    for length in (5, 6, 9):
+        check(attend, [(2, 3, length, 8)] * 3, device, backend=backend)
+    assert backend.graphs == 2
+
+
+def test_a_mask_with_another_reader_is_still_made(device):
+    def attend(q, k, v):
+        mask = causal(q)
+        return F.scaled_dot_product_attention(q, k, v, mask) * mask.sum(-1, keepdim=True)
+
+    assert "unmasked" in check(attend, [HEADS] * 3, device, backend=MaskSpy()).code
+
+
+def test_dropout_draws_the_same_numbers(device):
+    attend = attention(causal, dropout_p=0.5)
+    given, results = noise([HEADS] * 3, device, learned=False), []
+    for function in (attend, torch.compile(attend, backend=Backend())):
+        function(*given)
+        torch.manual_seed(0)
+        results.append(function(*given))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("backend", ["normcupy", "normcupy_inductor"])
+@pytest.mark.parametrize("case", ["hides nothing", "causal"])
+def test_the_result_keeps_its_strides_in_sixteen_bits(case, backend, device):
+    def attend(q, k, v):
+        heads = (each.transpose(1, 2) for each in (q, k, v))
+        y = F.scaled_dot_product_attention(*heads, DROPPED[case](q))
+        return y, y.transpose(1, 2).reshape(2, 6, -1)
+
+    given = noise([(2, 6, 3, 64)] * 3, device, torch.bfloat16)
+    exact = attend(*(each.double() for each in given))
+    found = torch.compile(attend, backend=backend)(*given)
+    for ours, eager, right in zip(found, attend(*given), exact, strict=True):
+        assert ours.stride() == eager.stride()
+        assert (ours - right).norm() <= 2**-8 * right.norm()
