@@ -1,9 +1,12 @@
 """Masks that are made of constants go, and all others stay."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.nn import functional as F
-from torch_programs import Backend, check, noise
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch_programs import Backend, assert_close, check, noise
 
 import normcupy.torch  # noqa: F401 - registers the backends
 
@@ -69,7 +72,8 @@ def attention(make_mask, **options):
 @pytest.mark.parametrize("case", DROPPED | KEPT)
 def test_a_mask_goes_only_if_attention_can_do_without(case, device):
     attend = attention((DROPPED | KEPT)[case], scale=0.7)
-    code = check(attend, [HEADS] * 3, device, backend=MaskSpy()).code
+    check(attend, [HEADS] * 3, device)
+    code = check(attend, [HEADS] * 3, device, learned=False, backend=MaskSpy()).code
     assert ("unmasked" in code) == (case in DROPPED)
     assert ("arange" in code) == (case in KEPT)
 
@@ -127,3 +131,36 @@ def test_the_result_keeps_its_strides_in_sixteen_bits(case, backend, device):
     for ours, eager, right in zip(found, attend(*given), exact, strict=True):
         assert ours.stride() == eager.stride()
         assert (ours - right).norm() <= 2**-8 * right.norm()
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.5])
+def test_a_scale_that_is_not_positive(scale, device):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, causal(q), scale=scale) + q + k
+
+    check(attend, [HEADS] * 3, device)
+
+
+@pytest.mark.parametrize("backend", ["normcupy", "normcupy_inductor"])
+def test_the_result_can_be_updated_where_the_models_can(backend, device):
+    def attend(q, k, v):
+        with torch.no_grad():
+            frozen = F.scaled_dot_product_attention(q, k, v, causal(q))
+        frozen += q
+        by_math = F.scaled_dot_product_attention(q, k, v, causal(q)[None])
+        by_math[:, 0] = 0
+        return frozen, by_math
+
+    with sdpa_kernel(SDPBackend.MATH) if device != "cpu" else contextlib.nullcontext():
+        check(attend, [HEADS] * 3, device, backend=backend)
+
+
+def test_attention_keeps_its_second_derivative():
+    def penalty_gradient(function, dtype):
+        q, k, v = noise([HEADS] * 3, dtype=dtype)
+        (first,) = torch.autograd.grad(function(q, k, v).sin().sum(), q, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), k)[0]
+
+    attend = attention(lambda q: causal(q)[None])
+    found = penalty_gradient(torch.compile(attend, backend=Backend()), torch.float32)
+    assert_close(found, penalty_gradient(attend, torch.float64), 1e-5)

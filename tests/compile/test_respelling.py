@@ -99,11 +99,46 @@ def frozen(x):
     return y
 
 
+def made_without_gradients(x):
+    with torch.no_grad():
+        y = x * 2
+        y[:, 2:] = x[:, :5]
+    y += x
+    return y
+
+
+def part_of_a_larger_one(x):
+    y = (x * 2)[1]
+    y[2:] = x[0, 2:] * 3
+    return y.as_strided((7, 48), (48, 1), 0) + y
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
-    "function", [seen_through_a_view, seen_through_its_base, updated_again, broadcast, frozen]
+    "function",
+    [
+        seen_through_a_view,
+        seen_through_its_base,
+        updated_again,
+        broadcast,
+        frozen,
+        made_without_gradients,
+        part_of_a_larger_one,
+    ],
 )
-def test_an_assignment_reaches_all_that_shares_the_memory(function, device):
-    check(function, [TOKENS], device)
+def test_an_assignment_reaches_all_that_shares_the_memory(function, dynamic, device):
+    check(function, [TOKENS], device, dynamic=dynamic)
+
+
+def test_an_assignment_ignores_autocast():
+    def assign(x):
+        y = x * 2
+        y[:, 2:] = x[:, 2:]
+        return y
+
+    (x,) = noise([TOKENS], dtype=torch.float16, learned=False)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(torch.compile(assign, backend=Backend(), dynamic=True)(x), assign(x))
 
 
 def test_an_assignment_reaches_the_callers_tensor(device):

@@ -45,7 +45,7 @@ def rewrite(module: GraphModule, for_inductor: bool = False) -> Rewritten:
         return Rewritten(module.forward, [], [f"the whole graph: {reason}"])
     graph = _copy(module.graph)
     respell(graph, for_inductor)
-    drop_constant_masks(graph)
+    drop_constant_masks(graph, for_inductor)
     shorten_decoding(graph)
     if private.PRESENT:
         fold_gelus(graph)

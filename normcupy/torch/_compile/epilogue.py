@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 from normcupy._frameworks.torch import private
 from normcupy.torch._compile.calls import is_calm, name_of, named
 from normcupy.torch._compile.operations import operation_of
+from normcupy.torch._compile.sizes import all_same
 from normcupy.torch._compile.tensors import described, tensor
 
 
@@ -36,7 +37,7 @@ def fold_gelus(graph: Graph) -> None:
         if not all(map(described, (node, layer, *layer.args))):
             continue
         result, (x, weight, bias) = tensor(node), map(tensor, layer.args)
-        is_usual = x.ndim > 1 and weight.ndim == 2 and bias.shape == weight.shape[:1]
+        is_usual = x.ndim > 1 and weight.ndim == 2 and all_same(bias.shape, weight.shape[:1])
         if (
             is_usual
             and result.device.type == "cuda"

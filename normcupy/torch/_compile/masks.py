@@ -22,6 +22,7 @@ _PURE = (
     "add", "sub", "abs", "diff", "cumsum", "eq", "ne", "lt", "le", "gt", "ge",
     "and_", "or_", "invert", "logical_and", "logical_or", "logical_not",
 )  # fmt: skip
+_LEAST_SCALE = torch.finfo(torch.float32).tiny
 
 
 @named
@@ -68,7 +69,21 @@ def _is_causal(recipe: list[Node]) -> bool | None:
     return bool((mask == mask.new_ones(shape[-2:]).tril_()).all()) or None
 
 
-def drop_constant_masks(graph: Graph) -> None:
+def _may_be_fused(node: Node, hazards: Hazards, for_inductor: bool) -> bool:
+    """Unlike the math back end, the fused ones save their result and have no second derivative."""
+    history = example(node).grad_fn
+    if history is None or "ScaledDotProduct" in history.name():
+        return True
+    is_returned = hazards.shares_any(node, node.graph.output_node().all_input_nodes)
+    return for_inductor and not (is_returned or hazards.is_written(node))
+
+
+def _is_positive(scale: Any) -> bool:
+    """`is_causal` may mask the scores before it scales them."""
+    return scale is None or (isinstance(scale, int | float) and scale > _LEAST_SCALE)
+
+
+def drop_constant_masks(graph: Graph, for_inductor: bool) -> None:
     attentions = [node for node in graph.nodes if name_of(node) == "scaled_dot_product_attention"]
     hazards = functools.cache(lambda: Hazards(graph))
     kinds: dict[Node, bool | None] = {}
@@ -77,16 +92,19 @@ def drop_constant_masks(graph: Graph) -> None:
         query, key, value, mask, options = attention_arguments(*node.args, **node.kwargs)
         if not is_plain(example(mask)) or example(mask).dtype != torch.bool:
             continue
-        if options["dropout_p"] or options["is_causal"] or not described(query):
+        if options["dropout_p"] or options["is_causal"] or not _is_positive(options.get("scale")):
             continue
         if mask not in kinds:
             recipe = _recipe(mask, hazards())
             kinds[mask] = _is_causal(recipe) if recipe else None
             recipes.update(recipe)
-        if kinds[mask] is None or not all_same(tensor(query).shape[:-1], tensor(node).shape[:-1]):
-            continue
-        node.target, node.args = unmasked_attention, (query, key, value)
-        node.kwargs = options | {"is_causal": kinds[mask]}
+        if (
+            kinds[mask] is not None
+            and all_same(example(query).shape[:-1], tensor(node).shape[:-1])
+            and _may_be_fused(node, hazards(), for_inductor)
+        ):
+            node.target, node.args = unmasked_attention, (query, key, value)
+            node.kwargs = options | {"is_causal": kinds[mask]}
     for node in sorted(recipes, reverse=True):
         if not node.users:
             graph.erase_node(node)

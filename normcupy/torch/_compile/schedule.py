@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from normcupy._layout import Shape
 from normcupy.torch._compile.calls import CONVOLUTIONS, copy_node, has_effects, name_of
 from normcupy.torch._compile.dataflow import Dataflow, takes_any_layout
 from normcupy.torch._compile.fusion import Unsuited
@@ -23,16 +24,16 @@ from normcupy.torch._compile.policy import Policy
 from normcupy.torch._compile.region import Region
 from normcupy.torch._compile.sizes import known
 from normcupy.torch._compile.spelling import symbols_of
-from normcupy.torch._compile.tensors import (
-    Tensor,
-    channels_last,
-    described,
-    example,
-    in_order,
-    tensor,
-)
+from normcupy.torch._compile.tensors import Tensor, channels_last, described, example, tensor
 
 _Take = Callable[[], Node]  # gives a tensor of the new graph, for one more reader
+
+
+def in_order(x: torch.Tensor, order: Shape) -> torch.Tensor:
+    """With its axes in this order in memory. It is no view, since autograd restricts those."""
+    if x.permute(order).is_contiguous():
+        return x
+    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
 
 
 def holding_sizes(like: torch.Tensor, *sizes: Any) -> torch.Tensor:

@@ -70,11 +70,6 @@ def channels_last(ndim: int) -> Shape:
     return (0, *range(2, ndim), 1)
 
 
-def in_order(x: torch.Tensor, order: Shape) -> torch.Tensor:
-    """With its axes in this order in memory."""
-    return x.permute(order).contiguous().permute([*map(order.index, sorted(order))])
-
-
 def example(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, Node) else node
 

@@ -28,7 +28,6 @@ from normcupy.torch._compile.tensors import (
     described,
     description_of,
     example,
-    in_order,
     is_plain,
     tensor,
 )
@@ -43,7 +42,12 @@ _UPDATES = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "div"} | {
 
 @named
 def spliced(a: torch.Tensor, b: torch.Tensor, axis: int, order: Shape) -> torch.Tensor:
-    return in_order(torch.cat((a, b), axis), order)
+    shape, first = [*a.shape], a.shape[axis]
+    shape[axis] += b.shape[axis]
+    result = torch.empty_permuted(shape, order, dtype=a.dtype, device=a.device)
+    result.narrow(axis, 0, first).copy_(a)
+    result.narrow(axis, first, b.shape[axis]).copy_(b)
+    return result
 
 
 def _views(graph: Graph) -> Counter[Any]:
@@ -152,7 +156,8 @@ def _splice(node: Node, hazards: Hazards) -> None:
     if not (described(target) and described(value) and is_plain(fake)) or value is target:
         return
     old, new = tensor(target), tensor(value)
-    if not old.is_dense or (old.dtype, old.device) != (new.dtype, new.device):
+    is_whole = sizes.same(fake.untyped_storage().nbytes(), old.size * fake.element_size())
+    if not (is_whole and old.is_dense) or (old.dtype, old.device) != (new.dtype, new.device):
         return
     if not (cut := _other_part(key, old.ndim)):
         return
