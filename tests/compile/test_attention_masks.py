@@ -54,13 +54,6 @@ KEPT = {
 }
 
 
-class MaskSpy(Backend):
-    def __call__(self, module, inputs):
-        run = super().__call__(module, inputs)
-        self.code = module.code
-        return run
-
-
 def attention(make_mask, **options):
     def attend(q, k, v):
         y = F.scaled_dot_product_attention(q, k, v, make_mask(q), **options)
@@ -73,7 +66,7 @@ def attention(make_mask, **options):
 def test_a_mask_goes_only_if_attention_can_do_without(case, device):
     attend = attention((DROPPED | KEPT)[case], scale=0.7)
     check(attend, [HEADS] * 3, device)
-    code = check(attend, [HEADS] * 3, device, learned=False, backend=MaskSpy()).code
+    code = check(attend, [HEADS] * 3, device, learned=False).code
     assert ("unmasked" in code) == (case in DROPPED)
     assert ("arange" in code) == (case in KEPT)
 
@@ -104,7 +97,7 @@ def test_a_mask_with_another_reader_is_still_made(device):
         mask = causal(q)
         return F.scaled_dot_product_attention(q, k, v, mask) * mask.sum(-1, keepdim=True)
 
-    assert "unmasked" in check(attend, [HEADS] * 3, device, backend=MaskSpy()).code
+    assert "unmasked" in check(attend, [HEADS] * 3, device).code
 
 
 def test_dropout_draws_the_same_numbers(device):

@@ -122,6 +122,16 @@ def test_new_sizes_share_one_graph(device):
     assert (backend.graphs, len(backend.fused)) == (2, 2)
 
 
+@pytest.mark.parametrize("part", [slice(None, 8), slice(8, None), slice(None, None, 2)], ids=str)
+@pytest.mark.parametrize("is_sliced", [False, True])
+def test_a_sum_over_a_narrower_tensor_than_it_scales(part, is_sliced, device):
+    def scaled(x, other):
+        terms = other[..., :8] if is_sliced else other
+        return (x * terms.square().mean(-1, keepdim=True))[..., part].tanh()
+
+    check(scaled, [(3, 16), (3, 24 if is_sliced else 8)], device)
+
+
 def test_a_symbolic_eps_is_guarded():
     def norm(x, eps):
         return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
@@ -152,6 +162,26 @@ def test_inputs_that_share_memory_only_in_a_later_call():
     compiled(y, x)
     expected = F.silu(x.double()) * 2 + 1
     assert_close(compiled(x[:], x[:]), expected, 1e-5)
+
+
+def test_group_norms_terms_may_be_updated_later(device):
+    def block(x, shift):
+        h = x * 2
+        y = F.group_norm(h + shift[:, None], 2)
+        h[0] = 0
+        return y + h
+
+    check(block, [(2, 4, 6), (4,)], device)
+
+
+def test_a_gradient_that_arrives_through_idle_dropout():
+    def block(x, weight):
+        h = x.detach() * 2
+        same = F.dropout(h, 0.5, training=False)
+        h[0] = weight
+        return same.tanh() * 3 + x
+
+    check(block, [(2, 8), (8,)])
 
 
 def test_what_is_left_is_reported():

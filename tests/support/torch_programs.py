@@ -56,7 +56,9 @@ UPDATES = [
 RESPELLED = [
     "torch.addmm({w}, {a}.reshape(-1, {a}.shape[-1]), {m})", "{a}.masked_fill({p} > 0, 0.5)",
     "tail({a})", "tail({a} * {b})", "tail({a}.tanh().neg().transpose({d}, {e}))",
-    "head({a}, {w})", "head(F.silu({a}), {w})",
+    "head({a}, {w})", "head(F.silu({a}), {w})", "sliced(F.linear({a}, {m}, {w}))",
+    "F.linear({a}[:, 1:], {m}, {w})", "{a}.transpose(-1, -2) + {b}",
+    "{a} * {b}.chunk(2, -1)[0].square().mean(-1, keepdim=True)", "{a}.chunk(2, -1)[1].tanh()",
 ]  # fmt: skip
 FIRST_RESPELLED_SEED = 1000
 
@@ -104,6 +106,10 @@ def head(x, weight):
     return x
 
 
+def sliced(x):
+    return x[..., 2:] * x[..., :2].tanh().sum(-1, keepdim=True)
+
+
 def frozen(x, y):
     with torch.no_grad():
         z = x * y + 1
@@ -123,6 +129,8 @@ class Program:
         self.trains, self.inputs, self.learned = seed % 3 > 0, [], []
         self.seed, self.lines, self.results = seed, [], []
         shape = self.random.choice([(2, 6, 8), (3, 4, 6, 4), (2, 4, 3, 12), (6, 16), (1, 6, 1, 8)])
+        if seed >= FIRST_RESPELLED_SEED and seed % 4 == 0:
+            shape = (1, 32, 32)  # which our kernels can transpose
         self.values = {}
         for _ in range(2):
             self._input(shape, order=self.random.random() < 0.3)
@@ -206,7 +214,7 @@ class Program:
 
 
 class Backend:
-    """Records what is fused."""
+    """Records what is fused, and the latest graph's code."""
 
     def __init__(self):
         self.fused, self.left, self.graphs = [], [], 0
@@ -214,6 +222,7 @@ class Backend:
     def __call__(self, module, inputs):
         run, fused, left = rewrite(module)
         self.fused, self.left, self.graphs = self.fused + fused, self.left + left, self.graphs + 1
+        self.code = module.code
         return run
 
 

@@ -27,6 +27,7 @@ from normcupy.kernels.rows._pairs import elementwise_pairs, tile_pairs
 from normcupy.kernels.rows._quantized import small_block_vector
 from normcupy.kernels.rows._stores import fit_store
 from normcupy.kernels.rows._tiling import RowTiling, fill_block, tile_forward, vector_length
+from normcupy.kernels.rows._transposing import transposing
 
 _FORWARD_THREADS = 128
 
@@ -111,6 +112,10 @@ def _launch_forward(
     call: Call, builder: Builder, rows: Views, tiling: RowTiling, threads: int, line: int = 0
 ) -> None:
     formula = streaming_tables(call.formula, rows) if call.pairing else call.formula
+    is_elementwise = not (formula.reductions() or call.pairing or call.stores)
+    stores_all = all(node.varies == Varies.BY_ELEMENT for node in formula.results.values())
+    if transposed := is_elementwise and stores_all and transposing(rows):
+        (rows, tiling), threads = transposed, THREADS
     # A result that is stored early frees its registers.
     early_first = sorted(formula.results, key=lambda name: len(formula.only([name]).reductions()))
     formula = replace(formula, results={name: formula.results[name] for name in early_first})
@@ -124,4 +129,5 @@ def _launch_forward(
         threads=threads,
         line=line,
         stores=call.stores,
+        in_order=bool(transposed),
     )

@@ -33,9 +33,11 @@ def launch_one_pass(
     shared_bytes: int = 0,
     line: int = 0,
     stores: Sequence[Store] = (),
+    in_order: bool = False,
 ) -> None:
     """Computes the formula's results that are among `views`. `options` say how y is quantised, or
-    `stores` how other results are. `line` is as for `format_type`."""
+    `stores` how other results are. `line` is as for `format_type`. Rows are taken in x's memory
+    order, or `in_order`."""
     pairs = pairs or {}
     formula = formula.only({*views, *(pairs[each] for each in pairs if each in views)}).lowered()
     if how := options.quantization:
@@ -45,7 +47,8 @@ def launch_one_pass(
         views = with_dtypes(views, how, values, found)
         formats[f"{values.upper()}_FORMAT"] = format_type(how, bool(given), tiling.width, line)
     names = dict.fromkeys([*views, *(each.found for each in stores)])
-    extents, operands = row_operands(views, list(names), tiling.vec)
+    first_axes = range(views["x"].ndim - 1 if in_order else 0)
+    extents, operands = row_operands(views, list(names), tiling.vec, first_axes)
     rows = math.prod(extents)
     unshared = [views.get(name) for name in formula.streamed() if name not in formula.tables]
     ahead = rows_ahead(builder.device, unshared)

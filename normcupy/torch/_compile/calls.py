@@ -30,6 +30,7 @@ _SYNONYMS = {
     "subtract": "sub",
     "negative": "neg",
     "clip": "clamp",
+    "__eq__": "eq",
     "moveaxis": "movedim",
 }
 CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")

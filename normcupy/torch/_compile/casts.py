@@ -10,8 +10,8 @@ import torch
 from torch.fx import Graph, Node
 
 from normcupy._frameworks.torch import private
-from normcupy.torch._compile.calls import CONVOLUTIONS, has_effects, name_of, named, written_by
-from normcupy.torch._compile.dataflow import may_need_gradient, outputs_reached
+from normcupy.torch._compile.calls import CONVOLUTIONS, has_effects, name_of, named
+from normcupy.torch._compile.dataflow import outputs_reached, updates_a_gradients_path
 from normcupy.torch._compile.sizes import hint
 from normcupy.torch._compile.tensors import described, example, tensor
 
@@ -78,9 +78,8 @@ def _cast(readers: dict[Node, Node]) -> None:
 
 def join_casts(graph: Graph) -> None:
     """Weights go together only if every backward pass that reaches one of them reaches all."""
-    updates = (node for node in graph.nodes if written_by(node))
-    if any(may_need_gradient(each) for node in updates for each in node.all_input_nodes):
-        return  # an update in place is a way to an output that the graph's edges do not show
+    if updates_a_gradients_path(graph):
+        return
     reached, effects = outputs_reached(graph), 0
     groups: dict[Any, dict[Node, Node]] = defaultdict(dict)
     for node in graph.nodes:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from torch.fx import Graph, Node
 
-from normcupy.torch._compile.calls import CONVOLUTIONS, name_of, tensors_in
+from normcupy.torch._compile.calls import CONVOLUTIONS, name_of, tensors_in, written_by
 from normcupy.torch._compile.hazards import Hazards
 from normcupy.torch._compile.movement import SPLITS
 from normcupy.torch._compile.operations import Light, operation_of, shares_memory, sources
@@ -36,6 +36,12 @@ def outputs_reached(graph: Graph) -> dict[Node, int]:
     return reached
 
 
+def updates_a_gradients_path(graph: Graph) -> bool:
+    """An update in place is a way to an output that `outputs_reached` does not see."""
+    updates = (node for node in graph.nodes if written_by(node))
+    return any(may_need_gradient(each) for node in updates for each in node.all_input_nodes)
+
+
 def inputs_of(cone: Light) -> list[Node]:
     return [*dict.fromkeys(s for op in cone.values() for s in sources(op) if s not in cone)]
 
@@ -59,7 +65,7 @@ class Dataflow:
             for source in dict.fromkeys(read):
                 self.readers[source].append(node)
         self._outputs = defaultdict[Node, int](int) if is_one_node else outputs_reached(graph)
-        self._returned = [] if is_one_node else graph.output_node().all_input_nodes
+        self._is_one_node = is_one_node
         self.now: Node = next(iter(graph.nodes))
         self.made: set[Node] = set()
         self.passed: set[Node] = set()  # the inputs that a region has passed on
@@ -105,7 +111,7 @@ class Dataflow:
 
     def escapes(self, node: Node) -> bool:
         """Whether the caller gets it, or a view of it, and can ask autograd about it."""
-        return may_need_gradient(node) and self.hazards.shares_any(node, self._returned)
+        return not self._is_one_node and may_need_gradient(node) and self.hazards.is_returned(node)
 
     def is_hidden(self, node: Node) -> bool:
         """Whether no reader needs it to have the model's strides."""

@@ -8,8 +8,10 @@ from torch.fx import Graph, Node
 from normcupy._frameworks.torch import private
 from normcupy.torch._compile.calls import is_calm, name_of, named
 from normcupy.torch._compile.operations import operation_of
-from normcupy.torch._compile.sizes import all_same
+from normcupy.torch._compile.sizes import all_same, divides
 from normcupy.torch._compile.tensors import described, tensor
+
+_ALIGNED = 8  # with other sizes, its result is less accurate than that of two kernels
 
 
 @named
@@ -41,7 +43,8 @@ def fold_gelus(graph: Graph) -> None:
         if (
             is_usual
             and result.device.type == "cuda"
-            and {each.dtype for each in (result, x, weight, bias)} == {"bfloat16"}
+            and all(divides(_ALIGNED, length) for length in weight.shape)
+            and {each.dtype for each in (result, x, weight, bias)} in ({"bfloat16"}, {"float16"})
             and not result.requires_grad
             and result.is_in_order(tuple(range(result.ndim)))
             and is_calm(layer, node)

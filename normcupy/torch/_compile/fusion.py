@@ -9,6 +9,7 @@ from torch.fx import Node
 from normcupy._dtypes import ITEMSIZE
 from normcupy._formula import graph, text
 from normcupy._formula.graph import Varies
+from normcupy.kernels.rows._transposing import SHORTEST_ROW
 from normcupy.torch._compile.indexing import Coordinate, Index, axes_of, cover_once, strided
 from normcupy.torch._compile.lowering import Piece
 from normcupy.torch._compile.passes import Walk
@@ -48,13 +49,29 @@ def largest_load(piece: Piece, layouts: Layouts) -> graph.Node:
     return max(piece.loads, key=rank)
 
 
+def transposed_axis(piece: Piece, result: Tensor, layouts: Layouts) -> int | None:
+    """The unit axis of a large load, if it is not the result's and our kernels can tile the two."""
+    own = strides_in(piece, piece.box.at, result)
+    if piece.row or piece.pair is not None or result.requires_grad or 1 not in own:
+        return None
+    for node, index in piece.loads.values():
+        strides = strides_in(piece, index, layouts(node))
+        if axes_of(index) == axes_of(piece.box.at) and 1 in strides:
+            axis, length = strides.index(1), piece.extents[strides.index(1)]
+            fits = is_static(length) and length % SHORTEST_ROW == 0
+            if fits and own[axis] != 1 and hint(piece.extents[own.index(1)]) >= SHORTEST_ROW:
+                return axis
+    return None
+
+
 def leading_and_row(piece: Piece, result: Tensor, layouts: Layouts) -> tuple[list[int], list[int]]:
     """Both in the order of the result's memory."""
     own = strides_in(piece, piece.box.at, result)
     axes = sorted(axes_of(piece.box.at), key=lambda axis: -own[axis])
     if not axes:
         raise Unsuited
-    row = [axis for axis in axes if axis in piece.row]
+    across = transposed_axis(piece, result, layouts)
+    row = [axis for axis in axes if axis in piece.row or axis == across]
     if not row:
         walks = [own, *(strides_in(piece, i, layouts(n)) for n, i in piece.loads.values())]
         row = axes[axes.index(axes[-1] if piece.pair is None else piece.pair) :]

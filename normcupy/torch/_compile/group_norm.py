@@ -11,6 +11,7 @@ from normcupy._formula.activations import activate
 from normcupy.torch._compile import sizes
 from normcupy.torch._compile.arithmetic import Arithmetic, relu
 from normcupy.torch._compile.calls import is_calm, name_of, named
+from normcupy.torch._compile.hazards import Hazards
 from normcupy.torch._compile.operations import operation_of
 from normcupy.torch._compile.tensors import Tensor, describe, described, holds, tensor
 
@@ -80,7 +81,7 @@ def _arguments(
     return input, num_groups, weight, bias, eps
 
 
-def _fuse(node: Node) -> str | None:
+def _fuse(node: Node, hazards: Hazards) -> str | None:
     x, groups, weight, bias, eps = _arguments(*node.args, **node.kwargs)
     tensors = [each for each in (node, x, weight, bias) if each is not None]
     if not all(map(described, tensors)) or type(groups) is not int or not isinstance(eps, float):
@@ -88,6 +89,9 @@ def _fuse(node: Node) -> str | None:
     (x, addends), (chain, activation) = _before(node, x), _after(node)
     last = chain[-1]
     if eps < 0 or not tensor(last).is_dense:
+        return None
+    # Its backward pass reads these, where torch's may have saved a sum or a copy.
+    if tensor(node).requires_grad and any(hazards.is_written(n, node) for n in (x, *addends)):
         return None
     options = {"eps": eps, "activation": activation, "dtype": getattr(torch, tensor(last).dtype)}
     with node.graph.inserting_before(node):
@@ -102,5 +106,6 @@ def _fuse(node: Node) -> str | None:
 
 def fuse_group_norms(graph: Graph) -> list[str]:
     """Says what each has become."""
-    found = [_fuse(node) for node in [*graph.nodes] if name_of(node) == "group_norm"]
-    return [each for each in found if each]
+    nodes = [node for node in graph.nodes if name_of(node) == "group_norm"]
+    hazards = Hazards(graph)
+    return [*filter(None, (_fuse(node, hazards) for node in nodes))]

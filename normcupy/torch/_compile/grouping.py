@@ -118,8 +118,12 @@ def _is_worth_passing(flow: Dataflow, node: Node, cone: Light, stored: Sequence[
 
 def _chosen_layout(flow: Dataflow, node: Node, pieces: Sequence[Piece]) -> Tensor:
     """An image that only kernels and convolutions read is channels-last, if an image that it comes
-    from is, or a convolution's weight."""
+    from is, or a convolution's weight. Tokens that a norm reads have their channels adjacent."""
     own = tensor(node)
+    if own.ndim == 3 and not own.requires_grad and own.order[-1] != 2 and flow.is_hidden(node):
+        visits = ((p, index) for p in pieces for index, _ in p.values.get(node, {}).values())
+        is_normed = any(piece.row and piece.row == axes_of(index[2:]) for piece, index in visits)
+        return own.in_order((0, 1, 2)) if is_normed else own
     if own.ndim not in (4, 5) or own.is_channels_last or not flow.is_hidden(node):
         return own
     heavy = filter(takes_any_layout, flow.readers[node])

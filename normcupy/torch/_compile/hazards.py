@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from normcupy.torch._compile.calls import name_of, tensors_in, written_by
 from normcupy.torch._compile.movement import VIEW_OR_COPY
 from normcupy.torch._compile.operations import Operation, operation_of, shares_memory, sources
-from normcupy.torch._compile.tensors import described, example, is_plain
+from normcupy.torch._compile.tensors import described, example, is_plain, tensor
 
 _AUTOGRAD_METHODS = ("requires_grad_", "detach_", "register_hook", "retain_grad", "backward")
 
@@ -25,12 +25,21 @@ def _changes_metadata(node: Node) -> bool:
     return is_view or name in (*_AUTOGRAD_METHODS, "setattr", "_set_data") or "out" in node.kwargs
 
 
+def _hides_a_gradient(node: Node) -> bool:
+    """Dropout that drops nothing is its argument, but is traced as a copy. An update in place can
+    then give one of the two a gradient that the other's readers know nothing of."""
+    if name_of(node) != "dropout" or not (node.args and described(node.args[0])):
+        return False
+    result = described(node)
+    return result is not None and result.requires_grad != tensor(node.args[0]).requires_grad
+
+
 def why_left(graph: Graph) -> str | None:
     """Why none of this graph can be rewritten."""
     given = set()
     for node in graph.nodes:
         home = getattr(node.target, "__module__", None) or ""
-        if node.op.startswith("call") and _changes_metadata(node):
+        if node.op.startswith("call") and (_changes_metadata(node) or _hides_a_gradient(node)):
             return "it changes a tensor's shape or autograd state in place"
         if "functorch" in home or "forward_ad" in home or "_dual" in str(node.target):
             return "it uses torch.func or forward mode"
@@ -77,9 +86,12 @@ class Hazards:
         own = self._memory(node)
         return any(own & self._memory(each) for each in others)
 
-    def is_written(self, node: Node) -> bool:
-        """Whether a later node may update its memory."""
-        return self._written_after(node, self._place[node])
+    def is_returned(self, node: Node) -> bool:
+        return self.shares_any(node, node.graph.output_node().all_input_nodes)
+
+    def is_written(self, node: Node, after: Node | None = None) -> bool:
+        """Whether a node that comes after it, or after that one, may update its memory."""
+        return self._written_after(node, self._place[after or node])
 
     def can_wait(self, node: Node, operation: Operation) -> bool:
         """Whether what it reads stays as it is, for a later kernel and for its backward pass."""

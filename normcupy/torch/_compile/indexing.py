@@ -26,8 +26,9 @@ class Coordinate(NamedTuple):
         return Coordinate(simplified(self.offset * factor + offset), terms)
 
     def spans(self, length: Size, extents: Sequence[Size]) -> bool:
-        """Whether it visits all of a tensor's axis of this length."""
-        return same(math.prod(extents[axis] for axis, _ in self.terms), length)
+        """Whether it visits all of a tensor's axis of this length, and nothing beyond."""
+        count = math.prod(extents[axis] for axis, _ in self.terms)
+        return same(count, length) and same(self.last(extents), length - 1)
 
 
 Index = tuple[Coordinate, ...]

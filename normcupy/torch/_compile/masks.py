@@ -74,8 +74,7 @@ def _may_be_fused(node: Node, hazards: Hazards, for_inductor: bool) -> bool:
     history = example(node).grad_fn
     if history is None or "ScaledDotProduct" in history.name():
         return True
-    is_returned = hazards.shares_any(node, node.graph.output_node().all_input_nodes)
-    return for_inductor and not (is_returned or hazards.is_written(node))
+    return for_inductor and not (hazards.is_returned(node) or hazards.is_written(node))
 
 
 def _is_positive(scale: Any) -> bool:

@@ -129,7 +129,7 @@ def _sliced(result: Tensor, input: Any, parts: Sequence[tuple[Any, Size, int]]) 
     return Moved(input, index, selects=not all_same(taken, source), half=half)
 
 
-def spelled_out(key: Any, ndim: int) -> list[Any]:
+def _spelled_out(key: Any, ndim: int) -> list[Any]:
     """With a slice for each axis that the key leaves whole."""
     keys = [*key] if isinstance(key, tuple) else [key]
     whole = [slice(None)] * (ndim - sum(k is not None and k is not ... for k in keys))
@@ -138,11 +138,20 @@ def spelled_out(key: Any, ndim: int) -> list[Any]:
     return keys
 
 
+def one_slice(key: Any, ndim: int) -> tuple[int, slice] | None:
+    """The axis and the slice of a key that cuts one run out of one axis."""
+    keys = _spelled_out(key, ndim)
+    if len(keys) != ndim or not all(isinstance(k, slice) and k.step is None for k in keys):
+        return None
+    cuts = [(axis, each) for axis, each in enumerate(keys) if each != slice(None)]
+    return cuts[0] if len(cuts) == 1 else None
+
+
 def _getitem(result: Tensor, input: Any, key: Any) -> Moved | None:
     shape = tensor(input).shape
     parts: list[tuple[Any, Size, int]] = []
     axis = 0
-    for each in spelled_out(key, len(shape)):
+    for each in _spelled_out(key, len(shape)):
         if each is not None:
             is_slice = isinstance(each, slice)
             step = (each.step or 1) if is_slice else 1

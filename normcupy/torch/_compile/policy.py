@@ -8,10 +8,11 @@ from normcupy._formula import graph
 from normcupy.torch._compile.arithmetic import COPIES, Arithmetic
 from normcupy.torch._compile.calls import name_of
 from normcupy.torch._compile.dataflow import Dataflow, inputs_of
+from normcupy.torch._compile.fusion import strides_in, transposed_axis
 from normcupy.torch._compile.lowering import Piece
 from normcupy.torch._compile.movement import MOVEMENT, SPLITS, Joined, Moved, Padded
 from normcupy.torch._compile.operations import Light, Operation, shares_memory, sources
-from normcupy.torch._compile.sizes import all_same, hint, is_static
+from normcupy.torch._compile.sizes import all_same, hint, is_static, same
 from normcupy.torch._compile.tensors import Tensor, described, tensor
 
 Policy = Callable[[Dataflow, Node, Light, Sequence[Piece]], bool]
@@ -50,6 +51,24 @@ def _is_slow_alone(node: Node, operation: Operation, pieces: Sequence[Piece]) ->
     return isinstance(operation, Joined | Padded) or getattr(operation, "repeats", False)
 
 
+def _copies_slowly(flow: Dataflow, root: Node, light: Light, pieces: Sequence[Piece]) -> bool:
+    """torch moves single elements where layouts differ."""
+    own, (piece, *others) = tensor(root), pieces
+    if others or own.requires_grad:
+        return False
+    if transposed_axis(piece, own, flow.layout) is not None:
+        return True
+    (source, index), *more = piece.loads.values()
+    ours = strides_in(piece, piece.box.at, own)
+    theirs = strides_in(piece, index, flow.layout(source))
+    shares_rows = 1 in ours and theirs[ours.index(1)] == 1
+    # Tracing may be wrong about the layout of attention's result, and the copy then be none.
+    is_certain = "attention" not in (name_of(source) or "") or not same(
+        own.size, tensor(source).size
+    )
+    return not more and shares_rows and ours != theirs and is_certain
+
+
 def beats_eager(flow: Dataflow, root: Node, light: Light, pieces: Sequence[Piece]) -> bool:
     working = {n: op for n, op in light.items() if not shares_memory(n, op)}
     computes = any(isinstance(op, Arithmetic) and not op.is_copy for op in working.values())
@@ -62,7 +81,10 @@ def beats_eager(flow: Dataflow, root: Node, light: Light, pieces: Sequence[Piece
     repeats = any(isinstance(op, Moved) and op.repeats for op in light.values())
     is_loose = any(each in flow.loose for each in inputs_of(light))  # torch would pass that on
     gains = repeats or is_loose or _is_slow_alone(root, light[root], pieces)
-    return gains and is_large(tensor(root))
+    gains = gains or _copies_slowly(flow, root, light, pieces)
+    # torch would cast it for each reader, and cast and add each reader's gradient.
+    is_shared_cast = name_of(root) == "autocast" and len(flow.readers[root]) > 1
+    return (gains or is_shared_cast) and is_large(tensor(root))
 
 
 def _inductor_would_fuse(flow: Dataflow, node: Node, onward: Callable[[Node], list[Node]]) -> bool:

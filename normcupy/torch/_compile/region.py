@@ -10,8 +10,8 @@ from normcupy._formula.text import ARRAYS, RESULTS, parse
 from normcupy.torch._compile.fusion import Kernel, Unsuited
 from normcupy.torch._compile.indexing import Coordinate, Index, hashable
 from normcupy.torch._compile.passes import Output, Pass, Step, StepFormula, Walk, input_names
+from normcupy.torch._compile.products import MOST_ALIASES
 from normcupy.torch._compile.sizes import expression, hint
-from normcupy.torch._compile.spelling import MOST_ALIASES
 from normcupy.torch._compile.tensors import Tensor
 
 

@@ -7,45 +7,26 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node, Proxy, map_arg
-from torch.nn import functional
 
 from normcupy.torch._compile import policy, sizes
-from normcupy.torch._compile.arithmetic import COPIES, Arithmetic
+from normcupy.torch._compile.arithmetic import COPIES
 from normcupy.torch._compile.calls import (
-    CONVOLUTIONS,
-    PRODUCTS,
-    has_effects,
     insert,
-    keywords,
     name_of,
     named,
     replace,
 )
-from normcupy.torch._compile.movement import SPLITS, Moved
-from normcupy.torch._compile.operations import operation_of
+from normcupy.torch._compile.products import respell_products
 from normcupy.torch._compile.tensors import described, example, is_plain, tensor
 from normcupy.torch._compile.updates import undo_updates
 
-MOST_ALIASES = 3  # of a result; each has a cotangent of its own, which takes registers
 _LARGEST_EPS = 1e-3
 _MASK_SHARE = 8
 
 
 @named
-def biased(x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-    """The last step of a convolution or a linear layer."""
-    return x + bias.to(x.dtype)
-
-
-@named
 def complex_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(torch.view_as_complex(a) * torch.view_as_complex(b))
-
-
-@named
-def autocast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A cast that its readers would make themselves."""
-    return x.to(dtype)
 
 
 @named
@@ -126,56 +107,6 @@ def _real_product(node: Node) -> None:
     node.graph.erase_node(x)
 
 
-def _addmm_as_linear(node: Node) -> None:
-    """As GPT-2 spells its layers. Only where a later step gains by it, since it adds a view."""
-    if name_of(node) != "addmm" or len(node.args) != 3 or node.kwargs:
-        return
-    if not all(map(described, (node, *node.args))):
-        return
-    bias, x, weight = node.args
-    result, own = tensor(node), tensor(weight)
-    gains = result.requires_grad or result.dtype != tensor(x).dtype
-    if gains and sizes.all_same(tensor(bias).shape, result.shape[1:]):
-        grad = own.requires_grad and result.requires_grad
-        flipped = own._replace(shape=own.shape[::-1], strides=own.strides[::-1], requires_grad=grad)
-        weight = insert(node, flipped, torch.transpose, weight, 0, 1)
-        node.op, node.target, node.args = "call_function", functional.linear, (x, weight, bias)
-
-
-def _meets_arithmetic(node: Node) -> bool:
-    """Whether all that reads it is one kernel's arithmetic, as far as a look ahead can tell."""
-    users = [*node.users]
-    if len(users) == 1 and name_of(users[0]) in SPLITS:
-        return len(users[0].users) == 2 and all(map(_meets_arithmetic, users[0].users))
-    operations = [*map(operation_of, users)]
-    only = operations[0] if len(users) == 1 else None
-    if (isinstance(only, Moved) and not only.selects) or getattr(only, "is_copy", False):
-        return _meets_arithmetic(users[0])
-    computes = any(isinstance(each, Arithmetic) and not each.is_copy for each in operations)
-    return computes and all(operations)
-
-
-def _split_bias(node: Node) -> None:
-    """torch adds a convolution's bias in a pass of its own. A linear layer's is free, but its
-    gradient is a pass."""
-    name, result = name_of(node), described(node)
-    bias: Any = node.args[2] if name in (*CONVOLUTIONS, "linear") and len(node.args) > 2 else None
-    if not result or not (own := described(bias)) or own.ndim != 1 or not result.is_dense:
-        return
-    if name == "linear" and not (
-        result.requires_grad and own.requires_grad and _meets_arithmetic(node)
-    ):
-        return
-    bare = insert(node, result.fresh(), node.target, *node.args[:2], None, *node.args[3:])
-    bare.kwargs = node.kwargs
-    if name != "linear":
-        ones = (1,) * (CONVOLUTIONS.index(name) + 1)
-        spread = own._replace(shape=own.shape + ones, strides=own.strides + ones)
-        spread = spread._replace(requires_grad=own.requires_grad and result.requires_grad)
-        bias = insert(node, spread, operator.getitem, bias, (..., *[None] * len(ones)))
-    node.op, node.target, node.args, node.kwargs = "call_function", biased, (bare, bias), {}
-
-
 def _float_mask(node: Node) -> None:
     """A formula takes only floats, and a mask that is much smaller than x costs little to cast."""
     if name_of(node) != "masked_fill" or len(node.args) != 3 or not (result := described(node)):
@@ -192,31 +123,6 @@ def _float_mask(node: Node) -> None:
         node.op, node.target, node.args = "call_function", filled, (x, cast, value)
 
 
-def _is_ours(node: Node) -> bool:
-    """Whether a kernel of ours may store it."""
-    while isinstance(operation := operation_of(node), Moved):
-        node = operation.source
-    return operation is not None or name_of(node) == "group_norm"
-
-
-def _spell_autocast(node: Node, casts: dict[tuple[Node, str], Node]) -> None:
-    """A light input of a matrix product can then be stored in the dtype that the product takes."""
-    result = described(node)
-    if not result or name_of(node) not in PRODUCTS or result.dtype not in ("float16", "bfloat16"):
-        return
-    data: list[Any] = [*node.args[: 1 if name_of(node) in ("linear", *CONVOLUTIONS) else 3]]
-    for each in data + [keywords(node).get(key) for key in ("query", "key", "value")]:
-        own = described(each)
-        if own and own.dtype == "float32" and own.is_dense and _is_ours(each):
-            key = each, result.dtype
-            # Autograd would add any more readers' gradients in the narrow dtype.
-            if key not in casts or (own.requires_grad and len(casts[key].users) == MOST_ALIASES):
-                grad = own.requires_grad and result.requires_grad
-                cast = own.fresh(dtype=result.dtype, requires_grad=grad)
-                casts[key] = insert(node, cast, autocast, each, getattr(torch, result.dtype))
-            node.replace_input_with(each, casts[key])
-
-
 def respell(graph: Graph, for_inductor: bool) -> None:
     symbols = symbols_of(graph)
     for node in [*graph.nodes]:
@@ -227,11 +133,6 @@ def respell(graph: Graph, for_inductor: bool) -> None:
     undo_updates(graph)
     for node in [] if for_inductor else [*graph.nodes]:
         _float_mask(node)
-    for step in (_addmm_as_linear, _real_product, _split_bias):
-        for node in [*graph.nodes]:
-            step(node)
-    casts: dict[tuple[Node, str], Node] = {}
     for node in [*graph.nodes]:
-        if has_effects(node):
-            casts.clear()
-        _spell_autocast(node, casts)
+        _real_product(node)
+    respell_products(graph, for_inductor)

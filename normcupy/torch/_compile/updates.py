@@ -22,7 +22,7 @@ from normcupy.torch._compile.calls import (
     written_by,
 )
 from normcupy.torch._compile.hazards import Hazards
-from normcupy.torch._compile.movement import MOVEMENT, SPLITS, VIEW_OR_COPY, spelled_out
+from normcupy.torch._compile.movement import MOVEMENT, SPLITS, VIEW_OR_COPY, one_slice
 from normcupy.torch._compile.tensors import (
     describe,
     described,
@@ -125,19 +125,6 @@ def _interleave(node: Node) -> None:
     replace(node, new)
 
 
-def _other_part(key: Any, ndim: int) -> tuple[int, tuple[slice, ...], bool] | None:
-    """For a key that takes the start or the end of one axis: that axis, the key of the rest, and
-    whether the rest comes first."""
-    keys = spelled_out(key, ndim)
-    if len(keys) != ndim or not all(isinstance(k, slice) and k.step is None for k in keys):
-        return None
-    cuts = [axis for axis, each in enumerate(keys) if each != slice(None)]
-    if len(cuts) != 1 or None not in ((cut := keys[cuts[0]]).start, cut.stop):
-        return None
-    keys[cuts[0]] = slice(cut.stop, cut.start)
-    return cuts[0], tuple(keys), cut.stop is None
-
-
 def _private_sharers(target: Node, update: Node, hazards: Hazards) -> list[Node]:
     """The nodes so far that share the target's memory, if the graph made it and only the target is
     read from here on. Otherwise none."""
@@ -159,9 +146,10 @@ def _splice(node: Node, hazards: Hazards) -> None:
     is_whole = sizes.same(fake.untyped_storage().nbytes(), old.size * fake.element_size())
     if not (is_whole and old.is_dense) or (old.dtype, old.device) != (new.dtype, new.device):
         return
-    if not (cut := _other_part(key, old.ndim)):
+    axis, cut = one_slice(key, old.ndim) or (0, None)
+    if cut is None or None not in (cut.start, cut.stop):
         return
-    axis, rest_key, rest_is_first = cut
+    rest_key = (*[slice(None)] * axis, slice(cut.stop, cut.start))
     taken, left = (fake[map_arg(each, example)] for each in (key, rest_key))
     if not sizes.all_same(taken.shape, new.shape) or not (kept := description_of(left)):
         return
@@ -175,7 +163,7 @@ def _splice(node: Node, hazards: Hazards) -> None:
             describe(each, tensor(each)._replace(storage=before))
     kept = kept._replace(storage=before, requires_grad=old.requires_grad)
     rest = insert(node, kept, operator.getitem, target, rest_key)
-    parts = (rest, value) if rest_is_first else (value, rest)
+    parts = (rest, value) if cut.stop is None else (value, rest)
     node.op, node.target, node.args = "call_function", spliced, (*parts, axis, old.order)
     describe(node, old).meta["example_value"] = fake
     target.replace_all_uses_with(node, lambda user: user > node)

@@ -152,7 +152,7 @@ def mutates(node: Node) -> bool:
     given: Any = node.kwargs
     if inspect.isfunction(node.target) and "inplace" in node.target.__code__.co_varnames:
         given = inspect.signature(node.target).bind(*node.args, **given).arguments
-    in_place = name in _IN_PLACE or (name.endswith("_") and node.target is not operator.and_)
+    in_place = name in _IN_PLACE or (name.endswith("_") and name not in ("and_", "or_", "__eq__"))
     return in_place or given.get("inplace", False) is not False or "out" in given
 
 

@@ -1,0 +1,47 @@
+"""Tiles an elementwise formula whose arrays disagree on which axis is adjacent in memory.
+
+Its rows are cut short, and a block takes many of them, with adjacent threads in adjacent rows. An
+array that runs along the rows then moves in vectors, and one that runs across them in scalars that
+a warp coalesces.
+"""
+
+import math
+
+from normcupy.kernels._view import BufferView, slowest_first
+from normcupy.kernels.rows._fused_call import THREADS, Views
+from normcupy.kernels.rows._tiling import WARP, RowTiling, vector_length
+
+SHORTEST_ROW, _LONGEST_ROW = 32, 64
+_VECTORS = 2
+
+
+def _axis_across(view: BufferView) -> int | None:
+    """Its unit axis, if that is not the row."""
+    *leading, step = view.strides
+    return leading.index(1) if step not in (0, 1) and 1 in leading else None
+
+
+def transposing(rows: Views) -> tuple[Views, RowTiling] | None:
+    """The views with short rows, in the order in which to walk them. None if it would not help."""
+    x = rows["x"]
+    width = math.gcd(x.shape[-1], _LONGEST_ROW)
+    whole = (_axis_across(view) for view in rows.values() if view.shape == x.shape)
+    across = next((axis for axis in whole if axis is not None), None)
+    if across is None or x.shape[across] < WARP or width < SHORTEST_ROW:
+        return None
+    if any(view.folds or view.table or view.table_rows or view.join for view in rows.values()):
+        return None
+    others = slowest_first(x, (axis for axis in range(x.ndim - 1) if axis != across))
+
+    def shortened(view: BufferView) -> BufferView:
+        (*shape, length), (*strides, step) = view.shape, view.strides
+        parts = (length // width, width) if length > 1 else (1, 1)
+        cut = view.restrided((*shape, *parts), (*strides, step * width, step))
+        return cut.transpose([x.ndim - 1, *others, across, x.ndim])
+
+    vec = vector_length(width, x.itemsize)
+    threads = width // (vec * _VECTORS)
+    tiling = RowTiling(
+        width, vec, _VECTORS, threads, rows_per_block=THREADS // threads, column_major=True
+    )
+    return {name: shortened(view) for name, view in rows.items()}, tiling
