@@ -4,6 +4,7 @@ Compiling takes most of a job's time and only a CPU core. Measuring needs the GP
 """
 
 import contextlib
+import fcntl
 import multiprocessing
 import os
 import signal
@@ -11,6 +12,7 @@ import tempfile
 import time
 import traceback
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.results import failure
@@ -24,12 +26,22 @@ ASK, DONE = "ask", "done"
 class Turns:
     """A worker's side of the pool."""
 
-    def __init__(self, pipe, stopped_seconds):
-        self._pipe, self._stopped_seconds = pipe, stopped_seconds
+    def __init__(self, pipe, stopped_seconds, lock_path):
+        self._pipe, self._stopped_seconds, self._lock_path = pipe, stopped_seconds, lock_path
+        self._queued_seconds = 0
 
     def clock(self):
-        """Seconds, less those for which the pool has had its workers stopped."""
-        return time.perf_counter() - self._stopped_seconds.value
+        """Seconds, less those for which it was stopped or in the queue for the GPU."""
+        return time.perf_counter() - self._stopped_seconds.value - self._queued_seconds
+
+    @contextlib.contextmanager
+    def gpu(self):
+        """One worker at a time, while the others go on compiling."""
+        with open(self._lock_path, "w") as lock:
+            start = self.clock()
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self._queued_seconds += self.clock() - start
+            yield
 
     @contextlib.contextmanager
     def alone(self):
@@ -65,7 +77,7 @@ class Worker(NamedTuple):
 
 def work(job, pipe, stopped_seconds, scratch):
     try:
-        row = job.run(Turns(pipe, stopped_seconds), scratch)
+        row = job.run(Turns(pipe, stopped_seconds, Path(scratch).with_name("gpu")), scratch)
     except Exception:
         row = failure(job, traceback.format_exc(limit=-6))
     pipe.send(row)

@@ -13,21 +13,21 @@ from benchmarks.results import failure
 SPARE_BYTES = 20 << 30
 
 
-def autotune_in_turn(gpu):
+def autotune_in_turn(take_gpu):
     """torch.compile picks its kernels by timing them, which it cannot do on a shared device."""
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
     choose = CachingAutotuner.autotune_to_one_config
 
     def choose_alone(*args, **kwargs):
-        with gpu:
+        with take_gpu():
             return choose(*args, **kwargs)
 
     CachingAutotuner.autotune_to_one_config = choose_alone
 
 
 def work(jobs, taken, gpu, compiled, rows):
-    autotune_in_turn(gpu)
+    autotune_in_turn(lambda: gpu)
     torch._functorch.config.donated_buffer = False  # a backward pass is replayed
     torch.cuda.set_stream(torch.cuda.Stream())  # graphs are not captured on the default stream
 

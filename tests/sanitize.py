@@ -57,6 +57,7 @@ def every_tier():
         both_passes(formula, random(rows, width), random(width), random(rows, 1))
     both_passes(formula, random(96, 49).T, random(96), random(1))
     both_passes(nc.math.maximum, random(5, 222), random(5, 222))
+    both_passes(nc.math.maximum, random(3, 49, 96), random(3, 96, 49).swapaxes(1, 2))
     for size, span, interleaved in ((128, 128, False), (80, 24, False), (11, 6, True)):
         positions = cupy.asarray(np.arange(-1, 8)[:, None])  # both ends are outside the tables
         options = {"rotary_dim": span, "interleaved": interleaved, "positions": positions}

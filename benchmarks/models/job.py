@@ -11,6 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.models.catalog import MODELS, Model
 from benchmarks.models.variants import VARIANTS, to_channels_last
+from benchmarks.worker import autotune_in_turn
 
 WARM_STEPS, STEPS_A_ROUND, PROFILED_STEPS, NAMED_KERNELS = 3, 5, 3, 10
 TURNS, MOST_ROUNDS, SECONDS_A_TURN = 3, 4, 0.12
@@ -73,6 +74,14 @@ def profiled(step, steps):
     return trace
 
 
+def kernels_in(trace):
+    return [
+        (event.time_range.start, event.time_range.end, event.name)
+        for event in trace.events()
+        if event.device_type == torch.autograd.DeviceType.CUDA
+    ]
+
+
 def stepper(module, forward, call, mode):
     """A training step is the body's forward and backward passes, with no loss or optimiser."""
     if mode != "training":
@@ -119,6 +128,8 @@ class ModelJob(NamedTuple):
             to_channels_last(module)
         torch.cuda.synchronize()
         start = turns.clock()
+        if "inductor" in self.variant:  # this imports part of Inductor, as its first step would
+            autotune_in_turn(turns.gpu)
         step = stepper(module, forward, variant.apply(module, self.model), self.model.mode)
         result = step().cpu()
         row = {"suite": "models", "case": self.name, "variant": self.variant}
@@ -137,14 +148,13 @@ class ModelJob(NamedTuple):
 
         # The profiler comes second, because once started it makes every launch cost more.
         profiled(step, 1)  # its start takes a while, and needs no turn
-        with turns.alone():
-            trace = profiled(step, PROFILED_STEPS)
-        kernels = [
-            (event.time_range.start, event.time_range.end, event.name)
-            for event in trace.events()
-            if event.device_type == torch.autograd.DeviceType.CUDA
-        ]
-        row |= split_device_time(kernels, PROFILED_STEPS)
+        # Matmuls slow down by several percent once the card is at its power limit.
+        splits = []
+        for _ in range(TURNS):
+            with turns.alone():
+                trace = profiled(step, PROFILED_STEPS)
+            splits.append(split_device_time(kernels_in(trace), PROFILED_STEPS))
+        row |= min(splits, key=lambda split: split["heavy_ms"] + split["glue_ms"])
         if hasattr(module, "patch_report"):
             row["details"] = str(module.patch_report)
         if variant.changes_classes:

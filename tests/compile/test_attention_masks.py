@@ -1,11 +1,8 @@
 """Masks that are made of constants go, and all others stay."""
 
-import contextlib
-
 import pytest
 import torch
 from torch.nn import functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch_programs import Backend, assert_close, check, noise
 
 import normcupy.torch  # noqa: F401 - registers the backends
@@ -135,7 +132,7 @@ def test_a_scale_that_is_not_positive(scale, device):
 
 
 @pytest.mark.parametrize("backend", ["normcupy", "normcupy_inductor"])
-def test_the_result_can_be_updated_where_the_models_can(backend, device):
+def test_the_result_can_be_updated_where_the_models_can(backend):
     def attend(q, k, v):
         with torch.no_grad():
             frozen = F.scaled_dot_product_attention(q, k, v, causal(q))
@@ -144,8 +141,7 @@ def test_the_result_can_be_updated_where_the_models_can(backend, device):
         by_math[:, 0] = 0
         return frozen, by_math
 
-    with sdpa_kernel(SDPBackend.MATH) if device != "cpu" else contextlib.nullcontext():
-        check(attend, [HEADS] * 3, device, backend=backend)
+    check(attend, [HEADS] * 3, backend=backend)
 
 
 def test_attention_keeps_its_second_derivative():

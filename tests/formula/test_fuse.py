@@ -66,6 +66,19 @@ def test_no_array_need_have_the_whole_shape(backend, shapes):
     check(backend, lambda m, a, b: (m.tanh(a) * b, a * 2), arrays_of(shapes))
 
 
+@pytest.mark.parametrize("dtypes", [(BF16,), (F32, F16), (F64,)], ids=str)
+@pytest.mark.parametrize("transposed", [(0,), (1,), (0, 1)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 37, 96), (2, 64, 32), (1, 96, 70)], ids=str)
+def test_arrays_that_disagree_on_their_unit_axis(backend, shape, transposed, dtypes):
+    def formula(m, a, b, by_column, by_row):
+        return m.silu(a) * by_column + b * by_row, a - b
+
+    arrays = arrays_of([shape, shape, shape[2:], (*shape[:2], 1)], dtypes)
+    for place in transposed:
+        arrays[place] = np.ascontiguousarray(arrays[place].swapaxes(1, 2)).swapaxes(1, 2)
+    check(backend, formula, arrays)
+
+
 def test_a_formula_at_every_limit(backend):
     shapes = [(6, 32), *[(32,)] * 9, *[(6, 1)] * 6]
     check(backend, formulas.largest, [np.asfortranarray(each) for each in arrays_of(shapes, [F64])])

@@ -1,5 +1,6 @@
 """The parts of the benchmark that need no GPU."""
 
+import itertools
 import multiprocessing
 import re
 import time
@@ -134,3 +135,24 @@ def test_no_worker_runs_during_anothers_turn():
     moments = [moment for row in rows for moment in (*row["ticks"], *row["turn"])]
     assert len(rows) == 4
     assert not any(row["turn"][0] < moment < row["turn"][1] for row in rows for moment in moments)
+
+
+class Tuner(NamedTuple):
+    gigabytes: float = 1
+
+    def run(self, turns, scratch):
+        with turns.alone():  # so that all go on together
+            pass
+        start = turns.clock()
+        with turns.gpu():
+            began = time.time()
+            time.sleep(0.4)
+            held = began, time.time()
+        return {"held": held, "seconds": turns.clock() - start}
+
+
+def test_workers_tune_one_at_a_time_and_their_wait_is_not_counted():
+    multiprocessing.set_forkserver_preload(["benchmarks.models.job"])
+    rows = sorted(run_in_pool([Tuner()] * 3, 3, 3), key=lambda row: row["held"])
+    assert all(a["held"][1] <= b["held"][0] for a, b in itertools.pairwise(rows))
+    assert all(row["seconds"] < row["held"][1] - row["held"][0] + 0.3 for row in rows)
