@@ -12,7 +12,6 @@ from normcupy.kernels.rows._fused_call import THREADS, Views
 from normcupy.kernels.rows._tiling import WARP, RowTiling, vector_length
 
 SHORTEST_ROW, _LONGEST_ROW = 32, 64
-_VECTORS = 2
 
 
 def _axis_across(view: BufferView) -> int | None:
@@ -40,8 +39,6 @@ def transposing(rows: Views) -> tuple[Views, RowTiling] | None:
         return cut.transpose([x.ndim - 1, *others, across, x.ndim])
 
     vec = vector_length(width, x.itemsize)
-    threads = width // (vec * _VECTORS)
-    tiling = RowTiling(
-        width, vec, _VECTORS, threads, rows_per_block=THREADS // threads, column_major=True
-    )
+    threads = width // vec
+    tiling = RowTiling(width, vec, 1, threads, rows_per_block=THREADS // threads, column_major=True)
     return {name: shortened(view) for name, view in rows.items()}, tiling
