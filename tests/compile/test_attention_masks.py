@@ -1,9 +1,11 @@
-"""Masks that are made of constants go, and all others stay."""
+"""Masks that keep attention from torch's fused kernels for no reason."""
+
+import re
 
 import pytest
 import torch
 from torch.nn import functional as F
-from torch_programs import Backend, assert_close, check, noise
+from torch_programs import Backend, assert_close, check, long_strides, noise
 
 import normcupy.torch  # noqa: F401 - registers the backends
 
@@ -64,7 +66,7 @@ def test_a_mask_goes_only_if_attention_can_do_without(case, device):
     attend = attention((DROPPED | KEPT)[case], scale=0.7)
     check(attend, [HEADS] * 3, device)
     code = check(attend, [HEADS] * 3, device, learned=False).code
-    assert ("unmasked" in code) == (case in DROPPED)
+    assert ("rerouted" in code) == (case in DROPPED)
     assert ("arange" in code) == (case in KEPT)
 
 
@@ -94,7 +96,7 @@ def test_a_mask_with_another_reader_is_still_made(device):
         mask = causal(q)
         return F.scaled_dot_product_attention(q, k, v, mask) * mask.sum(-1, keepdim=True)
 
-    assert "unmasked" in check(attend, [HEADS] * 3, device).code
+    assert "rerouted" in check(attend, [HEADS] * 3, device).code
 
 
 def test_dropout_draws_the_same_numbers(device):
@@ -153,3 +155,25 @@ def test_attention_keeps_its_second_derivative():
     attend = attention(lambda q: causal(q)[None])
     found = penalty_gradient(torch.compile(attend, backend=Backend()), torch.float32)
     assert_close(found, penalty_gradient(attend, torch.float64), 1e-5)
+
+
+@pytest.mark.parametrize("backend", ["normcupy", "normcupy_inductor"])
+@pytest.mark.parametrize(("queries", "keys"), [(24, 24), (1, 40), (13, 21)])
+def test_a_bias_with_adjacent_heads_does_not_need_the_math_back_end(queries, keys, backend, device):
+    def attend(q, k, v, table):
+        y = F.scaled_dot_product_attention(q, k, v, table.permute(2, 0, 1)[None])
+        return y, y.transpose(1, 2).contiguous().view(2, queries, -1)
+
+    shapes = [(2, 4, queries, 64), (2, 4, keys, 64), (2, 4, keys, 64), (queries, keys, 4)]
+    given = noise(shapes, device, torch.bfloat16, learned=False)
+    given[3][:, -3:] = given[3][0, :, 1] = -torch.inf  # padding, and a row that sees nothing
+    compiled = torch.compile(attend, backend=backend)
+    compiled(*given)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
+        found = compiled(*given)
+    ops = {event.name for event in trace.events()}
+    assert any(re.search("scaled_dot_product_(flash|efficient|cudnn)", name) for name in ops)
+    exact = attend(*(each.double() for each in given))
+    for ours, eager, right in zip(found, attend(*given), exact, strict=True):
+        assert long_strides(ours) == long_strides(eager)
+        assert (ours - right).norm() <= 2**-8 * right.norm()

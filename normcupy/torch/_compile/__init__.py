@@ -20,7 +20,7 @@ from normcupy.torch._compile.epilogue import fold_gelus
 from normcupy.torch._compile.group_norm import fuse_group_norms
 from normcupy.torch._compile.hazards import why_left
 from normcupy.torch._compile.linear import spare_cotangents, spare_memory
-from normcupy.torch._compile.masks import drop_constant_masks
+from normcupy.torch._compile.masks import simplify_masks
 from normcupy.torch._compile.schedule import Schedule
 from normcupy.torch._compile.spelling import respell, symbols_of
 from normcupy.torch._compile.tensors import example
@@ -45,7 +45,7 @@ def rewrite(module: GraphModule, for_inductor: bool = False) -> Rewritten:
         return Rewritten(module.forward, [], [f"the whole graph: {reason}"])
     graph = _copy(module.graph)
     respell(graph, for_inductor)
-    drop_constant_masks(graph, for_inductor)
+    simplify_masks(graph, for_inductor)
     shorten_decoding(graph)
     if private.PRESENT:
         fold_gelus(graph)

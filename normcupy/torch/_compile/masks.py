@@ -1,6 +1,7 @@
-"""Drops an attention mask that is known to hide nothing, or only the future.
+"""Removes what keeps attention from torch's fused kernels.
 
-transformers builds such masks under a compiler, and they rule out the fastest attention kernels.
+Under a compiler, transformers builds masks that hide nothing, or only the future. T5's position
+bias has its heads adjacent in memory, where those kernels need its keys to be.
 """
 
 import functools
@@ -10,9 +11,9 @@ import torch
 from torch.fx import Graph, Interpreter, Node
 from torch.nn import functional
 
-from normcupy.torch._compile.calls import attention_arguments, name_of, named
+from normcupy.torch._compile.calls import attention_arguments, insert, name_of, named
 from normcupy.torch._compile.hazards import Hazards
-from normcupy.torch._compile.sizes import all_same, is_static
+from normcupy.torch._compile.sizes import all_same, is_static, same
 from normcupy.torch._compile.tensors import described, example, is_plain, tensor
 
 # On integers and booleans, the results of these depend on their arguments alone.
@@ -26,7 +27,7 @@ _LEAST_SCALE = torch.finfo(torch.float32).tiny
 
 
 @named
-def unmasked_attention(*operands: Any, **options: Any) -> torch.Tensor:
+def rerouted_attention(*operands: Any, **options: Any) -> torch.Tensor:
     """Another back end may then run it, and give its result other strides."""
     return functional.scaled_dot_product_attention(*operands, **options)
 
@@ -82,12 +83,16 @@ def _is_positive(scale: Any) -> bool:
     return scale is None or (isinstance(scale, int | float) and scale > _LEAST_SCALE)
 
 
-def drop_constant_masks(graph: Graph, for_inductor: bool) -> None:
-    attentions = [node for node in graph.nodes if name_of(node) == "scaled_dot_product_attention"]
+def _attentions(graph: Graph) -> list[Node]:
+    found = (node for node in graph.nodes if name_of(node) == "scaled_dot_product_attention")
+    return [*filter(described, found)]
+
+
+def _drop_constant_masks(graph: Graph, for_inductor: bool) -> None:
     hazards = functools.cache(lambda: Hazards(graph))
     kinds: dict[Node, bool | None] = {}
     recipes: set[Node] = set()
-    for node in filter(described, attentions):
+    for node in _attentions(graph):
         query, key, value, mask, options = attention_arguments(*node.args, **node.kwargs)
         if not is_plain(example(mask)) or example(mask).dtype != torch.bool:
             continue
@@ -102,8 +107,28 @@ def drop_constant_masks(graph: Graph, for_inductor: bool) -> None:
             and all_same(example(query).shape[:-1], tensor(node).shape[:-1])
             and _may_be_fused(node, hazards(), for_inductor)
         ):
-            node.target, node.args = unmasked_attention, (query, key, value)
+            node.target, node.args = rerouted_attention, (query, key, value)
             node.kwargs = options | {"is_causal": kinds[mask]}
     for node in sorted(recipes, reverse=True):
         if not node.users:
             graph.erase_node(node)
+
+
+def _make_bias_row_major(node: Node) -> None:
+    """Only in 16 bits, where the math back end's float32 scores cost the most and add the least."""
+    query, key, value, bias, options = attention_arguments(*node.args, **node.kwargs)
+    result, own = tensor(node), described(bias)
+    if not own or not own.ndim or same(own.strides[-1], 1) or same(own.shape[-1], 1):
+        return
+    is_inference = not (result.requires_grad or options["dropout_p"])
+    fits = all_same(example(query).shape[:-1], result.shape[:-1])
+    if is_inference and fits and result.dtype in ("float16", "bfloat16"):
+        dense = own.fresh(requires_grad=False).in_order(tuple(range(own.ndim)))
+        node.target, node.kwargs = rerouted_attention, options
+        node.args = query, key, value, insert(node, dense, "contiguous", bias)
+
+
+def simplify_masks(graph: Graph, for_inductor: bool) -> None:
+    _drop_constant_masks(graph, for_inductor)
+    for node in _attentions(graph):
+        _make_bias_row_major(node)

@@ -155,7 +155,7 @@ class Schedule:
         is_idle |= name == "autocast" and tensor(node).requires_grad
         if name == "fused_group_norm":
             layout = tensor(node).in_order(flow.layout(given[0]).order)
-        elif name == "unmasked_attention":
+        elif name == "rerouted_attention":
             layout = tensor(node)
         elif loose and name in CONVOLUTIONS and loose[0].is_channels_last:
             layout = tensor(node).in_order(channels_last(tensor(node).ndim))
