@@ -177,3 +177,13 @@ def test_a_bias_with_adjacent_heads_does_not_need_the_math_back_end(queries, key
     for ours, eager, right in zip(found, attend(*given), exact, strict=True):
         assert long_strides(ours) == long_strides(eager)
         assert (ours - right).norm() <= 2**-8 * right.norm()
+
+
+def test_a_float32_bias_stays_with_the_math_back_end(device):
+    def attend(q, table):
+        return F.scaled_dot_product_attention(q, q, q, table.permute(2, 0, 1)[None])
+
+    q, table = noise([(1, 4, 8, 64), (8, 8, 4)], device, learned=False)
+    backend, exact = Backend(), attend(q.double(), table.double())
+    assert_close(torch.compile(attend, backend=backend)(q.bfloat16(), table), exact, 2**-8)
+    assert "rerouted" not in backend.code

@@ -61,6 +61,17 @@ def test_a_slice_of_tokens_is_copied_by_our_kernel(device):
     assert backend.fused == ["copy"]
 
 
+def test_tokens_that_a_kernel_left_row_major_are_not_copied(device):
+    def project(image, weight, bias):
+        return F.linear(F.group_norm(image.flatten(2), 2).transpose(1, 2), weight, bias)
+
+    image, *parameters = noise([(2, 8, 3, 4), (24, 8), (24,)], device, learned=False)
+    given, backend = (image.contiguous(memory_format=torch.channels_last), *parameters), Backend()
+    found = torch.compile(project, backend=backend)(*given)
+    assert_close(found, project(*(each.cpu().double() for each in given)), 2e-5)
+    assert backend.fused == ["group_norm"]
+
+
 @pytest.mark.parametrize("learned", [False, True])
 def test_autocast_casts_a_shared_input_once(learned, device):
     def block(x, q, k, v):

@@ -1,12 +1,14 @@
 """What becomes one kernel, and what is left as it was."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch_programs as idioms
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
-from torch_programs import Backend, assert_close, check, noise
+from torch_programs import Backend, assert_close, check, noise, with_gradients
 
 import normcupy.torch  # noqa: F401 - registers the backends
 from normcupy.torch import _compile
@@ -130,6 +132,22 @@ def test_a_sum_over_a_narrower_tensor_than_it_scales(part, is_sliced, device):
         return (x * terms.square().mean(-1, keepdim=True))[..., part].tanh()
 
     check(scaled, [(3, 16), (3, 24 if is_sliced else 8)], device)
+
+
+@pytest.mark.parametrize("learned", [False, True])
+def test_a_symbolic_index_into_an_axis_of_two(learned, device):
+    def rotate(x, table, side):
+        a, b = x.chunk(2, -1)
+        return torch.cat([a * table[side] - b, b * table[side] + a], -1)
+
+    compiled, shapes = torch.compile(rotate, backend=Backend()), [(3, 8), (2, 3, 4)]
+    for side in (1, 0, 1):
+        found = with_gradients(partial(compiled, side=side), noise(shapes, device, learned=learned))
+        exact = noise(shapes, "cpu", torch.float64, learned)
+        for ours, right in zip(
+            found, with_gradients(partial(rotate, side=side), exact), strict=True
+        ):
+            assert_close(ours, right, 2e-5)
 
 
 def test_a_symbolic_eps_is_guarded():

@@ -122,7 +122,8 @@ def _make_bias_row_major(node: Node) -> None:
         return
     is_inference = not (result.requires_grad or options["dropout_p"])
     fits = all_same(example(query).shape[:-1], result.shape[:-1])
-    if is_inference and fits and result.dtype in ("float16", "bfloat16"):
+    # Only the math back end takes a bias of another dtype than the query's.
+    if is_inference and fits and own.dtype == result.dtype in ("float16", "bfloat16"):
         dense = own.fresh(requires_grad=False).in_order(tuple(range(own.ndim)))
         node.target, node.kwargs = rerouted_attention, options
         node.args = query, key, value, insert(node, dense, "contiguous", bias)

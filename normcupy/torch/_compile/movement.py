@@ -117,8 +117,9 @@ def _sliced(result: Tensor, input: Any, parts: Sequence[tuple[Any, Size, int]]) 
     taken = [1 if axis is None else result.shape[axis] for axis, _, _ in parts]
     for own, ((_, start, step), length) in enumerate(zip(parts, taken, strict=True)):
         distance = length if step == 1 else 1
-        if step <= 2 and same(source[own], 2 * length) and divides(distance, start):
-            half = Half(own, distance, 0 if same(start, 0) else 1)
+        sides = [side for side in (0, 1) if same(start, side * distance)]
+        if step <= 2 and same(source[own], 2 * length) and sides:
+            half = Half(own, distance, *sides)
 
     def index(index: Index, _: Any) -> Index:
         return tuple(

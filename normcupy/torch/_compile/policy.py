@@ -69,6 +69,13 @@ def _copies_slowly(flow: Dataflow, root: Node, light: Light, pieces: Sequence[Pi
     return not more and shares_rows and ours != theirs and is_certain
 
 
+def _is_dense_already(flow: Dataflow, root: Node, piece: Piece) -> bool:
+    """Of a `contiguous` whose source a region has made with other strides than the model's."""
+    own = strides_in(piece, piece.box.at, tensor(root))
+    loads = (strides_in(piece, index, flow.layout(node)) for node, index in piece.loads.values())
+    return name_of(root) == "contiguous" and flow.is_hidden(root) and [*loads] == [own]
+
+
 def beats_eager(flow: Dataflow, root: Node, light: Light, pieces: Sequence[Piece]) -> bool:
     working = {n: op for n, op in light.items() if not shares_memory(n, op)}
     computes = any(isinstance(op, Arithmetic) and not op.is_copy for op in working.values())
@@ -78,6 +85,8 @@ def beats_eager(flow: Dataflow, root: Node, light: Light, pieces: Sequence[Piece
         return False
     if len(working) > 1 or any(piece.row for piece in pieces):
         return True
+    if _is_dense_already(flow, root, pieces[0]):
+        return False
     repeats = any(isinstance(op, Moved) and op.repeats for op in light.values())
     is_loose = any(each in flow.loose for each in inputs_of(light))  # torch would pass that on
     gains = repeats or is_loose or _is_slow_alone(root, light[root], pieces)
