@@ -8,7 +8,7 @@ import torch_programs as idioms
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
-from torch_programs import Backend, assert_close, check, noise, with_gradients
+from torch_programs import Backend, assert_close, check, check_both_kernels, noise, with_gradients
 
 import normcupy.torch  # noqa: F401 - registers the backends
 from normcupy.torch import _compile
@@ -75,9 +75,7 @@ def test_is_one_region(case, device):
 @pytest.mark.no_gpu
 @pytest.mark.parametrize("case", ONE_REGION)
 def test_the_kernels_are_right(case, emulated):
-    before = len(emulated.launches)
-    check(*ONE_REGION[case])
-    assert len(emulated.launches) >= before + 2
+    check_both_kernels(emulated, *ONE_REGION[case])
 
 
 @pytest.mark.parametrize("case", ["add and norm", "rotate_half", "two streams", "three readers"])

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch_programs as idioms
 from torch.nn import functional as F
-from torch_programs import Backend, assert_close, check, noise
+from torch_programs import Backend, assert_close, check, check_both_kernels, noise
 
 import normcupy.torch  # noqa: F401 - registers the backends
 
@@ -50,9 +50,7 @@ def test_is_one_region(case, learned, device):
 @pytest.mark.no_gpu
 @pytest.mark.parametrize("case", ONE_REGION)
 def test_the_kernels_are_right(case, emulated):
-    before = len(emulated.launches)
-    check(*ONE_REGION[case])
-    assert len(emulated.launches) >= before + 2
+    check_both_kernels(emulated, *ONE_REGION[case])
 
 
 @pytest.mark.parametrize("case", ["a tail", "addmm"])

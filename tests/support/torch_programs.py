@@ -262,6 +262,12 @@ def check(function, shapes, device="cpu", learned=True, backend=None, **options)
     return backend
 
 
+def check_both_kernels(emulator, function, shapes):
+    before = len(emulator.launches)
+    check(function, shapes)
+    assert len(emulator.launches) >= before + 2
+
+
 def sharing(tensors):
     addresses = [each.untyped_storage().data_ptr() for each in tensors]
     return [addresses.index(each) for each in addresses]
