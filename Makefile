@@ -6,8 +6,8 @@ HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 PYTHON ?= $(VENV)/bin/python
 PARALLEL := -n auto --maxprocesses 12 --dist worksteal
 NEWEST := $(VENV)/newest-torch
-TORCH_TESTS := $(addprefix tests/frameworks/test_torch,.py _inductor.py _overlap.py _storage.py) \
-	tests/rewrite/test_as_eager.py tests/rewrite/test_regions.py tests/patch/test_blocks.py
+TORCH_TESTS := $(patsubst %,tests/frameworks/torch/test_%.py,calls inductor overlap storage) \
+	$(patsubst %,tests/torch/%.py,rewrite/test_as_eager rewrite/test_regions patch/test_blocks)
 
 ifeq ($(PYTHON),$(VENV)/bin/python)
 DEMO_READY := $(VENV)/demo-installed
@@ -25,10 +25,10 @@ test: $(DEV_READY)
 test-gpu: $(DEV_READY)
 	$(MAKE) test ARGS="--require-gpu -m gpu $(ARGS)"
 	@# Again, with the plans of a device that has no clusters.
-	$(MAKE) test ARGS="--require-gpu -m gpu --as-device 89 tests/ops"
+	$(MAKE) test ARGS="--require-gpu -m gpu --as-device 89 tests/ops tests/compat"
 
 test-lowest: $(DEV_READY)
-	$(PYTHON) tests/lowest.py $(CUDA)
+	$(PYTHON) -m tests.lowest $(CUDA)
 
 # A quick share of the torch tests, on the newest release that pip can install.
 test-newest-torch: $(NEWEST)/outer-linked
@@ -38,7 +38,7 @@ test-newest-torch: $(NEWEST)/outer-linked
 		$(TORCH_TESTS) $(ARGS)
 
 sanitize: $(DEV_READY)
-	PYTHONPATH=. $(PYTHON) tests/sanitize.py
+	$(PYTHON) -m tests.sanitize
 
 lint: $(DEV_READY)
 	$(PYTHON) -m ruff check .

@@ -77,6 +77,14 @@ def device(request):
 
 
 @pytest.fixture
+def on_device(device):
+    import jax
+
+    with jax.default_device(jax.devices(device)[0]):
+        yield
+
+
+@pytest.fixture
 def diffusers():
     with warnings.catch_warnings(action="ignore"):
         return pytest.importorskip("diffusers")

@@ -1,4 +1,4 @@
-"""Runs a few tests on the lowest versions that pyproject.toml allows: `python lowest.py cuda12`.
+"""Runs a few tests on the lowest versions that pyproject.toml allows: `make test-lowest`.
 
 They go in an environment of their own, which takes all else from this one. PYTHONPATH would not
 do, since CuPy looks for NVRTC only in site-packages.
@@ -22,14 +22,14 @@ from packaging.version import Version
 ROOT = Path(__file__).resolve().parents[1]
 # A file, and which of its tests.
 SUBSET = {
-    "test_requirements.py": "",
-    "test_dlpack.py": "",
-    "test_errors.py": "not hopper",
-    "test_fp8.py": "numpy",
-    "test_autodiff.py": "numpy",
-    "test_compat.py": "cpu and not compiled",
-    "test_stored.py": "not need",
-    "test_nvrtc.py": "test_compiles_and_matches_its_plan and (75 or 90) and (fp8 or gated or huge)",
+    "package/test_requirements.py": "",
+    "frameworks/test_dlpack.py": "",
+    "ops/test_errors.py": "not hopper",
+    "ops/quantization/test_fp8.py": "numpy",
+    "autodiff/test_grad.py": "numpy",
+    "compat/test_wrappers.py": "cpu and not compiled",
+    "stored/test_format1.py": "not need",
+    "kernels/test_nvrtc.py": "matches_its_plan and (75 or 90) and (fp8 or gated or huge)",
 }
 
 
@@ -52,7 +52,8 @@ def install_and_test(extra):
         pip = [sys.executable, "-m", "pip", "--python", python]
         subprocess.run([*pip, "install", "--quiet", "--no-compile", *pins], check=True)
         Path(paths["purelib"], "outer.pth").write_text("\n".join(site.getsitepackages()))
-        return subprocess.run([python, __file__, extra, "--installed"], cwd=ROOT).returncode
+        command = [python, "-m", "tests.lowest", extra, "--installed"]
+        return subprocess.run(command, cwd=ROOT).returncode
 
 
 def check_what_was_loaded(extra):
@@ -68,17 +69,10 @@ def check_what_was_loaded(extra):
 
 
 def test(extra):
-    chosen = " or ".join(f"({file} and ({which or file}))" for file, which in SUBSET.items())
-    status = pytest.main(
-        [
-            *(str(next(ROOT.glob(f"tests/*/{file}"))) for file in SUBSET),
-            "-q",
-            "-m",
-            "not gpu",
-            "-k",
-            chosen,
-        ]
-    )
+    names = {Path(file).name: which for file, which in SUBSET.items()}
+    chosen = " or ".join(f"({name} and ({which or name}))" for name, which in names.items())
+    files = [str(ROOT / "tests" / file) for file in SUBSET]
+    status = pytest.main([*files, "-q", "-m", "not gpu", "-k", chosen])
     check_what_was_loaded(extra)
     return status
 

@@ -96,7 +96,8 @@ def every_tier():
 
 
 def under_every_tool():
-    subprocess.run([sys.executable, __file__, "--plain"], check=True)  # compiles, once for all
+    plain = [sys.executable, "-m", "tests.sanitize", "--plain"]
+    subprocess.run(plain, check=True)  # compiles, once for all
     command = [
         "compute-sanitizer",
         "--error-exitcode=1",
@@ -105,14 +106,7 @@ def under_every_tool():
     ]
     runs = [
         subprocess.Popen(
-            [
-                *command,
-                f"--tool={tool}",
-                *OPTIONS.get(tool, ()),
-                sys.executable,
-                __file__,
-                "--plain",
-            ],
+            [*command, f"--tool={tool}", *OPTIONS.get(tool, ()), *plain],
             stdout=subprocess.PIPE,
             text=True,
         )

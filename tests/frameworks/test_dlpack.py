@@ -7,24 +7,12 @@ import numpy as np
 import oracle
 import pytest
 import torch
+from backends import Producer
 from checks import BF16, as_double, assert_close, normal
 
 import normcupy as nc
 from normcupy._base.code_builder import CodeBuilder
 from normcupy._frameworks.dlpack import abi, exchange, views
-
-
-class Producer:
-    """Has nothing but the protocol."""
-
-    def __init__(self, array):
-        self.array = array
-
-    def __dlpack__(self, **request):
-        return self.array.__dlpack__(**request)
-
-    def __dlpack_device__(self):
-        return self.array.__dlpack_device__()
 
 
 class OldProducer(Producer):

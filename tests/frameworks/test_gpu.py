@@ -10,8 +10,8 @@ import numpy as np
 import oracle
 import pytest
 import torch
+from backends import Producer, needs_gigabytes
 from checks import as_double, assert_close
-from test_dlpack import Producer
 
 import normcupy as nc
 from normcupy._cuda import compile, driver
@@ -255,11 +255,6 @@ def test_dependent_launch_is_real_and_follows_the_variable(monkeypatch):
         edges_of = getattr(api, "cuGraphGetEdges_v2", api.cuGraphGetEdges)
         _, _, _, (edge,), _ = edges_of(graph.raw_cuda_graph(), 1)
         assert edge.type == expected * (driver.device_facts(0).capability >= 90)
-
-
-def needs_gigabytes(count):
-    if torch.cuda.mem_get_info()[0] < count * 2**30:
-        pytest.skip(f"needs {count} GB of free GPU memory")
 
 
 def assert_last_rows(name, x, y, dx, dy, **options):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from test_dlpack import Producer
+from backends import Producer
 
 import normcupy as nc
 from normcupy._cuda import context, driver, streams

@@ -5,7 +5,7 @@ import numpy as np
 import plans
 import pytest
 from checks import normal
-from test_nvrtc import compiled, figure
+from nvrtc import compiled, figure
 
 
 def modulated(m, x, residual, bias, gate, weight, shift, scale, offset):

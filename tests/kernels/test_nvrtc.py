@@ -1,7 +1,6 @@
 """NVRTC compiles every kernel and tier for every supported architecture. That needs no GPU."""
 
 import functools
-import io
 import random
 import re
 from pathlib import Path
@@ -10,6 +9,7 @@ from unittest import mock
 import formulas
 import plans
 import pytest
+from nvrtc import compiled, compiler, figure
 
 from normcupy._cuda import compile, driver, source
 from normcupy._cuda.compile import _options, stop_flushing
@@ -18,7 +18,6 @@ from normcupy._cuda.launch import load
 from normcupy._ops import GROUP_NORM, ROW_NORM
 from normcupy._options import Quantization
 
-compiler = pytest.importorskip("cupy.cuda.compiler", reason="needs the cuda12 or cuda13 extra")
 pytestmark = pytest.mark.no_gpu
 
 SILU = {"activation": "silu"}
@@ -69,25 +68,6 @@ TUNED = [
         for options in ({}, {"channels_last": True, **SILU})
     ),
 ]
-
-
-@functools.cache
-def compiled(kernel, capability, ours=source.COMPILE_OPTIONS):
-    """The PTX, and what ptxas said. CuPy's compiler adds options of its own to ours."""
-    options, log = (*ours, "-ftz=true", "--ptxas-options=-v"), io.StringIO()
-    stop_flushing()
-    # This one step of CuPy's asks the driver for a device.
-    target = f"-arch=sm_{capability}", "ptx"
-    with mock.patch.object(compiler, "_get_arch_for_options_for_nvrtc", return_value=target):
-        ptx, _ = compiler.compile_using_nvrtc(
-            source.join(kernel), options, str(capability), log_stream=log, cache_in_memory=True
-        )
-    assert "warning" not in log.getvalue(), log.getvalue()
-    return ptx.decode(), log.getvalue()
-
-
-def figure(pattern, text):
-    return int((re.findall(pattern, text) or [0])[0])
 
 
 @pytest.mark.parametrize("capability", [75, 80, 90, 100, 120])

@@ -2,8 +2,8 @@
 
 import plans
 import pytest
+from nvrtc import compiled, figure
 from plans import spec
-from test_nvrtc import compiled, figure
 
 from normcupy._ops import FUSED, ROPE
 

@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+import pytest
 from emulator import Emulator
 from numpy.lib.array_utils import byte_bounds
 
@@ -85,3 +86,23 @@ def backend_named(name):
     if name in ("hopper", "turing"):
         return Emulated(name, TINY_HOPPER if name == "hopper" else TINY_TURING)
     return Gpu() if name == "gpu" else Backend()
+
+
+class Producer:
+    """Has nothing but the protocol."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **request):
+        return self.array.__dlpack__(**request)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+def needs_gigabytes(count):
+    import torch
+
+    if torch.cuda.mem_get_info()[0] < count * 2**30:
+        pytest.skip(f"needs {count} GB of free GPU memory")

@@ -13,9 +13,7 @@ from cases import CASES
 from checks import BF16, F16, F32, F64, as_double, assert_close, normal
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from test_jax import EACH_OP, calls_in, on_device, scanned  # noqa: F401
-from test_jax_export import reloaded
-from test_jax_sharding import mesh_of
+from jax_calls import EACH_OP, calls_in, mesh_of, reloaded, scanned
 
 import normcupy as nc
 from normcupy.compat import flaggems

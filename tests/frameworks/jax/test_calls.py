@@ -1,6 +1,5 @@
 import gc
 import os
-import re
 import subprocess
 import sys
 from unittest import mock
@@ -14,6 +13,7 @@ import torch
 from cases import CASES
 from checks import BF16, as_double, assert_close, normal
 from flax import nnx
+from jax_calls import EACH_OP, calls_in, case, scanned, with_gradients
 
 import normcupy as nc
 from normcupy._cuda.device import H100
@@ -21,44 +21,6 @@ from normcupy._frameworks.cache import BoundedCache
 from normcupy._frameworks.jax import ffi, handlers
 from normcupy._frameworks.jax.request import Request
 from normcupy._ops import ROW_NORM
-
-EACH_OP = pytest.mark.parametrize("name", CASES)
-
-
-@pytest.fixture
-def on_device(device):
-    with jax.default_device(jax.devices(device)[0]):
-        yield
-
-
-def case(name, batch=()):
-    """Our function, arrays for it, and a check of (y, *gradients of sum(sin(y)))."""
-    shapes, options = CASES[name]
-    arrays = [normal((*batch, *shape), seed=i) for i, shape in enumerate(shapes.values())]
-
-    def ours(*arrays):
-        result = getattr(nc, name)(**dict(zip(shapes, arrays, strict=True)), **options)
-        return result[0] + result[1] if "residual" in shapes else result
-
-    def check(found, arrays=arrays):
-        leaves = [as_double(array).requires_grad_() for array in arrays]
-        y = oracle.one_result(name, dict(zip(shapes, leaves, strict=True)), options)
-        for a, b in zip(found, (y, *torch.autograd.grad(y.sin().sum(), leaves)), strict=True):
-            assert_close(np.asarray(a), b)
-
-    return ours, arrays, check
-
-
-def with_gradients(function):
-    def both(*arrays):
-        y, pullback = jax.vjp(function, *arrays)
-        return y, *pullback(jnp.cos(y))
-
-    return both
-
-
-def scanned(function):
-    return lambda *arrays: jax.lax.scan(lambda c, _: (c, function(*arrays)), 0, length=2)[1].mean(0)
 
 
 @EACH_OP
@@ -99,12 +61,6 @@ def test_same_shaped_calls_that_differentiate_different_arguments(on_device):
     for wrap in (jax.jit, lambda f: f):
         gradient = wrap(jax.grad(lambda p: jnp.sin(loss(nc.rms_norm, p, jnp.asarray(x))).sum()))
         assert_close(np.asarray(gradient(jnp.asarray(p))), expected)
-
-
-def calls_in(compiled_text):
-    """The op and the operands' names of each custom call."""
-    found = re.findall(r'call = "(\w+) ([\w,]+) ', compiled_text)
-    return sorted((op, set(names.split(","))) for op, names in found)
 
 
 @EACH_OP

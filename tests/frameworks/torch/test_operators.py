@@ -1,27 +1,13 @@
 """The registered operators: transforms of traced programs, and life without private names."""
 
 import ast
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
-from test_torch import EACH_OP, assert_same, case
-from torch import nn
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch_calls import EACH_OP, assert_same, case, exported, run_python
 
 from normcupy._frameworks.torch import private
-
-
-def exported(function, tensors):
-    module = type("Model", (nn.Module,), {"forward": lambda self, tensors: function(*tensors)})()
-    program = torch.export.export(module, (list(tensors),)).module()
-    return lambda *tensors: program(list(tensors))
-
-
-def traced(function, tensors):
-    return make_fx(lambda *given: function(*given))(*tensors)
 
 
 @EACH_OP
@@ -41,15 +27,6 @@ def test_other_transforms_of_an_exported_program(device, name):
         strict=True,
     ):
         assert_same(*pair)
-
-
-def run_python(script):
-    here = Path(__file__).parent
-    folders = here.parents[1], here.parent, here.parent / "support", here
-    paths = f"import sys; sys.path[:0] = {list(map(str, folders))}\n"
-    done = subprocess.run([sys.executable, "-c", paths + script], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 WITHOUT_EACH_NAME = """
@@ -84,17 +61,17 @@ def check(path):
         if each != "PRESENT" and not each.startswith("__"):
             delattr(private, each)
 
-    import test_torch
-    for op in test_torch.CASES:
-        ours, expected, tensors = test_torch.case(op, DEVICE)
+    import torch_calls
+    for op in torch_calls.CASES:
+        ours, expected, tensors = torch_calls.case(op, DEVICE)
         for _ in range(2):
-            test_torch.assert_trains_alike(ours, expected, tensors)
+            torch_calls.assert_trains_alike(ours, expected, tensors)
     if path == NAMES[-1]:
-        test_torch.test_a_repeat_call_notices_every_change(DEVICE)
-        import test_torch_derivatives as derivatives
-        for mode in derivatives.MODES:
-            derivatives.test_each_mode(DEVICE, "add_layer_norm", mode)
-    test_torch.test_autograd_notices_a_write_through_out(DEVICE)
+        torch_calls.check_repeat_calls(DEVICE)
+        import torch_modes
+        for mode in torch_modes.MODES.values():
+            torch_modes.check(mode, *torch_calls.case("add_layer_norm", DEVICE, torch.float64))
+    torch_calls.check_a_write_through_out(DEVICE)
     assert "normcupy._frameworks.torch.eager" not in sys.modules
     print(path, flush=True)
 

@@ -3,8 +3,8 @@
 import oracle
 import pytest
 import torch
-from test_torch import assert_same
 from torch import nn
+from torch_calls import assert_same
 
 import normcupy as nc
 import normcupy.torch as nct

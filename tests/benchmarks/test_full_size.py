@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from backends import needs_gigabytes
 from checks import BOUND, F32, assert_close
 from quantized import assert_quantized, on_host
-from test_gpu import needs_gigabytes
 
 from benchmarks.cases import FORMATS, OPS, SUITES
 

@@ -14,13 +14,13 @@ import oracle
 import pytest
 import torch
 from checks import as_double, assert_close, normal, same_bits
-from stored.format1 import contents
-from stored.format1.contents import BATCH, DIFFERENTIABLE, QUANTIZED, Call, N
 from torch.export.passes import move_to_device_pass
 
 import normcupy as nc
 import normcupy.jax
 import normcupy.torch
+from tests.stored.format1 import contents
+from tests.stored.format1.contents import BATCH, DIFFERENTIABLE, QUANTIZED, Call, N
 
 FILES = Path(contents.__file__).parent
 UNMAPPED = {label: call for label, call in DIFFERENTIABLE.items() if not call.mapped}

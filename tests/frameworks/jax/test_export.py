@@ -10,8 +10,7 @@ from checks import normal
 from jax import export
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from test_jax import EACH_OP, case, on_device, with_gradients  # noqa: F401
-from test_jax_sharding import mesh_of
+from jax_calls import ALLOWED, EACH_OP, case, mesh_of, reloaded, with_gradients
 
 import normcupy as nc
 from normcupy._base.layout import Spec, dense_strides
@@ -19,14 +18,6 @@ from normcupy._cuda.device import H100
 from normcupy._frameworks.jax import custom_call
 from normcupy._frameworks.jax.export import scratch_for_any_size
 from normcupy._ops import OPS
-
-ALLOWED = [export.DisabledSafetyCheck.custom_call("normcupy")]
-
-
-def reloaded(function, *arguments, vjp_order=0, device="cpu"):
-    jitted = function if hasattr(function, "lower") else jax.jit(function)
-    exporter = export.export(jitted, disabled_checks=ALLOWED, platforms=[device])
-    return export.deserialize(exporter(*arguments).serialize(vjp_order)).call
 
 
 def test_the_safety_check_must_be_disabled():

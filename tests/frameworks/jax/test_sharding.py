@@ -17,15 +17,11 @@ from cases import CASES
 from checks import as_double, assert_close, normal
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from test_jax import EACH_OP, case, with_gradients
+from jax_calls import EACH_OP, case, mesh_of, with_gradients
 
 import normcupy as nc
 
 pytestmark = pytest.mark.no_gpu
-
-
-def mesh_of(kind):
-    return jax.make_mesh((2, 2), ("data", "model"), (kind, kind), devices=jax.devices("cpu"))
 
 
 @EACH_OP

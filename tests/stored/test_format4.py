@@ -10,12 +10,12 @@ import torch
 from checks import F32, normal
 from formulas import assert_near, expected
 from quantized import assert_quantized
-from stored.format4 import contents
 from torch.export.passes import move_to_device_pass
 
 import normcupy as nc
 import normcupy.jax
 import normcupy.torch
+from tests.stored.format4 import contents
 
 FILES = Path(contents.__file__).parent
 FLOATS = [normal(shape, seed=seed) for seed, shape in enumerate(contents.SHAPES)]

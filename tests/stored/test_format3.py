@@ -12,11 +12,11 @@ import pytest
 import torch
 from checks import as_double, assert_close, normal
 from quantized import assert_quantized, on_host
-from stored.format3 import contents
 from torch.export.passes import move_to_device_pass
 
 import normcupy.jax
 import normcupy.torch  # noqa: F401
+from tests.stored.format3 import contents
 
 FILES = Path(contents.__file__).parent
 X = normal(contents.SHAPE)

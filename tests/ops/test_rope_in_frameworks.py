@@ -8,15 +8,23 @@ import formulas
 import jax
 import numpy as np
 import pytest
-import test_fuse_frameworks as shared
 import torch
 import torch.distributed as dist
 from checks import F32, as_double, normal
 from formulas import ORACLE, OURS
+from fused_modes import (
+    assert_all_near,
+    first_order,
+    forward_mode,
+    hessian,
+    in_every_jax_mode,
+    jax_first_order,
+    mapped,
+    penalty,
+)
 from jax import export
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from test_fuse_frameworks import assert_all_near, first_order, jax_first_order
 
 import normcupy as nc
 
@@ -53,7 +61,7 @@ def ours(name, positions):
 
 
 def arrays_for(name):
-    return shared.arrays_for(None, CASES[name][1])
+    return [normal(shape, scale=0.7, seed=k) for k, shape in enumerate(CASES[name][1])]
 
 
 def wanted(mode, name, positions=POSITIONS):
@@ -68,7 +76,7 @@ def tensors_for(name, device):
 @EACH
 def test_torch(device, name):
     *tensors, positions = tensors_for(name, device)
-    for mode in (first_order, shared.mapped, shared.forward_mode, shared.penalty, shared.hessian):
+    for mode in (first_order, mapped, forward_mode, penalty, hessian):
         assert_all_near(mode(ours(name, positions), tensors), wanted(mode, name))
 
 
@@ -176,7 +184,7 @@ def test_dtensors(tmp_path):
 @EACH
 def test_jax(device, name):
     *given, positions = jax.device_put([*arrays_for(name), POSITIONS], jax.devices(device)[0])
-    for mode, found in shared.in_every_jax_mode(ours(name, positions), given).items():
+    for mode, found in in_every_jax_mode(ours(name, positions), given).items():
         assert_all_near(found, wanted(mode, name))
 
 
@@ -277,11 +285,11 @@ def test_constant_tables(device, sides):
 
     *given, positions = jax.device_put([*arrays, POSITIONS], jax.devices(device)[0])
     function = reached(with_constant_tables(OURS, given[3:], positions, sides))
-    for mode, found in shared.in_every_jax_mode(function, [*given[1:3], given[0]]).items():
+    for mode, found in in_every_jax_mode(function, [*given[1:3], given[0]]).items():
         assert_all_near(found, expected(mode))
     *given, positions = tensors_for("indexed", device)
     function = reached(with_constant_tables(OURS, given[3:], positions, sides))
-    for mode in (first_order, shared.mapped, shared.penalty, shared.hessian):
+    for mode in (first_order, mapped, penalty, hessian):
         assert_all_near(mode(function, [*given[1:3], given[0]]), expected(mode))
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_torch import assert_same
 from torch.export.passes import move_to_device_pass
 from torch.nn import functional
+from torch_calls import assert_same
 
 import normcupy as nc
 import normcupy.torch
@@ -28,7 +28,7 @@ class AddNorm(torch.nn.Module):
 def traced(way, example):
     torch.compiler.reset()
     if way == "stored":
-        stored = Path(__file__).parents[1] / "stored/overlap_check/outs.pt2.gz"
+        stored = Path(__file__).parents[2] / "stored/overlap_check/outs.pt2.gz"
         program = torch.export.load(io.BytesIO(gzip.decompress(stored.read_bytes())))
         return move_to_device_pass(program, example[0].device).module()
     if way in ("export", "decomposed"):

@@ -9,11 +9,11 @@ import jax
 import numpy as np
 import torch
 from checks import BF16, F32, normal, same_bits
-from stored.format2 import contents
 from torch.export.passes import move_to_device_pass
 
 import normcupy.jax
 import normcupy.torch  # noqa: F401
+from tests.stored.format2 import contents
 
 FILES = Path(contents.__file__).parent
 ARRAYS = [normal(shape, seed=seed) for seed, shape in enumerate(contents.SHAPES)]

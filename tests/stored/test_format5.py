@@ -7,11 +7,11 @@ from pathlib import Path
 import jax
 import numpy as np
 import torch
-from stored.format5 import contents
 from torch.export.passes import move_to_device_pass
 
 import normcupy.jax
 import normcupy.torch  # noqa: F401
+from tests.stored.format5 import contents
 
 FILES = Path(contents.__file__).parent
 

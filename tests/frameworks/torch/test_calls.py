@@ -9,50 +9,23 @@ from contextlib import contextmanager, nullcontext
 import oracle
 import pytest
 import torch
-from cases import CASES
-from checks import assert_close
 from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+from torch_calls import (
+    EACH_OP,
+    assert_same,
+    assert_trains_alike,
+    case,
+    check_a_write_through_out,
+    check_repeat_calls,
+)
 
 import normcupy as nc
 import normcupy.torch as nct
 from normcupy._frameworks import lazy_torch
-
-EACH_OP = pytest.mark.parametrize("name", CASES)
-
-
-def case(name, device, dtype=torch.float32, batch=()):
-    """Our function and the oracle's, each with one result, and tensors for them."""
-    shapes, options = CASES[name]
-    function, keys = getattr(nc, name), tuple(shapes)
-    generator = torch.Generator().manual_seed(0)
-    tensors = [torch.randn(*batch, *shape, generator=generator) for shape in shapes.values()]
-
-    def ours(*tensors):
-        result = function(**dict(zip(keys, tensors, strict=True)), **options)
-        return result[0] + result[1] if "residual" in keys else result
-
-    def expected(*tensors):
-        arrays = {key: tensor.double().cpu() for key, tensor in zip(keys, tensors, strict=True)}
-        return oracle.one_result(name, arrays, options)
-
-    return ours, expected, [tensor.to(device, dtype).requires_grad_() for tensor in tensors]
-
-
-def assert_same(ours, expected):
-    assert_close(ours.detach().cpu().numpy(), expected.detach().cpu().double())
-
-
-def assert_trains_alike(ours, expected, tensors):
-    found = []
-    for function in (ours, expected):
-        y = function(*tensors)
-        found.append((y, *torch.autograd.grad(y.sin().sum(), tensors)))
-    for pair in zip(*found, strict=True):
-        assert_same(*pair)
 
 
 @EACH_OP
@@ -244,37 +217,11 @@ def test_outputs_and_fp8_are_refused_under_differentiation(device):
 
 
 def test_autograd_notices_a_write_through_out(device):
-    x, weight = torch.ones(2, 8, device=device), torch.ones(8, device=device, requires_grad=True)
-    product = x * weight
-    nc.rms_norm(x, out=x)
-    with pytest.raises(RuntimeError, match="modified by an inplace"):
-        product.sum().backward()
+    check_a_write_through_out(device)
 
 
 def test_a_repeat_call_notices_every_change(device):
-    buffer = torch.randn(3, 65, device=device)
-    x, weight, bias = (row[:64].clone().view(8, 8) for row in buffer)
-    variants = [
-        (x, weight),
-        (x, weight, bias),
-        (x, None, bias),
-        (x, x),
-        (x.T, weight),
-        (x, weight[0]),
-        (x, weight.double()),
-        (buffer[0, 1:].view(8, 8), weight),
-        (x, torch._neg_view(weight)),
-        (x, nn.Parameter(weight)),
-        (x, weight.clone().requires_grad_()),
-        (x.clone().requires_grad_(), weight),
-    ]
-    for records, tensors in itertools.product((False, True, False), variants * 2):
-        with torch.set_grad_enabled(records):
-            y = nc.rms_norm(*tensors, eps=1e-3)
-            doubles = [t if t is None else t.double().cpu() for t in tensors]
-            expected = oracle.row_norm(*doubles, centered=False, eps=1e-3)[0]
-        assert_same(y, expected)
-        assert y.requires_grad == expected.requires_grad
+    check_repeat_calls(device)
 
 
 def test_a_repeat_call_is_still_seen_by_tracers_and_transforms(device):

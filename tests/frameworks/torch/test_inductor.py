@@ -4,12 +4,12 @@ import time
 
 import pytest
 import torch
-from test_torch import CASES, assert_same, assert_trains_alike, case
-from test_torch_operators import run_python
+from cases import CASES
 from torch._inductor import config
 from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch_calls import assert_same, assert_trains_alike, case, run_python
 
 import normcupy as nc
 from normcupy._frameworks.torch import call_site

@@ -27,12 +27,6 @@ FLAXS = {"nnx": nnx, "linen": linen}
 SHAPE, GROUPS = (2, 3, 5, 12), 4
 
 
-@pytest.fixture
-def on_device(device):
-    with jax.default_device(jax.devices(device)[0]):
-        yield
-
-
 def seeded(seed):
     return lambda key, shape, dtype: jnp.asarray(normal(tuple(shape), seed=seed), dtype)
 

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from test_torch import EACH_OP, assert_same, case
-from test_torch_operators import run_python, traced
+from torch_calls import EACH_OP, assert_same, case, run_python, traced
 
 import normcupy as nc
 
