@@ -19,7 +19,7 @@ LINT = "from importlinter.cli import lint_imports_command as lint; lint()"
         ("torch/gradients.py", "dispatch", "none imports the entry point"),
         ("registry.py", "numpy", "none imports the entry point"),
         ("torch/storage.py", "torch.adapter", "no import cycle"),
-        ("torch/eager/guards.py", "torch.eager.forward", "no import cycle"),
+        ("torch/runner.py", "torch.eager", "no import cycle"),
         ("jax/request.py", "jax", "a package's __init__.py"),
     ],
 )

@@ -27,6 +27,7 @@ def _blank_description() -> tuple[Any, memoryview]:
 
 def write_addresses(code: CodeBuilder, kind: type, names: Iterable[str]) -> None:
     """Writes code that sets `<name>_at` to the address of each named array, all of type `kind`.
+    The code is also a guard: it returns None for an array that DLPack cannot describe.
 
     That costs a fraction of what `__dlpack__` does, and does not synchronise streams.
     """
@@ -36,5 +37,6 @@ def write_addresses(code: CodeBuilder, kind: type, names: Iterable[str]) -> None
     byte_offset = f"words[{abi.Tensor.byte_offset.offset // 8}]"
     with code.pooled("description, words", _blank_description):
         for name in names:
-            code.add(f"describe(pointer(id({name})), description)")
+            code.add(f"try: describe(pointer(id({name})), description)")
+            code.add("except Exception: return None")
             code.add(f"{name}_at = {data} + {byte_offset}")

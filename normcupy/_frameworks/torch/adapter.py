@@ -11,19 +11,24 @@ from torch.autograd import forward_ad
 
 from normcupy._base.layout import Spec
 from normcupy._frameworks.base import Adapter, Outs, lost_gradient, not_writable
-from normcupy._frameworks.torch import checks, distributed, private, statistics, storage, tangents
+from normcupy._frameworks.torch import (
+    checks,
+    distributed,
+    eager,
+    private,
+    statistics,
+    storage,
+    tangents,
+)
 from normcupy._frameworks.torch.gradients import records_gradient
 from normcupy._ops.base import Names, Op, by_name
-
-if private.PRESENT:
-    from normcupy._frameworks.torch.eager import forward
 
 
 class TorchAdapter(Adapter):
     framework = "torch"
 
     if private.PRESENT:
-        call_directly = staticmethod(forward.run)
+        call_directly = staticmethod(eager.run)
 
     def call(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs

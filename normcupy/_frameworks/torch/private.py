@@ -7,6 +7,7 @@ Importing Dynamo takes seconds, so `dynamo_state` checks its own names, whatever
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -86,9 +87,9 @@ def is_under_torch_func() -> bool:
     return _C._are_functorch_transforms_active()
 
 
-def has_saved_tensor_hooks() -> bool:
-    """Whether saved-tensor hooks are active. Autograd then checks no versions."""
-    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+if PRESENT:
+    # This gives the active pack and unpack hooks, or None. Autograd checks no versions under them.
+    saved_tensor_hooks = partial(_C._autograd._top_saved_tensors_default_hooks, True)
 
 
 def tensor_guards(*tensors: torch.Tensor) -> Callable[..., bool]:

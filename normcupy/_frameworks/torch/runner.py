@@ -16,8 +16,8 @@ from normcupy._frameworks.torch import private, storage
 from normcupy._ops.base import Arrays, Op, Specs
 
 
-def _layout(tensor: torch.Tensor | None) -> Any:
-    return tensor is not None and (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+def _layout(tensor: torch.Tensor) -> Any:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 class Runner(GpuRunner):
@@ -27,8 +27,11 @@ class Runner(GpuRunner):
     address = staticmethod(torch.Tensor.data_ptr)
 
     def write_guards(self, code: CodeBuilder, arrays: Arrays) -> None:
+        for name, tensor in arrays.items():
+            code.require(f"type({name}) is {code.bind(f'{name}_type', type(tensor))}")
+        # DLPack cannot describe a nested tensor, so none reaches the guards on layouts.
+        exchange.write_addresses(code, torch.Tensor, arrays)
         self.write_layout_guards(code, arrays)
-        self.write_addresses(code, arrays)
         storage.write_storage_guards(code, arrays)
 
     def write_layout_guards(self, code: CodeBuilder, arrays: Arrays) -> None:
@@ -36,11 +39,8 @@ class Runner(GpuRunner):
             expected = code.bind(f"{name}_layout", _layout(tensor))
             code.require(f"{code.bind('layout', _layout)}({name}) == {expected}")
 
-    def write_addresses(self, code: CodeBuilder, names: Iterable[str]) -> None:
-        exchange.write_addresses(code, torch.Tensor, names)
-
     def write_data_pointers(self, code: CodeBuilder, names: Iterable[str]) -> None:
-        """Does `write_addresses`'s job faster than DLPack, for tensors that torch itself passes."""
+        """Sets each `<name>_at` faster than DLPack does, for tensors that torch itself passes."""
         for name in names:
             code.add(f"{name}_at = {code.bind('address', self.address)}({name})")
 
@@ -90,8 +90,6 @@ class QuickRunner(Runner):
         return private.stream_getter()  # fetched late, since a build without CUDA lacks it
 
     def write_layout_guards(self, code: CodeBuilder, arrays: Arrays) -> None:
-        for name in arrays:
-            code.require(f"not getattr({name}, 'is_nested', True)")
         matches = code.bind("matches", private.tensor_guards(*arrays.values()))
         code.require(f"{matches}{listed(arrays)}")
 

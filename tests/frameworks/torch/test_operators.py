@@ -72,7 +72,6 @@ def check(path):
         for mode in torch_modes.MODES.values():
             torch_modes.check(mode, *torch_calls.case("add_layer_norm", DEVICE, torch.float64))
     torch_calls.check_a_write_through_out(DEVICE)
-    assert "normcupy._frameworks.torch.eager" not in sys.modules
     print(path, flush=True)
 
 gc.disable()  # each child would walk, and so copy, all of torch

@@ -108,6 +108,27 @@ def test_a_repeat_backward_pass_checks_its_cotangent(device):
             torch.autograd.grad(y, x, small, retain_graph=True)
 
 
+@pytest.mark.parametrize("fault", ["shrunk", "nested"])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_repeat_backward_pass_checks_the_statistics_that_a_hook_gives_back(device, fault):
+    def spoil(tensor):
+        if len(tensor) != 3 or tensor.numel() != 3:
+            return tensor
+        return [*shrunken(tensor)][1] if fault == "shrunk" else torch.nested.nested_tensor([tensor])
+
+    def step(unpack):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
+            y = nc.rms_norm(x, eps=0)
+        return torch.autograd.grad(y, x, x.detach().cos())[0]
+
+    x = torch.randn(3, 8, device=device, requires_grad=True)
+    expected = torch.autograd.grad(torch.rms_norm(x.double(), [8], None, 0), x, x.double().cos())
+    torch.autograd.grad(nc.rms_norm(x, eps=0), x, x.detach().cos())
+    assert_same(step(torch.Tensor.detach), expected[0])
+    with pytest.raises((ValueError, TypeError), match=r"bytes of its storage|nested tensor"):
+        step(spoil)
+
+
 def test_broadcast_and_empty_tensors_need_little_storage(device):
     x = torch.full((1,), 3.0, device=device).expand(4, 8)
     for _ in range(2):

@@ -9,7 +9,7 @@ import torch
 from normcupy._frameworks.base import Outs
 from normcupy._frameworks.launcher import Launcher
 from normcupy._frameworks.torch import library, private, storage, tangents
-from normcupy._frameworks.torch.eager.guards import EagerRunner, can_bypass_dispatcher
+from normcupy._frameworks.torch.eager import DirectRunner, can_bypass_dispatcher
 from normcupy._frameworks.torch.gradients import records_gradient
 from normcupy._ops import OPS
 from normcupy._ops.base import Names, Op
@@ -34,11 +34,9 @@ def _gives_all_gradients(op: Any, tensors: Tensors) -> bool:
     return not records_gradient(others)
 
 
-class Runner(EagerRunner):
+class Runner(DirectRunner):
     """Launches regions' ops. It leaves gradients to its caller, and gives None where torch must see
     each op. Each graph has its own, so that the launchers are freed with the graph."""
-
-    write_addresses = EagerRunner.write_data_pointers
 
     def prepare(
         self, op: Op, arrays: Tensors, options: Any, wanted: Names, outs: Outs
@@ -155,7 +153,7 @@ def _recording(ops: RegionOps) -> Callable[..., Tensors]:
     def recorded(*inputs: Any) -> Tensors:
         results = run(op, inputs, OPTIONS, (), None) or _when_intercepted(op, inputs)
         if not results:
-            if private.has_saved_tensor_hooks() and _is_transformed(inputs):
+            if private.saved_tensor_hooks() and _is_transformed(inputs):
                 raise RuntimeError(_OTHER_PATH)
             tensors = (*inputs, *run_decomposed(op, inputs))
             return [tensors[place] for place, _ in ops.outputs]
@@ -165,7 +163,7 @@ def _recording(ops: RegionOps) -> Callable[..., Tensors]:
                 each.clone() if place in copied or each.is_inference() else each
                 for place, each in enumerate(saved)
             )
-        if watched and private.has_saved_tensor_hooks():
+        if watched and private.saved_tensor_hooks():
             witnesses = versions.witnesses_of(saved[place] for place in watched)
             return _record(*inputs, ((ops, False, witnesses), saved, outputs))
         return _record(*inputs, (state, saved, outputs))
