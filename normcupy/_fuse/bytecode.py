@@ -1,7 +1,9 @@
 """What a function's code can read from outside, found without running it."""
 
 import dis
+import enum
 import functools
+import itertools
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,61 +15,112 @@ _INSPECTING |= {"PUSH_EXC_INFO", "MATCH_CLASS"}
 _WRITING = {"STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"}
 _WRITING |= {"setattr", "setdefault", "update", "insert", "pop", "popitem", "remove", "reverse"}
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_KINDS = {
+    **dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD"), "attribute"),
+    **dict.fromkeys(("LOAD_CONST", "LOAD_SMALL_INT"), "constant"),
+    **dict.fromkeys(("PRECALL", "CALL"), "call"),
+}
+_UPDATE = ["COPY", "COPY", "item"]  # This follows the key in `counts["calls"] += 1`.
+
+
+class Taking(enum.Enum):
+    ATTRIBUTE = enum.auto()
+    ITEM = enum.auto()
+    ITEM_AT_VARIABLE = enum.auto()  # Its key is the name of a local or an outer variable.
+    GET = enum.auto()  # a call of `.get` with a constant key
+
+
+_TAKINGS = {"constant": Taking.ITEM, "variable": Taking.ITEM_AT_VARIABLE}
 
 
 class Access(NamedTuple):
-    is_item: bool  # whether it takes an item, and not an attribute
+    taking: Taking
     key: Any
 
 
 class Path(NamedTuple):
-    """A variable, and the attributes and constant items that the code takes of it straight away."""
+    """A variable, and the attributes and items that the code takes of it straight away."""
 
     is_global: bool
     name: str
     accesses: tuple[Access, ...]
     place: tuple[types.CodeType, int | None]  # the code that holds it, and its line
+    gets_an_item: bool = False  # whether the code assigns to an item of it
 
 
 class Summary(NamedTuple):
     """What a code object uses, including the functions and comprehensions inside it."""
 
     paths: list[Path]
+    stores: list[Path]  # the globals and outer variables that it assigns to
     names: set[str]  # of globals and attributes
+    assigned: set[str]  # the names of all the variables that it assigns to
     imports: list[str]
     literals: list[Any]
-    needs_numbers: bool  # whether it must be given real numbers, and never symbols for them
+    inspects: bool
+    writes: bool
 
 
-def _accesses(following: Sequence[dis.Instruction]) -> Iterator[Access]:
-    """Gives the attributes and items that these instructions take. A jump's target ends the path,
-    since another value may be on the stack there."""
-    rest = iter(following)
-    for each in rest:
-        if each.is_jump_target:
-            return
-        if each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            yield Access(False, each.argval)
-        elif each.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            after = next(rest)
-            if after.is_jump_target or not (
-                after.opname == "BINARY_SUBSCR" or after.argrepr == "[]"
-            ):
+def _accesses(instructions: Sequence[dis.Instruction], at: int) -> Iterator[Access]:
+    """Gives the attributes and items that the instructions from `at` on read or assign to. A jump's
+    target ends the path, since another value may be on the stack there."""
+    while True:
+        ahead = instructions[at : at + 4]
+        ahead = [*itertools.takewhile(lambda each: not each.is_jump_target, ahead)]
+        ops = [*map(_kind_of, ahead)]
+        if ops[:1] == ["attribute"]:
+            name, at = ahead[0].argval, at + 1
+            if name == "get" and ops[1:2] == ["constant"] and _is_whole_argument(ops[2:]):
+                yield Access(Taking.GET, ahead[1].argval)
                 return
-            yield Access(True, each.argval)
+            yield Access(Taking.ATTRIBUTE, name)
+        elif ops[:2] in (["constant", "item"], ["variable", "item"]):
+            yield Access(_TAKINGS[ops[0]], ahead[0].argval)
+            at += 2
         else:
+            if ops[:1] == ["STORE_ATTR"] or ops[:2] == ["COPY", "attribute"]:
+                if ops[0] != "COPY" or ahead[0].arg == 1:
+                    yield Access(Taking.ATTRIBUTE, ahead[ops[0] == "COPY"].argval)
+            elif ops[:1] == ["constant"] and (ops[1:2] == ["STORE_SUBSCR"] or ops[1:] == _UPDATE):
+                yield Access(Taking.ITEM, ahead[0].argval)
             return
+
+
+def _is_whole_argument(following: list[str]) -> bool:
+    """Whether the instructions after a constant show it to be all of a call's first argument."""
+    return following[:1] == ["call"] or following in (["constant", "call"], ["variable", "call"])
+
+
+def _kind_of(instruction: dis.Instruction) -> str:
+    op = instruction.opname
+    if op == "BINARY_SUBSCR" or (op, instruction.argrepr) == ("BINARY_OP", "[]"):
+        return "item"
+    if op in ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF"):
+        return "variable"
+    return _KINDS.get(op, op)
+
+
+def _start(instruction: dis.Instruction) -> tuple[int | None, int | None]:
+    where = instruction.positions
+    return (where.lineno, where.col_offset) if where else (None, None)
 
 
 def _paths(code: types.CodeType, instructions: Sequence[dis.Instruction]) -> Iterator[Path]:
+    targets = {_start(each) for each in instructions if each.opname == "STORE_SUBSCR"}
     for position, each in enumerate(instructions):
         is_global, op = each.opname in _GLOBAL_LOADS, each.opname
         if is_global or "LOAD_FAST" in op or (op.startswith("LOAD_") and op.endswith("DEREF")):
-            place = code, each.positions.lineno if each.positions else None
-            # Since Python 3.13, one instruction may name two variables.
-            *others, last = each.argval if isinstance(each.argval, tuple) else (each.argval,)
+            place = code, _start(each)[0]
+            *others, last = _variables(each)
             yield from (Path(False, name, (), place) for name in others)
-            yield Path(is_global, last, tuple(_accesses(instructions[position + 1 :])), place)
+            accesses = tuple(_accesses(instructions, position + 1))
+            yield Path(is_global, last, accesses, place, _start(each) in targets)
+
+
+def _variables(instruction: dis.Instruction) -> tuple[str, ...]:
+    """Since Python 3.13, one instruction may name two variables."""
+    names = instruction.argval
+    return names if isinstance(names, tuple) else (names,)
 
 
 def _flattened(constants: tuple[Any, ...]) -> Iterator[Any]:
@@ -86,15 +139,24 @@ def _summary_of(code: types.CodeType, _: int) -> Summary:
     instructions = [*dis.get_instructions(code)]
     inner = [summary_of(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     names = set(code.co_names).union(*(each.names for each in inner))
-    free = code.co_freevars
+    used = names.union(each.opname for each in instructions)
+    stored = [each for each in instructions if each.opname.startswith("STORE_")]
+    stores = [
+        Path(each.opname == "STORE_GLOBAL", each.argval, (), (code, None))
+        for each in stored
+        if each.opname == "STORE_GLOBAL"
+        or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
+    ]
+    assigned = {name for each in stored if each.opname != "STORE_ATTR" for name in _variables(each)}
     imports = [each.argval for each in instructions if each.opname == "IMPORT_NAME"]
     small_ints = [each.argval for each in instructions if each.opname == "LOAD_SMALL_INT"]
     return Summary(
         [*_paths(code, instructions), *(path for each in inner for path in each.paths)],
-        names,
+        [*stores, *(path for each in inner for path in each.stores)],
+        names | ({"__match_args__"} if "MATCH_CLASS" in used else set()),
+        assigned.union(*(each.assigned for each in inner)),
         [*imports, *(name for each in inner for name in each.imports)],
         [*_flattened(code.co_consts), *small_ints, *(n for each in inner for n in each.literals)],
-        bool(names.union(each.opname for each in instructions) & (_INSPECTING | _WRITING))
-        or any(each.opname == "STORE_DEREF" and each.argval in free for each in instructions)
-        or any(each.needs_numbers for each in inner),
+        bool(used & _INSPECTING) or any(each.inspects for each in inner),
+        bool(used & _WRITING or stores) or any(each.writes for each in inner),
     )

@@ -104,6 +104,9 @@ def write_caller(traced: Traced, values: Sequence[Any], keywords: tuple[str, ...
         code.require("not kwargs")
     for each in zip(names, values, traced.kinds, strict=True):
         _write_guard(code, *each)
+    for name, kind in zip(names, traced.kinds, strict=True):
+        if traced.depends_on_device and isinstance(kind, ArrayKind) and kind.framework == "torch":
+            code.require(f"{name}.is_cuda == {bool(kind.is_cuda)}")
     for place, (read, value) in enumerate(traced.settings.items()):
         code.require(f"{code.bind(f'setting{place}', read)}() is {code.bind(f'set{place}', value)}")
     traced.outside.write_guards(code, "not is_new")

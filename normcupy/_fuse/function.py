@@ -55,7 +55,8 @@ def _kind(value: Any) -> Any:
         return None, constant_key(value)
     adapter = registry.adapter_for("an argument", value)
     framework = value.framework if isinstance(value, StandIn) else adapter.framework
-    return ArrayKind(value.dtype, value.ndim, getattr(value, "weak_type", False), framework)
+    is_weak, is_cuda = getattr(value, "weak_type", False), framework == "torch" and value.is_cuda
+    return ArrayKind(value.dtype, value.ndim, is_weak, framework, is_cuda)
 
 
 def fuse(function: Callable[..., _Returned]) -> Callable[..., _Returned]:

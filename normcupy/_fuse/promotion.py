@@ -66,6 +66,11 @@ class Promotion:
     def __init__(self) -> None:
         # The framework's settings that an answer has depended on: how to read each, and its value.
         self.settings: dict[Callable[[], Any], Any] = {}
+        self.depends_on_device = False
+
+    def widened(self, of: Type) -> Type:
+        """The type of a power, a reciprocal or a sum, from what it would be without autocast."""
+        return of
 
     def _of_arrays(self, types: Sequence[Type]) -> tuple[str, Form]:
         return _in_numpy(types), Form.ARRAY
@@ -101,6 +106,27 @@ class Promotion:
 class TorchPromotion(Promotion):
     compares_integers_exactly = False
 
+    def __init__(self, is_cuda: bool) -> None:
+        super().__init__()
+        self._is_cuda, torch = is_cuda, sys.modules["torch"]
+        # The function may change these while it runs, and its guards see them as they were before.
+        reads = torch.get_default_dtype, torch.is_autocast_enabled, torch.is_grad_enabled
+        self.at_start = {read: read() for read in reads}
+
+    def setting(self, name: str) -> Any:
+        """Gives the present answer of torch's function of this name, and has it guarded."""
+        read = getattr(sys.modules["torch"], name)
+        self.settings[read] = self.at_start[read]
+        return read()
+
+    def widened(self, of: Type) -> Type:
+        """Only CUDA's autocast widens these, and `is_autocast_enabled()` asks about that one."""
+        is_narrow = of.is_array and of.dtype in ("float16", "bfloat16")
+        if not (is_narrow and self.setting("is_autocast_enabled")):
+            return of
+        self.depends_on_device = True
+        return of._replace(dtype="float32") if self._is_cuda else of
+
     def _of_arrays(self, types: Sequence[Type]) -> tuple[str, Form]:
         """The operands of the highest category decide the dtype. Among them, tensors with axes come
         first, and numbers last. torch takes a NumPy bool for a float."""
@@ -113,8 +139,7 @@ class TorchPromotion(Promotion):
         return dtype_name(functools.reduce(sys.modules["torch"].promote_types, dtypes)), Form.ARRAY
 
     def _quotient(self, dtype: str) -> str:
-        read = sys.modules["torch"].get_default_dtype
-        return dtype_name(self.settings.setdefault(read, read()))
+        return dtype_name(self.setting("get_default_dtype"))
 
     def of_sum(self, dtype: str) -> str:
         return dtype if dtype in FLOATS else "int64"
@@ -127,6 +152,7 @@ class JaxPromotion(Promotion):
     has_updates_in_place = compares_integers_exactly = False
 
     def __init__(self) -> None:
+        super().__init__()
         self._dtypes = sys.modules["jax"].dtypes
         read = functools.partial(getattr, sys.modules["jax"].enable_x64, "value")
         self.settings = {read: read()}
@@ -144,8 +170,10 @@ class JaxPromotion(Promotion):
         return dtype_name(self._dtypes.canonicalize_dtype(self.native(dtype)))
 
 
-def promotion_among(frameworks: Sequence[str]) -> Promotion:
+def promotion_among(frameworks: Sequence[str], is_cuda: bool) -> Promotion:
     """Chooses the rules for these frameworks' arrays. NumPy's and CuPy's arrays defer to the other
     frameworks'."""
-    rules = {"torch": TorchPromotion, "jax": JaxPromotion}
-    return next((rules[each] for each in frameworks if each in rules), Promotion)()
+    chosen = next((each for each in frameworks if each in ("torch", "jax")), None)
+    if chosen == "torch":
+        return TorchPromotion(is_cuda)
+    return JaxPromotion() if chosen else Promotion()

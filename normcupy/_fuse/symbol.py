@@ -27,6 +27,7 @@ from normcupy._formula.graph import (
 )
 from normcupy._formula.integer_sums import sum_of_integers, whole_sum
 from normcupy._formula.text import MOST_STEPS, check_limit
+from normcupy._fuse import grad_mode
 from normcupy._fuse.outside import Snapshot
 from normcupy._fuse.promotion import (
     Form,
@@ -69,6 +70,13 @@ class Trace:
                 "a formula's norms and sums must use the same, so split it in two"
             )
         self.axis = found
+
+    def is_without_gradient(self) -> bool:
+        """Whether the function has turned off torch's grad mode."""
+        may_change = self.outside.uses_autograd or not self.outside.is_complete
+        if not (may_change and isinstance(self.promotion, TorchPromotion)):
+            return False
+        return grad_mode.is_turned_off(self.promotion)
 
     def require_non_negative(self, name: str, value: Any) -> None:
         if isinstance(value, Symbol) and value.node.op == "number":
@@ -142,6 +150,7 @@ class Symbol(Symbolic):
             frame = frame.f_back
         if (frame.f_code, frame.f_lineno) in self.trace.outside.array_tests and self.type.is_array:
             raise TypeError(NO_CLASS_TESTS)
+        self.trace.is_without_gradient()  # It refuses `Function.apply`, which asks this.
         return type(self)
 
     @property
@@ -157,6 +166,8 @@ class Symbol(Symbolic):
 
     def made(self, node: Node, type: Type, *operands: Any) -> "Symbol":
         """Makes a value that is computed from this one and the operands."""
+        if type.is_array and type.category == 2 and self.trace.is_without_gradient():
+            node = apply("stop_gradient", node)
         return Symbol(self.trace, node, type, self, *operands)
 
     # ---- Operands, which are symbols or numbers.
@@ -248,10 +259,13 @@ class Symbol(Symbolic):
 
     def _divide(self, a: Any, b: Any) -> "Symbol":
         type = self.trace.promotion.inexact(self.common_type(a, b))
+        if not self.type_of(a).is_array:  # torch multiplies a number by the reciprocal.
+            type = self.trace.promotion.widened(type)
         return self.made(self.value_of(a) / self.value_of(b), type, a, b)
 
     def _power(self, base: Any, exponent: Any) -> "Symbol":
         type, is_known = self.common_type(base, exponent), not isinstance(exponent, Symbol)
+        type = self.trace.promotion.widened(type)
         if self.type_of(base).ndim and self.type_of(exponent).ndim:
             raise TypeError("a formula's base and exponent cannot both have axes; use exp and log")
         is_product = is_known and 1 <= exponent <= _LARGEST_PRODUCT and exponent == int(exponent)
@@ -308,7 +322,10 @@ class Symbol(Symbolic):
                 f"an update in place cannot put {new.type.dtype} with {new.ndim} axes into "
                 f"{self.type.dtype} with {self.ndim}; write `a = a + b` for `a += b`"
             )
-        self.node, self.needs_float64 = new._converted(self.type).node, new.needs_float64
+        node = new._converted(self.type).node
+        if self.type.category == 2 and self.trace.is_without_gradient():
+            node = apply("straight_through", node, self.node)
+        self.node, self.needs_float64 = node, new.needs_float64
         return self
 
     def unary(self, op: str, detail: Any = None) -> "Symbol":
@@ -462,7 +479,7 @@ class Symbol(Symbolic):
     def sum(self, axis: Any = None, *, keepdims: bool = False) -> "Symbol":
         self._reduce_over(axis, keepdims)
         own, promotion = self.type.dtype, self.trace.promotion
-        type = Type(promotion.of_sum(own), Form.ARRAY, self.ndim)
+        type = promotion.widened(Type(promotion.of_sum(own), Form.ARRAY, self.ndim))
         if own in FLOATS:
             return self.made(apply("row_sum", self.value_of(self)), type)
         if own == "bool":

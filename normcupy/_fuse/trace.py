@@ -42,6 +42,7 @@ class ArrayKind(NamedTuple):
     ndim: int
     is_weak: bool = False  # what JAX has made of a Python number
     framework: str = "numpy"
+    is_cuda: bool = False  # whether it is a torch tensor on a GPU
 
 
 class Traced(NamedTuple):
@@ -56,6 +57,7 @@ class Traced(NamedTuple):
     kinds: tuple[Any, ...]  # of the arguments, with numbers as constants where they had to be
     outside: Snapshot
     settings: Mapping[Callable[[], Any], Any]  # see `Promotion`
+    depends_on_device: bool
 
 
 def constant_key(value: Any) -> Any:
@@ -138,7 +140,8 @@ def _trace(
     arrays = {place: kind for place, kind in enumerate(kinds) if isinstance(kind, ArrayKind)}
     if not arrays:
         raise TypeError("a fused function needs an array among its arguments")
-    trace = Trace(promotion_among([kind.framework for kind in arrays.values()]), outside)
+    frameworks = [kind.framework for kind in arrays.values()]
+    trace = Trace(promotion_among(frameworks, any(k.is_cuda for k in arrays.values())), outside)
     symbols = list(values)
     for place, kind in enumerate(kinds):
         if place in arrays:
@@ -200,6 +203,7 @@ def _trace(
         tuple(kinds),
         outside,
         trace.promotion.settings,
+        trace.promotion.depends_on_device,
     )
 
 

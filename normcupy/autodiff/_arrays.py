@@ -86,7 +86,9 @@ def as_bits(array: Any) -> Any:
 
 def same_bits(a: Any, b: Any) -> bool | None:
     """Whether two arrays hold the same bits. On a GPU this waits for the answer. It gives None
-    during a graph's capture, which cannot wait, and for dtypes that are not plain bits."""
-    if a.real.itemsize not in (1, 2, 4, 8) or a.dtype.hasobject or is_capturing(a):
+    during a graph's capture, which cannot wait."""
+    if is_capturing(a):
         return None
+    if a.real.itemsize not in (1, 2, 4, 8) or a.dtype.hasobject:
+        return bool(a.tobytes() == b.tobytes() or (a == b).all())  # Padding may differ.
     return bool((as_bits(a) == as_bits(b)).all())

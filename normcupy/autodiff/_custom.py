@@ -4,23 +4,31 @@ The user's fwd and bwd may write to any array that they see, now or later. So ea
 on its way between them and the tape.
 """
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from normcupy.autodiff._arrays import copied, is_capturing, is_mutable_array, overlap, same_bits
+from normcupy.autodiff._arrays import (
+    copied,
+    is_capturing,
+    is_mutable_array,
+    is_plain_array,
+    overlap,
+    same_bits,
+)
 from normcupy.autodiff._borrowed import Borrowed
-from normcupy.autodiff._guard import is_unchanged
+from normcupy.autodiff._guard import Guard, Watched, is_unchanged, poisoned
 from normcupy.autodiff._tape import Node, Tape, Value
 from normcupy.autodiff._traced import Traced, read, tape_of, untraced
 from normcupy.autodiff._transforms import is_jax
-from normcupy.autodiff._trees import held_by, leaves, matched, tree_map, with_leaves
-from normcupy.autodiff._variables import Getter, read_by
+from normcupy.autodiff._trees import leaves, matched, tree_map, with_leaves
+from normcupy.autodiff._variables import Shared
 from normcupy.autodiff._views import Memory, View
 
 _POSITIONAL_ONLY = "custom_vjp takes traced values only as its ordinary positional arguments"
+_HOLD_NOTHING = (int, float, str)
 _FWD_WROTE = "a custom_vjp's fwd has written to its argument while a graph was being captured"
 
 
@@ -71,8 +79,7 @@ def _record(
     tape, inputs = read(leaves(varying))
     loans = {id(leaf): _Loan(leaf) for leaf in leaves(varying) if isinstance(leaf, Traced)}
     lent = tree_map(lambda leaf: loans[id(leaf)].copy if id(leaf) in loans else leaf, arguments)
-    with _guarding_variables(tape, fwd, bwd):
-        result, saved = fwd(*lent)
+    result, saved = fwd(*lent)
     if tape_of(leaves((result, saved))):
         raise TypeError(_POSITIONAL_ONLY)
 
@@ -81,15 +88,14 @@ def _record(
     def save(leaf: Any) -> Any:
         return tape.save(unchanged.get(id(leaf), leaf), is_constant=id(leaf) not in unchanged)
 
-    for leaf in leaves(saved):
-        if held := list(filter(is_mutable_array, held_by(leaf))):
-            tape.guard.keep(held.copy, list(map(copied, held)))
+    variables, watched = _shared_by(tape, fwd, bwd, lent, fixed, saved)
     nodes = [value.node for value in inputs]
     back = functools.partial(
         _pull_back,
-        tape.guard.has_run,
+        tape.guard,
+        (variables, watched),
         bwd,
-        _for_bwd(tape, bwd, fixed),
+        _for_bwd(tape, fixed, watched),
         tree_map(save, saved),
         with_leaves(varying, nodes),
         tree_map(lambda leaf: Node.of(leaf, None, 0), result),
@@ -100,7 +106,7 @@ def _record(
     return with_leaves(result, (Traced(View(memory)) for memory in memories))
 
 
-def _for_bwd(tape: Tape, bwd: Callable[..., Any], arguments: list[Any]) -> list[Any]:
+def _for_bwd(tape: Tape, arguments: list[Any], watched: list[Watched]) -> list[Any]:
     """Gives the `nondiff_argnums` arguments as bwd will get them. It gets the caller's own object,
     so that it can fill a buffer. If the rest of f changes one, it gets a copy of what fwd saw."""
     kept = tree_map(copied, arguments)
@@ -110,35 +116,32 @@ def _for_bwd(tape: Tape, bwd: Callable[..., Any], arguments: list[Any]) -> list[
             now, then = functools.partial(leaves, argument), leaves(kept[place])
             if is_unchanged(now(), then):
                 kept[place] = argument
-                tape.guard.keep(now, now(), filled_by=bwd)  # an item may be replaced
+                watched.append(Watched(("items", id(argument)), now, now()))  # One may be replaced.
                 for leaf, as_it_was in zip(now(), then, strict=True):
-                    tape.guard.keep([leaf].copy, [as_it_was], filled_by=bwd)
+                    watched.append(Watched(id(leaf), [leaf].copy, [as_it_was]))
 
     tape.at_close.append(restore_unchanged)
     return kept
 
 
-@contextlib.contextmanager
-def _guarding_variables(tape: Tape, fwd: Any, bwd: Any) -> Iterator[None]:
-    """Encloses the call of fwd, and guards the globals and outer variables that fwd and bwd read.
+def _shared_by(
+    tape: Tape, fwd: Any, bwd: Any, arguments: Sequence[Any], fixed: Sequence[Any], saved: Any
+) -> tuple[list[Watched], list[Watched]]:
+    """Gives the variables and the arrays that both functions reach, as fwd has left them. They may
+    be in a global, in an outer variable, or inside an object that is passed or saved."""
 
-    An array that fwd writes to is taken for its buffer, and is not guarded. Nor is any array during
-    a graph's capture, which cannot tell which ones were written.
-    """
+    def call(function: Any, given: Sequence[Any], *more: Any) -> tuple[Any, list[Any], list[Any]]:
+        keys = [each if type(each) in (int, str) else None for each in given]
+        objects = [each for each in leaves((given, more)) if not isinstance(each, _HOLD_NOTHING)]
+        return function, keys, [each for each in objects if not is_plain_array(each)]
 
-    def now(get: Getter) -> list[Any]:
-        return [get()]
-
-    in_bwd = read_by(bwd)
-    shared = [in_bwd[place] for place in read_by(fwd) if place in in_bwd] if in_bwd else []
-    found = [(get, get()) for get in shared if not is_capturing(get())]
-    copies = [tape.save(value, is_constant=True) for _, value in found]
-    yield
-    for (get, value), copy in zip(found, copies, strict=True):
-        is_assigned = get() is not value
-        if is_assigned or is_unchanged([value], [copy]):
-            then = tape.save(get(), is_constant=True) if is_assigned else copy
-            tape.guard.keep(functools.partial(now, get), [then], filled_by=bwd)
+    calls = call(fwd, arguments, saved), call(bwd, [*fixed, saved])
+    key = tuple((id(function), *keys, *map(id, objects)) for function, keys, objects in calls)
+    _, shared = tape.shared.get(key, (None, None))
+    if shared is None or not shared.is_current():
+        tape.shared[key] = _, shared = calls, Shared(*calls)  # `calls` keeps the ids in use.
+    copies = ((each, tape.save(each, is_constant=True)) for each in shared.arrays)
+    return shared.variables, [Watched(id(each), [each].copy, [then]) for each, then in copies]
 
 
 class _Loan:
@@ -190,7 +193,8 @@ def _memories(
 
 
 def _pull_back(
-    has_run: set[int],
+    guard: Guard,
+    watched: Sequence[list[Watched]],
     bwd: Callable[..., Any],
     fixed: Any,
     saved: Any,
@@ -202,6 +206,7 @@ def _pull_back(
         node.xp.zeros(node.shape, node.dtype) if g is None else g.astype(node.dtype)
         for node, g in zip(leaves(results), cotangents, strict=True)
     )
-    has_run.add(id(bwd))
-    gradients = bwd(*fixed, tree_map(copied, saved), with_leaves(results, given))
-    return [copied(gradient) for gradient in matched(inputs, gradients, "what bwd returns")]
+    with guard.running(bwd, itertools.chain(*watched)) as flags:
+        gradients = bwd(*fixed, tree_map(copied, saved), with_leaves(results, given))
+    found = matched(inputs, gradients, "what bwd returns")
+    return [poisoned(copied(gradient), flags) for gradient in found]

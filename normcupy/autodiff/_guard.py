@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from normcupy._fuse.reads import is_same
 from normcupy.autodiff._arrays import (
     array_module,
     as_bits,
@@ -37,11 +38,37 @@ def is_unchanged(now: list[Any], then: list[Any]) -> bool:
 
 
 def _is_same(a: Any, b: Any) -> bool:
-    if a is b or type(a) is not type(b):
-        return a is b
-    if is_mutable_array(a):
+    if a is not b and type(a) is type(b) and is_mutable_array(a):
         return (a.shape, a.dtype) == (b.shape, b.dtype) and same_bits(a, b) is not False
-    return isinstance(a, int | float | complex | str | np.generic) and bool(a == b)
+    return is_same(a, b)
+
+
+def _flag(array: Any) -> Any:
+    with array.device:
+        return array_module(array).zeros(1, "int32")
+
+
+def _flag_if_different(a: Any, b: Any, flag: Any) -> Any:
+    with a.device:
+        _flag_a_difference()(as_bits(a), as_bits(b), flag)
+    return flag
+
+
+def poisoned(value: Any, flags: Iterable[Any]) -> Any:
+    """Makes the value NaN if a flag is set, since a graph's replay cannot raise."""
+    xp = array_module(value)
+    for flag in flags:
+        if value is not None and xp is array_module(flag):
+            value = value * xp.where(flag[0], np.nan, 1.0).astype(value.dtype)
+    return value
+
+
+class Watched(NamedTuple):
+    """Something that a `custom_vjp`'s bwd gets uncopied."""
+
+    place: Hashable  # It is the same in each call that watches this thing.
+    now: Callable[[], list[Any]]  # gives its present leaves
+    then: list[Any]
 
 
 class Guard:
@@ -50,8 +77,9 @@ class Guard:
 
     def __init__(self) -> None:
         self._flags: dict[tuple[str, int], Any] = {}
-        self._kept: list[tuple[Callable[[], list[Any]], list[Any], Any]] = []
-        self.has_run: set[int] = set()  # the id of each bwd that the present sweep has called
+        # The places that each bwd has been seen to write to. During a capture each has a flag.
+        self._buffers: set[Hashable] = set()
+        self._buffer_flags: dict[Hashable, Any] = {}
 
     def expect_same(self, a: Any, b: Any, complaint: str) -> None:
         xp = array_module(a)
@@ -59,10 +87,9 @@ class Guard:
             if same_bits(a, b) is False:
                 raise RuntimeError(complaint)
             return
-        with a.device as device:
-            if (complaint, device.id) not in self._flags:
-                self._flags[complaint, device.id] = xp.zeros(1, "int32")
-            _flag_a_difference()(as_bits(a), as_bits(b), self._flags[complaint, device.id])
+        if (key := (complaint, a.device.id)) not in self._flags:
+            self._flags[key] = _flag(a)
+        _flag_if_different(a, b, self._flags[key])
 
     def verify(self) -> None:
         """Raises if a comparison found a change. A graph's capture cannot wait for the flags, so
@@ -72,39 +99,34 @@ class Guard:
                 raise RuntimeError(key[0])
 
     def poisoned(self, cotangent: Any) -> Any:
-        """Makes the cotangent NaN if a flag is set, since a graph's replay cannot raise."""
-        xp = array_module(cotangent)
-        for flag in self._flags.values():
-            if cotangent is not None and xp is array_module(flag):
-                cotangent = cotangent * xp.where(flag[0], np.nan, 1.0).astype(cotangent.dtype)
-        return cotangent
-
-    def keep(self, now: Callable[[], list[Any]], then: list[Any], filled_by: Any = None) -> None:
-        """Watches an object that the user's bwd gets uncopied. `now` gives its present leaves,
-        `then` holds the earlier ones, and `filled_by` is that bwd, if the object may be its
-        buffer."""
-        self._kept.append((now, then, filled_by))
+        return poisoned(cotangent, self._flags.values())
 
     @contextlib.contextmanager
-    def sweeping(self) -> Iterator[None]:
-        """Encloses a reverse sweep, and raises if a watched object has changed. A change is allowed
-        if bwd writes to the object too, since the caller may clear a buffer."""
-        changed = []
-        for now, then, bwd in self._kept:
-            if is_unchanged(now(), then):
-                for a, b in zip(now(), then, strict=True):
-                    if a is not b and is_capturing(a):
-                        self.expect_same(a, b, _CHANGED_BEFORE_BWD)
-            elif bwd is not None:
-                changed.append((now, list(map(copied, now())), bwd))
-            else:
+    def running(self, bwd: Any, watched: Iterable[Watched]) -> Iterator[list[Any]]:
+        """Encloses a call of bwd, and raises if a watched thing has changed since fwd. A change is
+        allowed if bwd writes there too, since that is a buffer. A capture cannot raise, so there
+        flags are added afterwards to the list that this yields."""
+        code, found = id(getattr(bwd, "__code__", bwd)), []
+        for place, now, then in watched:
+            if (code, place) not in self._buffers:
+                is_as_then = is_unchanged(now(), then) and not any(map(is_capturing, then))
+                found.append(
+                    ((code, place), now, then if is_as_then else [*map(copied, now())], then)
+                )
+        flags: list[Any] = []
+        yield flags
+        for place, now, before, then in found:
+            if not is_unchanged(now(), before):
+                self._buffers.add(place)
+            elif before is not then and not is_unchanged(before, then):
                 raise RuntimeError(_CHANGED_BEFORE_BWD)
-        self.has_run.clear()
-        yield
-        if any(id(bwd) in self.has_run and is_unchanged(now(), was) for now, was, bwd in changed):
-            raise RuntimeError(_CHANGED_BEFORE_BWD)
-        self._kept = [
-            (now, then, bwd)
-            for now, then, bwd in self._kept
-            if id(bwd) not in self.has_run or is_unchanged(now(), then)
-        ]
+            elif before is not then:
+                flags += self._flag_changes(place, now(), before, then)
+
+    def _flag_changes(self, place: Hashable, *versions: list[Any]) -> Iterator[Any]:
+        """Does in a captured graph what `running` does at once."""
+        for now, before, then in zip(*versions, strict=True):
+            if is_capturing(now) and now is not then:
+                is_buffer = self._buffer_flags.setdefault(place, _flag(now))
+                _flag_if_different(now, before, is_buffer)
+                yield _flag_if_different(before, then, _flag(now)) > is_buffer

@@ -104,11 +104,13 @@ class Tape:
         self.taken: set[int] = set()  # the `owner` of each array that a result must not share
         self.guard = Guard()
         self.at_close: list[Callable[[], None]] = []
+        self.shared: dict[Any, Any] = {}  # what each `custom_vjp`'s fwd and bwd both reach
         self._numbers = itertools.count()
         self._snapshots: Any = weakref.WeakValueDictionary()
 
     def close(self) -> None:
         self.open = False
+        self.shared.clear()
         while self.at_close:
             self.at_close.pop()()
 

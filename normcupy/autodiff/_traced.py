@@ -1,7 +1,7 @@
 """The value that stands for an array inside a function being differentiated."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from normcupy.autodiff import _rule
@@ -21,7 +21,7 @@ def untraced(value: Any) -> Any:
     return value._view.read().array if isinstance(value, Traced) else value
 
 
-def has_traced(values: Sequence[Any]) -> bool:
+def has_traced(values: Iterable[Any]) -> bool:
     """Whether any of the values is traced, or is a list or tuple that holds a traced value."""
     return any(
         Traced in map(type, value) if isinstance(value, list | tuple) else type(value) is Traced

@@ -100,9 +100,8 @@ def _vjp(
 
     def pullback(dy: Any) -> tuple[Any, ...]:
         cotangents = list(matched(result_nodes, dy, "the cotangent"))
-        with guard.sweeping():
-            seeds = zip(leaves(result_nodes), map(guard.poisoned, cotangents), strict=True)
-            found = sweep(seeds, once)
+        seeds = zip(leaves(result_nodes), map(guard.poisoned, cotangents), strict=True)
+        found = sweep(seeds, once)
         taken = {owner(cotangent) for cotangent in cotangents}
         return tree_map(
             lambda node: _gradient(node, found and found[node.position], taken), argument_nodes

@@ -5,7 +5,7 @@ import copy
 import gc
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from types import FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -91,16 +91,21 @@ def leaves(tree: Any) -> list[Any]:
     return found
 
 
-def held_by(leaf: Any, depth: int = 4) -> list[Any]:
-    """Lists what an object that is not a tree, such as a dataclass, holds within a few
-    references."""
-    if not depth or is_plain_array(leaf) or isinstance(leaf, type | ModuleType):
-        return []
-    if isinstance(leaf, FunctionType):  # its globals are the whole program's
-        inner = [*(leaf.__closure__ or ()), *(leaf.__defaults__ or ())]
-    else:
-        inner = gc.get_referents(leaf)
-    return [*inner, *(each for one in inner for each in held_by(one, depth - 1))]
+def held_by(leaf: Any) -> Iterator[Any]:
+    """Yields all that an object that is not a tree, such as a dataclass, holds."""
+    pending, seen = [leaf], {id(leaf): leaf}
+    while pending:
+        holder = pending.pop()
+        if isinstance(holder, FunctionType):  # its globals are the whole program's
+            inner = [*(holder.__closure__ or ()), *(holder.__defaults__ or ())]
+        elif is_plain_array(holder) or isinstance(holder, type | ModuleType | FrameType):
+            continue
+        else:
+            inner = gc.get_referents(holder)
+        new = {id(each): each for each in inner if id(each) not in seen}
+        seen |= new
+        pending += new.values()
+        yield from new.values()
 
 
 def with_leaves(tree: Any, new: Iterable[Any]) -> Any:

@@ -1,78 +1,186 @@
-"""Finds the arrays and numbers that a function reads through its globals and its closure."""
+"""Finds the variables and arrays that a `custom_vjp`'s fwd and bwd share behind the tape's back."""
 
+import array
+import contextvars
 import functools
-import itertools
-from collections.abc import Callable
-from types import CodeType, FunctionType, MethodType
+import gc
+import sys
+import types
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
-from normcupy.autodiff._arrays import is_plain_array
+from normcupy._fuse.bytecode import Access, Path, Summary, Taking
+from normcupy._fuse.reads import (
+    ENTRY,
+    FRAMEWORKS,
+    ITEM,
+    KEYS,
+    LENGTH,
+    MISSING,
+    PURE_MODULES,
+    Read,
+    Walk,
+    is_same,
+    is_within,
+)
+from normcupy.autodiff._arrays import is_mutable_array, overlap, owner
+from normcupy.autodiff._guard import Watched
+from normcupy.autodiff._traced import Traced
 
-Getter = Callable[[], Any]
-# A variable is known by the id of what holds it, and by its key there.
-Variables = dict[tuple[int, Any], Getter]
+_LAYOUT = ("shape", "dtype", "ndim", "size", "itemsize", "nbytes", "strides")
 
-# Beyond these limits a structure is taken to hold data, and walking it would slow each call.
-_MOST_ITEMS, _DEEPEST = 64, 6
+
+def _package(module: Any) -> str:
+    return str(module).partition(".")[0]
 
 
 @functools.lru_cache(1024)
-def _names(code: CodeType) -> set[str]:
-    inner = (_names(each) for each in code.co_consts if isinstance(each, CodeType))
-    return {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}.union(
-        *inner
-    )
+def _is_installed(package: str) -> bool:
+    folders = PurePath(getattr(sys.modules.get(package), "__file__", None) or "").parts
+    is_known = package in sys.stdlib_module_names or is_within(package, PURE_MODULES + FRAMEWORKS)
+    return is_known or "site-packages" in folders or "dist-packages" in folders
 
 
-def _within(holder: Any, names: set[str]) -> dict[Any, Any]:
-    """Gives the items and attributes that code with these names may read."""
-    if isinstance(holder, list | tuple):
-        return dict(enumerate(holder[:_MOST_ITEMS]))
-    items = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
-    keys = (key for key in itertools.islice(items, _MOST_ITEMS) if not isinstance(key, str))
-    return {key: items[key] for key in (*keys, *names) if key in items}
+def _is_namespace(value: Any) -> bool:
+    return type(value).__name__ in ("SimpleNamespace", "Namespace")
 
 
-def _item(get: Getter, key: Any, names: set[str]) -> Any:
-    return _within(get(), names).get(key)
+def _cached_by(cached: Any) -> Iterator[Any]:
+    """Yields what an `lru_cache` holds, but not its table, which changes with use. A cache with a
+    limit holds its results outside the table, whose values are links."""
+    has_limit = cached.cache_info().maxsize is not None
+    for held in gc.get_referents(cached):
+        if type(held) is not dict:
+            yield held
+        elif not has_limit:
+            yield from held.values()
+        elif held and type(next(iter(held.values()))).__name__ != "_lru_list_elem":
+            yield held
 
 
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # the variable has no value yet
-        return None
+class _Variables(Walk):
+    """What one call of a function may read. The caches and counters of an installed library change
+    all the time, so its code is left unread, unless it is the function's own."""
+
+    def __init__(self, function: Any, arguments: Sequence[Any], objects: Sequence[Any]) -> None:
+        super().__init__()
+        self.arrays: list[Any] = []
+        self.may_grow: set[int] = set()  # the ids of caches, and of tables of attributes
+        self._own = _package(getattr(getattr(function, "func", function), "__module__", None))
+        self._pending += objects
+        plain = getattr(function, "__func__", function)
+        if isinstance(plain, types.FunctionType):
+            self._follow_function(plain, getattr(function, "__self__", MISSING), arguments)
+        else:
+            self._pending.append(function)
+        while self._pending:
+            self._follow(self._pending.pop())
+        self._waiting.clear()
+
+    def _is_library(self, module: Any) -> bool:
+        package = _package(module)
+        is_own = package == self._own and not is_within(package, PURE_MODULES)
+        return not is_own and _is_installed(package)
+
+    def _is_read_whole(self, kind: type) -> bool:
+        return False
+
+    def _may_run(self, getter: types.FunctionType) -> bool:
+        return self._is_library(getter.__module__)
+
+    def _follow(self, value: Any) -> None:
+        if is_mutable_array(value):
+            self.arrays += [value] if self._is_new(value) else []
+        elif not isinstance(value, Traced):
+            super()._follow(value)
+
+    def _follow_object(self, value: Any) -> None:
+        is_foreign = self._is_library(type(value).__module__)
+        attributes = getattr(value, "__dict__", {})
+        if is_foreign and not _is_namespace(value):  # A sparse matrix's code reads these.
+            self._pending += filter(is_mutable_array, attributes.values())
+        if is_foreign and callable(value):  # such as a compiled kernel
+            self._pending.append(attributes.get("__wrapped__"))
+        elif is_foreign and isinstance(value, Mapping) and not isinstance(value, dict):
+            self._follow_items(value, value.items())
+        else:
+            super()._follow_object(value)
+
+    def _follow_opaque(self, value: Any) -> None:
+        if isinstance(value, deque | array.array | bytearray):
+            self._follow_items(value, enumerate(value))
+        elif isinstance(value, contextvars.ContextVar):
+            self._pending.append(self._read("{}.get(missing)", value, None, value.get(MISSING)))
+        elif isinstance(value, weakref.ref):
+            self._pending.append(value())
+        elif isinstance(value, functools._lru_cache_wrapper):
+            self._pending += [value.__wrapped__, *_cached_by(value)]
+        else:
+            self._follow_object(value)
+
+    def _follow_module(self, module: types.ModuleType) -> None:
+        if not self._is_library(module.__name__):
+            super()._follow_module(module)
+
+    def _follow_names(self, namespace: Mapping[str, Any]) -> None:
+        self.may_grow.add(id(namespace))
+
+    def _paths(self, function: types.FunctionType, summary: Summary) -> list[Path]:
+        imported = (sys.modules.get(name) for name in summary.imports)
+        self._pending += imported
+        return summary.paths + summary.stores
+
+    def _step(self, holder: Any, access: Access) -> Any:
+        is_layout = access.taking == Taking.ATTRIBUTE and access.key in _LAYOUT
+        if isinstance(holder, Traced) or (is_mutable_array(holder) and not is_layout):
+            raise LookupError(access.key)
+        return super()._step(holder, access)
+
+    def _end_path(self, value: Any, path: Path) -> None:
+        if path.gets_an_item and isinstance(value, Mapping):
+            self.may_grow.add(id(value))
+        super()._end_path(value, path)
 
 
-def read_by(function: Callable[..., Any]) -> Variables:
-    """Finds the variables that a function may read. It looks through containers and attributes, and
-    into the functions of the same module."""
-    found: Variables = {}
-    module: dict[str, Any] = getattr(function, "__globals__", {})
-    entered: set[Any] = set()
+def _places(read: Read) -> Iterator[Hashable]:
+    """Gives the marks by which two reads are known to be of one variable. A name may be reached in
+    several ways: as a global or a module's attribute, and through an object or its class."""
+    yield ITEM if read.expression == ENTRY else read.expression, id(read.holder), read.key
+    if isinstance(read.key, str) and read.value is not MISSING:
+        yield read.key, id(read.value)
 
-    def visit(holder: Any, key: Any, get: Getter, names: set[str], depth: int = 0) -> None:
-        value = get()
-        if isinstance(value, int | float | complex) or is_plain_array(value):
-            found[id(holder), key] = get
-        elif isinstance(value, FunctionType | MethodType):
-            enter(value)
-        elif depth < _DEEPEST and (id(value), id(names)) not in entered:
-            entered.add((id(value), id(names)))
-            for inner in _within(value, names):
-                visit(value, inner, functools.partial(_item, get, inner, names), names, depth + 1)
 
-    def enter(f: Any) -> None:
-        if getattr(f, "__globals__", None) is not module or f in entered:
-            return
-        entered.add(f)
-        names = _names(f.__code__)
-        for name in names & module.keys():
-            visit(module, name, functools.partial(module.get, name), names)
-        for cell in f.__closure__ or ():
-            visit(cell, None, functools.partial(_contents, cell), names)
-        if isinstance(f, MethodType):
-            visit(f, None, lambda: f.__self__, names)
+def _now(read: Read) -> list[Any]:
+    return [read.now()]
 
-    enter(function)
-    return found
+
+class Shared:
+    """The variables and the arrays of bwd that fwd reaches too. Each function comes with its
+    positional arguments, and the objects among them that are neither arrays nor containers."""
+
+    def __init__(self, *calls: tuple[Callable[..., Any], Sequence[Any], Sequence[Any]]) -> None:
+        fwd, bwd = (_Variables(*each) for each in calls)
+        self._all = [*fwd.reads.values(), *bwd.reads.values()]
+        places = {place for read in fwd.reads.values() for place in _places(read)}
+        may_grow = fwd.may_grow | bwd.may_grow
+        self.variables = [
+            Watched(place, functools.partial(_now, read), [read.value])
+            for place, read in bwd.reads.items()
+            if not places.isdisjoint(_places(read))
+            and not (read.expression in (LENGTH, KEYS) and id(read.holder) in may_grow)
+        ]
+        by_owner = defaultdict(list)
+        for each in fwd.arrays:
+            by_owner[owner(each)].append(each)
+        same = set(map(id, fwd.arrays))
+        self.arrays = [
+            each
+            for each in bwd.arrays
+            if id(each) in same or any(overlap(each, other) for other in by_owner[owner(each)])
+        ]
+
+    def is_current(self) -> bool:
+        return all(is_same(read.now(), read.value) for read in self._all)

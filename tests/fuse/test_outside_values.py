@@ -66,6 +66,20 @@ CASES = {
     "def change(v): k.a = v",
     "enum": "import enum\nclass C(enum.Enum):\n A = 1\n def a(self): return rate\n"
     "def f(x, c=C.A): return x * c.a()\ndef change(v): globals()['rate'] = v",
+    "function's attribute": "def g(): pass\ndef f(x): return x * getattr(g, 'a', 1)\n"
+    "def change(v): g.a = v",
+    "hidden member": "class C: a = 0\nc = C()\ndef f(x): return x * [c][0].a\n"
+    "def change(v): c.a = v",
+    "computed name": "class C: pass\nc, n = C(), 'a'\nfind = getattr\n"
+    "def f(x): return x * find(c, n + 'b')\ndef change(v): c.ab = v",
+    "fields": "@dataclasses.dataclass\nclass C: a: float = 0\nc = C()\n"
+    "def f(x): return x * dataclasses.astuple(c)[0]\ndef change(v): c.a = v",
+    "new class": "class C: pass\nc = C()\ndef f(x): return x * [c][0].a\n"
+    "def change(v): c.__class__ = type('D', (), {'a': v})",
+    "metaclass": "class M(type): pass\nclass C(metaclass=M): pass\n"
+    "def f(x): return x * [C][0].a\ndef change(v): M.a = v",
+    "outer key": "def make(c, n):\n def change(v):\n  nonlocal n\n  c.append(v)\n  n += 1\n"
+    " return lambda x: x * c[n], change\nf, change = make([], -1)",
     "shadowed builtin": "def f(x): return abs(x)\n"
     "def change(v): globals()['abs'] = lambda x: x * v",
 }
@@ -78,6 +92,10 @@ UNGUARDED = {
     "def change(v): c['a'] = v",
     "dispatch": "g = functools.singledispatch(lambda n: 0)\ndef f(x): return x * g(1)\n"
     "def change(v): g.register(int, lambda n: v)",
+    "cached object": "g = functools.cache(dict)\ndef f(x): return x * g()['a']\n"
+    "def change(v): g()['a'] = v",
+    "number's attribute": "class C(float): pass\nc = C()\ndef f(x): return x * [c][0].a\n"
+    "def change(v): c.a = v",
     "globals": "def f(x): return x * globals()['a']\ndef change(v): globals()['a'] = v",
 }
 
@@ -184,6 +202,64 @@ def test_a_function_that_writes_outside_runs_once_for_a_call(body):
     )
     fused = nc.fuse(f)
     assert [fused(X, 0, 2.0)[0] for _ in range(3)] == [6, 12, 18]
+
+
+def test_a_cache_that_is_cleared():
+    rate = 2
+
+    @functools.lru_cache
+    def cached():
+        return rate
+
+    fused, found = nc.fuse(lambda x: x * cached()), []
+    for rate in (2, 3):  # noqa: B007
+        found.append(fused(X)[0])
+    cached.cache_clear()
+    assert [*found, fused(X)[0]] == [2, 2, 3]
+
+
+def test_a_property_that_writes_runs_once_for_a_call():
+    class Clock:
+        ticks = 0
+
+        @property
+        def tick(self):
+            self.ticks += 1
+            return self.ticks
+
+    clock = Clock()
+    fused = nc.fuse(lambda x: x * clock.tick)
+    assert [fused(X)[0] for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_file_that_numpy_reads(tmp_path):
+    path = str(tmp_path / "rate.npy")
+    fused = nc.fuse(lambda x: x * float(np.load(path)))
+    for value in (2, 3):
+        np.save(path, value)
+        assert fused(X)[0] == value
+
+
+@pytest.mark.parametrize(
+    ("module", "read", "context"),
+    [
+        (torch, lambda m: m.is_grad_enabled(), torch.set_grad_enabled),
+        (jax, lambda m: m.config.jax_debug_nans, jax.debug_nans),
+    ],
+)
+def test_a_frameworks_state_behind_an_alias(module, read, context):
+    fused = nc.fuse(lambda x: x * (2 if read(module) else 3))
+    for is_on in (True, False, True):
+        with context(is_on):
+            assert fused(X)[0] == (2 if is_on else 3)
+
+
+def test_a_dtype_behind_an_alias_is_traced_once(monkeypatch):
+    name = "float16"
+    fused = nc.fuse(lambda x: x.astype(getattr(torch, name)))
+    fused(torch.ones(2))
+    monkeypatch.delattr("normcupy._fuse.function.trace")
+    assert fused(torch.ones(2)).dtype == torch.float16
 
 
 def test_a_variable_among_the_builtins_is_followed(monkeypatch):
