@@ -5,8 +5,10 @@ import os
 from multiprocessing import forkserver
 from pathlib import Path
 
-KERNEL_SUITES = ("targets", "sweep", "scale", "formulas", "serving", "quantised", "fusions")
-ALL_SUITES = (*KERNEL_SUITES, "calls", "first", "jax", "flax", "models")
+from benchmarks.harness.results import OUR_VARIANTS
+
+KERNEL_SUITES = ("ops", "sweep", "scale", "formulas", "serving", "quantised", "fusions")
+ALL_SUITES = (*KERNEL_SUITES, "calls", "first", "jax", "flax", "models", "jobs")
 ENVIRONMENT = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.2",
@@ -21,16 +23,18 @@ ENVIRONMENT = {
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("suites", nargs="*", help=f"any of {', '.join(ALL_SUITES)}, or all; default: targets")
+    add("suites", nargs="*", help=f"any of {', '.join(ALL_SUITES)}, or all; default: ops")
     add("--match", default="", help="a pattern for 'op shape dtype', or for 'model variant'")
-    add("--variants", default="", help="a pattern for the variants of kernels and models")
-    add("--no-peers", dest="variants", action="store_const", const="normcupy|fused|patched")
+    add("--variants", default=".*", help="a pattern for the whole name of each variant to time")
+    ours = f"{OUR_VARIANTS}|eager"
+    add("--ours", dest="variants", action="store_const", const=ours, help=f"--variants '{ours}'")
     add("--json", type=Path, help="merge each row into this file as soon as it is measured")
     add("--commit", help="what to record, where git cannot tell")
     add("--workers", type=int, default=min(os.cpu_count(), 16))
-    add("--verbose", action="store_true", help="print each model's largest glue kernels and report")
+    add("--glue", action="store_true", help="print each model's largest glue kernels by name")
+    add("--reports", action="store_true", help="print the report of each patched model")
     arguments = parser.parse_args()
-    arguments.suites = ALL_SUITES if "all" in arguments.suites else arguments.suites or ["targets"]
+    arguments.suites = ALL_SUITES if "all" in arguments.suites else arguments.suites or ["ops"]
     if unknown := set(arguments.suites) - set(ALL_SUITES):
         parser.error(f"there is no suite {', '.join(unknown)}")
     return arguments
@@ -40,7 +44,7 @@ def main():
     arguments = parse_arguments()
     os.environ.update(ENVIRONMENT | dict(os.environ))
     # Workers are forked with the slow imports done, which their server does while we do ours.
-    libraries = ["benchmarks.models.preload"] * ("models" in arguments.suites)
+    libraries = ["benchmarks.suites.preload"] if {"models", "jobs"} & set(arguments.suites) else []
     forkserver.set_forkserver_preload(["torch._dynamo", *libraries])
     forkserver.ensure_running()
     from benchmarks.run import run

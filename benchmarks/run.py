@@ -9,43 +9,47 @@ from importlib import metadata
 
 import torch
 
-from benchmarks import results
-from benchmarks.calls import CallsJob
-from benchmarks.cases import SUITES
-from benchmarks.first_call import first_call_jobs, slowest_of_each_op
-from benchmarks.kernels import KernelJob
-from benchmarks.models.job import model_jobs
-from benchmarks.pool import run_in_pool
-from benchmarks.tables import tables
-from benchmarks.worker import run_in_workers
+import normcupy
+from benchmarks.harness import results
+from benchmarks.harness.batch import batches
+from benchmarks.harness.pool import run_in_pool
+from benchmarks.report.tables import tables
+from benchmarks.suites.calls import CallsTask
+from benchmarks.suites.cases import SUITES
+from benchmarks.suites.first_call import first_call_jobs, slowest_so_far
+from benchmarks.suites.jobs import whole_jobs
+from benchmarks.suites.kernels import KernelTask
+from benchmarks.suites.models import model_jobs
 
 LARGE_BYTES, USABLE_MEMORY = 50e6, 0.85
+# Each of these needs the memory that the other suites' workers would hold.
+HUNGRY_SUITES = ("scale",)
 PACKAGES = re.compile(
-    "torch|triton|jax|flax|cupy-cuda.*|liger-kernel|nvidia-cudnn-.*|transformers|diffusers"
+    "torch|triton|jax|flax|cupy-cuda.*|liger-kernel|quack-kernels|nvidia-cudnn-.*"
+    "|transformers|diffusers|peft"
 )
 
 
-def worker_jobs(suites, variants):
+def tasks_of(suites, variants):
     """The slowest to compile come first."""
     if "flax" in suites and importlib.util.find_spec("flax"):
-        from benchmarks.flax_blocks import BLOCKS, FlaxJob
+        from benchmarks.suites.flax_blocks import BLOCKS, FlaxTask
 
-        yield from map(FlaxJob, BLOCKS)
+        yield from map(FlaxTask, BLOCKS)
     if "calls" in suites:
-        yield CallsJob()
+        yield CallsTask()
     for suite in SUITES:
-        yield from (KernelJob(suite, case, variants) for case in SUITES[suite] if suite in suites)
+        yield from (KernelTask(suite, case, variants) for case in SUITES[suite] if suite in suites)
     if "jax" in suites and importlib.util.find_spec("jax"):
-        from benchmarks.xla import XlaJob
+        from benchmarks.suites.jax_ops import JaxTask
 
-        yield from (XlaJob(case) for case in SUITES["targets"] if case.input_bytes > LARGE_BYTES)
+        yield from (JaxTask(case) for case in SUITES["ops"] if case.input_bytes > LARGE_BYTES)
 
 
 def this_run(commit):
     installed = {d.name.replace("_", "-"): d.version for d in metadata.distributions()}
     described = subprocess.getoutput("git describe --always --dirty 2>/dev/null")
     return {
-        "device": torch.cuda.get_device_name(),
         "cores": os.cpu_count(),
         "commit": commit or described or None,
         "versions": {
@@ -54,54 +58,58 @@ def this_run(commit):
     }
 
 
-def announce(row, details, verbose):
-    if row["suite"] == "failed":
-        print(f"{row['case']} failed:\n{row['error']}", flush=True)
-    elif row["suite"] == "models":
-        print(f"{row['case']} {row['variant']}: {row['glue_ms']:.2f} ms of glue", flush=True)
-        for kernel, ms, launches in row["largest_glue"] if verbose else ():
-            print(f"  {ms:7.3f} ms in {launches:3} of {kernel}")
-        if verbose and details:
-            print(details)
+def announce(row, report, arguments):
+    if "glue_ms" in row:
+        times = f"{row['wall_ms']:.2f} ms, with {row['glue_ms']:.2f} ms of glue"
+        print(f"{row['case']} {row['variant']}: {times}", flush=True)
+        for kernel, ms, launches in row["largest_glue"] if arguments.glue else ():
+            print(f"  {ms:7.3f} ms in {launches:3} of {kernel}", flush=True)
+    if report and arguments.reports:
+        print(report, flush=True)
 
 
-def measurements(arguments):
+def measurements(arguments, gigabytes):
     """Yields each row as it is measured."""
+    suites, cores = set(arguments.suites), arguments.workers
 
     def matching(jobs):
         return [job for job in jobs if re.search(arguments.match, str(job))]
 
-    suites = set(arguments.suites)
-    small = matching(worker_jobs(suites - {"scale"}, arguments.variants))
-    # These need the memory that the other jobs' workers hold, so they run after those have ended.
-    large = matching(worker_jobs(suites & {"scale"}, arguments.variants))
-    models = matching(model_jobs() if "models" in arguments.suites else [])
-    models = [job for job in models if re.search(arguments.variants, job.variant)]
-    first = matching(first_call_jobs() if "first" in arguments.suites else [])
-    if not small + large + first + models:
+    groups = [suites.difference(HUNGRY_SUITES), *(suites & {name} for name in HUNGRY_SUITES)]
+    tasks = [matching(tasks_of(group, arguments.variants)) for group in groups]
+    first = matching(first_call_jobs() if "first" in suites else [])
+    models = [
+        job
+        for suite, jobs in (("jobs", whole_jobs), ("models", model_jobs))
+        for job in matching(jobs())
+        if suite in suites and re.fullmatch(arguments.variants, job.variant)
+    ]
+    if not any([*tasks, first, models]):
         raise SystemExit("no job matches")
-    for jobs in filter(None, (small, large)):
-        yield from run_in_workers(jobs, arguments.workers)
-    gigabytes = USABLE_MEMORY * torch.cuda.get_device_properties().total_memory / 2**30
-    yield from slowest_of_each_op(run_in_pool(first, arguments.workers, gigabytes))
-    yield from run_in_pool(models, arguments.workers, gigabytes)
+    for group in filter(None, tasks):
+        yield from run_in_pool(batches(group, cores), cores, gigabytes, interrupt=False)
+    yield from slowest_so_far(run_in_pool(first, cores, gigabytes))
+    yield from run_in_pool(models, cores, gigabytes)
 
 
 def run(arguments):
-    """Whether any job failed."""
+    """Returns whether any job failed."""
     if not torch.cuda.is_available():
         raise SystemExit("the benchmarks need an NVIDIA GPU and a CUDA build of torch")
-    start = time.time()
+    start, card = time.time(), torch.cuda.get_device_properties()
     name = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-    runs, rows, failed = {name: this_run(arguments.commit)}, [], False
-    for row in measurements(arguments):
-        announce(row, row.pop("details", ""), arguments.verbose)
+    source = {"card": card.name, "version": normcupy.__version__, "run": name}
+    runs, failed = {name: this_run(arguments.commit)}, False
+    measured = {"runs": {}, "rows": []}
+    for row in measurements(arguments, USABLE_MEMORY * card.total_memory / 2**30):
         if row["suite"] == "failed":
+            print(f"{row['case']} failed:\n{row['error']}", flush=True)
             failed = True
             continue
-        rows.append(row | {"run": name})
+        announce(row, row.pop("report", ""), arguments)
+        new = {"runs": runs, "rows": [row | source]}
+        measured = results.merged(measured, new)
         if arguments.json:
-            new = {"runs": runs, "rows": rows[-1:]}
             results.save(results.merged(results.load(arguments.json), new), arguments.json)
-    print(runs[name]["device"], *tables(rows), f"Took {time.time() - start:.0f} s.", sep="\n")
+    print(*tables(measured["rows"]), f"Took {time.time() - start:.0f} s.", sep="\n")
     return failed

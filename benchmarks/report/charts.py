@@ -1,4 +1,4 @@
-"""The docs' charts. Each takes the data file and gives a figure, or None if it has no rows."""
+"""The docs' charts. Each takes the data file and a suite, and gives a figure or None."""
 
 from functools import partial
 
@@ -6,23 +6,23 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.report import names
-from benchmarks.report.views import kernels, least, models, ratio
-from benchmarks.tables import cell
+from benchmarks.report.tables import cell
+from benchmarks.report.views import kernels, least, models, ratio, source
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 GREY, ORANGE, GREEN = "#bbbbbb", "#e69f00", "#009e73"
 BLUE, SKY, PINK = "#0072b2", "#56b4e9", "#cc79a7"
 MODEL_BARS = {
-    "torch eager": (["eager"], GREY),
-    "Liger": (["liger"], PINK),
-    "torch.compile": (["inductor", "inductor_blocks"], ORANGE),
-    "normcupy: patch(model)": (["fused"], BLUE),
-    'normcupy: backend="normcupy_inductor"': (["fused_inductor"], SKY),
+    "torch eager": (names.EAGER, GREY),
+    "Liger": (names.LIGER, PINK),
+    names.COMPILED: (names.COMPILED, ORANGE),
+    names.GRAPHED: (names.GRAPHED, GREEN),
+    "normcupy: patch(model)": (names.PATCH, BLUE),
+    'normcupy: backend="normcupy_inductor"': (names.OUR_BACKEND, SKY),
 }
 MARKERS = {
     "torch eager": {"color": GREY, "marker": "s"},
     "torch.compile": {"color": ORANGE, "marker": "^"},
-    "XLA": {"color": ORANGE, "marker": "^"},
     "Liger": {"color": PINK, "marker": "v"},
     "cuDNN": {"color": GREEN, "marker": "D"},
     "best peer": {"color": "black", "marker": "|", "markersize": 11},
@@ -56,8 +56,8 @@ def set_ratio_ticks(axis):
     axis.set_ticks([], minor=True)
 
 
-def model_bars(results):
-    measured = {name: rows for name, rows in models(results).items() if "eager" in rows}
+def model_bars(results, suite):
+    measured = {name: rows for name, rows in models(results, suite).items() if "eager" in rows}
     if not measured:
         return None
     figure, panels = new_figure(11, 1.5 + 0.62 * len(measured), sharey=True)
@@ -66,8 +66,8 @@ def model_bars(results):
         for place, rows in enumerate(measured.values()):
             bars = [
                 (label, ms, color)
-                for label, (variants, color) in MODEL_BARS.items()
-                if (ms := least(rows, figure_name, *variants)) is not None
+                for label, (way, color) in MODEL_BARS.items()
+                if (ms := least(rows, figure_name, way)) is not None
             ]
             for index, (label, ms, color) in enumerate(bars):
                 y = place + 0.17 * (index - (len(bars) - 1) / 2)
@@ -116,11 +116,11 @@ def dots(results, suite, shown):
     return figure
 
 
-def widths(results):
+def widths(results, suite):
     """RMSNorm in bfloat16, on inputs of at least 128 MB with aligned rows."""
     shown = ("torch eager", "torch.compile", "Liger", "cuDNN", "normcupy")
     found = []
-    for kernel in kernels(results, "sweep", "targets"):
+    for kernel in kernels(results, suite, "ops"):
         op, shape, dtype = kernel.case.split()
         if (op, dtype) == ("rms", "bfloat16"):
             rows, width = map(int, shape.split("x"))
@@ -148,18 +148,16 @@ def widths(results):
 
 TORCH = ("torch eager", "torch.compile")
 CHARTS = {
-    "performance": model_bars,
-    "performance-ops": partial(dots, suite="targets", shown=(*TORCH, "best peer", "normcupy")),
-    "performance-widths": widths,
-    "performance-fusions": partial(dots, suite="fusions", shown=(*TORCH, "normcupy")),
-    "performance-formulas": partial(dots, suite="formulas", shown=(*TORCH, "normcupy")),
-    "performance-jax": partial(dots, suite="jax", shown=("XLA", "normcupy")),
+    "performance-ops": ("ops", partial(dots, shown=(*TORCH, "best peer", "normcupy"))),
+    "performance-widths": ("sweep", widths),
+    "performance-formulas": ("formulas", partial(dots, shown=(*TORCH, "normcupy"))),
 }
 
 
 def draw_all(results, folder):
-    (device,) = {run["device"] for run in results["runs"].values()}
-    for name, draw in CHARTS.items():
-        if figure := draw(results):
-            figure.suptitle(device, x=0.995, horizontalalignment="right", fontsize=8, color="grey")
+    front = "jobs" if source(results, "jobs") else "models"
+    for name, (suite, draw) in {"performance": (front, model_bars), **CHARTS}.items():
+        if figure := draw(results, suite):
+            style = {"x": 0.995, "horizontalalignment": "right", "fontsize": 8, "color": "grey"}
+            figure.suptitle(source(results, suite), **style)
             figure.savefig(folder / f"{name}.png", dpi=100)

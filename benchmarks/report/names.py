@@ -51,6 +51,14 @@ MODELS = {
     "sdxl_infer": "SDXL's UNet",
     "wan_vae": "Wan's VAE",
     "sd_vae": "SD's VAE",
+    "finetune_qwen3": "Fine-tune Qwen3-0.6B",
+    "lora_llama": "LoRA on Llama-1B",
+    "pretrain_gpt2": "Pretrain GPT-2",
+    "finetune_bert": "Fine-tune BERT",
+    "generate_qwen3": "Generate, Qwen3-0.6B",
+    "generate_llama_1b": "Generate, Llama-1B, batch 8",
+    "generate_llama_8b": "Generate, Llama-8B",
+    "denoise_sd15": "Stable Diffusion's UNet",
 }
 DECODING = MODELS["qwen3_decode"]
 VARIANTS = {
@@ -60,6 +68,33 @@ VARIANTS = {
     "liger": "Liger",
     "cudnn": "cuDNN",
     "xla": "XLA",
+    "quack": "QuACK",
+    "flashinfer": "FlashInfer",
+    "flaggems": "FlagGems",
+    "fastest_seen": "the fastest time seen from a peer",
+}
+# Each way to run a model, and its variants, of which the best counts.
+EAGER, LIGER, PATCH = "Eager", "Liger", "`patch`"
+COMPILED, GRAPHED = "torch.compile", "torch.compile with CUDA graphs"
+MODULES, OUR_BACKEND = "`blocks=False`", "`normcupy_inductor`"
+WAYS = {
+    EAGER: ["eager"],
+    LIGER: ["liger"],
+    COMPILED: ["inductor", "inductor_blocks"],
+    GRAPHED: ["inductor_graphs", "inductor_block_graphs"],
+    MODULES: ["patch_modules"],
+    PATCH: ["patch"],
+    OUR_BACKEND: ["normcupy_inductor"],
+}
+KERNEL_SUITES = {
+    "ops": "Named ops",
+    "sweep": "Other widths, dtypes and images",
+    "scale": "Inputs of up to 4.7 GB",
+    "fusions": "Gates, modulation and activations",
+    "quantised": "Quantised results",
+    "serving": "QK norm and RoPE, 1 to 256 tokens",
+    "formulas": "Formulas",
+    "jax": "Named ops under `jax.jit`",
 }
 PASSES = {"fwd": "forward", "bwd": "backward", "fwd+bwd": "forward and backward"}
 

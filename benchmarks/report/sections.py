@@ -1,21 +1,28 @@
 """The text and tables that hold the docs' measured figures."""
 
 import textwrap
+from functools import partial
 from statistics import geometric_mean
 
-from benchmarks.report import names
-from benchmarks.report.views import cases_of, kernels, least, models, ratio
-from benchmarks.tables import cell
-from benchmarks.tables import table as full_table
-from benchmarks.targets import TOLERANCE, glue_over_inductor
+from packaging.version import Version
+
+from benchmarks.report import names, tables
+from benchmarks.report.names import COMPILED, EAGER, GRAPHED, LIGER, MODULES, OUR_BACKEND, PATCH
+from benchmarks.report.views import cases_of, kernels, least, models, ratio, rows_of, source
 
 NOT_MEASURED = "This has not been measured."
-COMPILED = ("inductor", "inductor_blocks")
-KERNEL_SUITES = ("targets", "formulas", "serving", "quantised", "fusions", "sweep", "jax")
+NOISE = 1.02
 
 
 def table(lines):
-    return full_table(lines) if lines else NOT_MEASURED
+    """Leaves out the columns that hold nothing."""
+    filled = [key for key in (lines or [()])[0] if any(line[key] is not None for line in lines)]
+    lines = [{key: line[key] for key in filled} for line in lines]
+    return tables.table(lines) if lines else NOT_MEASURED
+
+
+def table_from(results, suite, lines):
+    return table(lines) + (f"\n\nMeasured with {source(results, suite)}." if lines else "")
 
 
 def paragraph(*sentences, indent=""):
@@ -35,263 +42,154 @@ def mean_of(ratios):
     return geometric_mean(ratios) if ratios else None
 
 
-def model_comparison(results, variant, subject):
-    def speed_up(figure, *peers):
-        ratios = [
-            ratio(least(rows, figure, *peers), least(rows, figure, variant))
-            for name, rows in models(results).items()
-            if name != names.DECODING  # CUDA graphs decide that one, and would swamp the mean
-        ]
-        return mean_of(ratios), sum(each is not None for each in ratios)
-
-    clauses, counts = [], []
-    for peer, keys in {"eager": ["eager"], "torch.compile": COMPILED, "Liger": ["liger"]}.items():
-        mean, count = speed_up("wall_ms", *keys)
-        if mean:
-            counts.append(count)
-            fewer = f" (on {count} of them)" * (count != counts[0])
-            clauses.append(f"{mean:.2f} times as fast as {peer}{fewer}")
-    return clauses and (
-        f"Over {counts[0]} models in training and inference, a step with {subject} is "
-        f"{listed(clauses)}."
-    )
+def step_comparison(measured, subject):
+    """Compares `patch` with each peer, on those of the models for which both were measured."""
+    measured, clauses = [rows for rows in measured if "patch" in rows], []
+    for peer in (EAGER, LIGER, COMPILED, GRAPHED):
+        pairs = [(least(rows, "wall_ms", peer), rows["patch"]["wall_ms"]) for rows in measured]
+        if ratios := [theirs / ours for theirs, ours in pairs if theirs]:
+            fewer = f" (on {len(ratios)} of them)" if len(ratios) < len(measured) else ""
+            name = "eager torch" if peer == EAGER else peer
+            clauses.append(f"{geometric_mean(ratios):.2f} times as fast as {name}{fewer}")
+    return clauses and f"On {len(measured)} {subject}, `patch(model)` is {listed(clauses)}."
 
 
-def decoding(results):
-    rows = models(results).get(names.DECODING, {})
-
-    def times(**ways):
-        found = [
-            f"{cell(rows[key]['wall_ms'])} ms {way}" for key, way in ways.items() if key in rows
-        ]
-        return found and listed(found)
-
-    plain = times(eager="in eager", fused="with `patch(model)`")
-    graphs = times(inductor="with torch.compile", fused_inductor="with our Inductor backend")
-    return plain and f"Decoding a token takes {plain}" + (
-        f"; in CUDA graphs it takes {graphs}." if graphs else "."
-    )
-
-
-def first_step(results):
-    pairs = [
-        (rows["fused"]["first_step_s"], least(rows, "first_step_s", *COMPILED))
-        for rows in models(results).values()
-        if "fused" in rows and "inductor" in rows
-    ]
-    if not pairs:
+def wait_comparison(measured, figure, peer):
+    pairs = [[least(rows, figure, way) for way in (PATCH, peer)] for rows in measured]
+    if not (pairs := [pair for pair in pairs if all(pair)]):
         return None
     ours, theirs = map(geometric_mean, zip(*pairs, strict=True))
-    return f"The first step takes {ours:.0f} s, against torch.compile's {theirs:.0f} s."
+    return f"It starts in {ours:.0f} s, where {peer} takes {theirs:.0f} s."
 
 
-def kernel_comparison(found):
-    """A clause for the best peer, and for each peer that this benchmark times."""
-    best = mean_of(k.peers[k.best_peer] / k.ours for k in found if k.peers)
-    several = len({peer for k in found for peer in k.peers}) > 1
-    clauses = [f"{best:.2f} times as fast as the best peer of each"] if several else []
-    for peer in ("torch.compile", "torch eager", "XLA"):
-        if mean := mean_of(ratio(k.peers.get(peer), k.ours) for k in found):
-            clauses.append(f"{mean:.2f} times as fast as {peer}")
-    return clauses and f"Over {len(found)} cases, normcupy is {listed(clauses)}."
+def speed_up(found, peer=None):
+    """Gives our mean speed over the peer's, or else over that of each case's best peer."""
+    return mean_of(ratio(k.peers.get(peer or k.best_peer), k.ours) for k in found)
 
 
 def headline(results):
-    (device,) = {run["device"] for run in results["runs"].values()}
-    on_kernels = kernel_comparison(kernels(results, "targets"))
-    return paragraph(
-        f"These are geometric means, measured on an {device}. The models are a few layers at their "
-        "real widths, with no loss or optimiser, and torch.compile runs without CUDA graphs.",
-        model_comparison(results, "fused", "`patch(model)`"),
-        first_step(results),
-        decoding(results),
-        on_kernels and on_kernels.replace("cases", "cases of single ops"),
-    )
+    jobs, ops = models(results, "jobs").values(), kernels(results, "ops")
+    # CUDA graphs decide decoding, which would swamp the mean.
+    few = [rows for name, rows in models(results, "models").items() if name != names.DECODING]
+    peers = {None: "the best peer of each", COMPILED: COMPILED, "torch eager": "eager torch"}
+    speeds = [
+        f"{mean:.2f} times as fast as {name}"
+        for peer, name in peers.items()
+        if (mean := speed_up(ops, peer))
+    ]
+    points = {
+        "jobs": [
+            step_comparison(jobs, "whole jobs of training, `generate` and denoising"),
+            wait_comparison(jobs, "wait_s", GRAPHED),
+        ],
+        "models": [
+            step_comparison(few, "models of a few layers, with no loss, optimiser or CUDA graphs"),
+            wait_comparison(few, "first_step_s", COMPILED),
+        ],
+        "ops": [speeds and f"On {len(ops)} cases of single ops, normcupy is {listed(speeds)}."],
+    }
+    bullets = [
+        paragraph("-", *sentences, f"({source(results, suite)}.)", indent="  ")
+        for suite, sentences in points.items()
+        if sentences[0]
+    ]
+    return "\n".join(["These are geometric means.\n", *bullets]) if bullets else NOT_MEASURED
 
 
-def model_summary(results):
-    sentences = (
-        model_comparison(results, "fused", "`patch(model)`"),
-        model_comparison(results, "fused_inductor", '`backend="normcupy_inductor"`'),
-        model_comparison(results, "patched", "`patch(model, blocks=False)`"),
-        decoding(results),
-    )
-    bullets = (paragraph(f"- {each}", indent="  ") for each in sentences if each)
-    return "\n".join(bullets) or NOT_MEASURED
+def columns(figure, *ways, heading=""):
+    return {f"{heading}{way}": (figure, way) for way in ways}
 
 
-def model_table(figure, columns):
-    def section(results):
-        measured = {variant for rows in models(results).values() for variant in rows}
-        shown = {key: of for key, of in columns.items() if measured.intersection(of)}
-        return table(
-            [
-                {"Model": name, **{key: least(rows, figure, *of) for key, of in shown.items()}}
-                for name, rows in models(results).items()
-            ]
+def with_peer(figure, heading, *ways):
+    """torch.compile's column holds the least of all its variants."""
+    own = columns(figure, *ways, PATCH, heading=f"{heading}, ")
+    return own | {f"{heading}, {COMPILED}": (figure, COMPILED, GRAPHED)}
+
+
+def model_table(suite, shown, results):
+    lines = [
+        {"": name, **{heading: least(rows, *what) for heading, what in shown.items()}}
+        for name, rows in models(results, suite).items()
+    ]
+    return table_from(results, suite, lines)
+
+
+def span(values):
+    ends = [f"{end(values):.2f}" for end in (min, max) if values]
+    return " to ".join(dict.fromkeys(ends)) or None
+
+
+def kernel_table(results):
+    lines = []
+    for suite, name in names.KERNEL_SUITES.items():
+        if found := kernels(results, suite):
+            line = {"": name, "Cases": len(found)}
+            line["Forward"] = span([k.ours for k in found if k.direction == "fwd"])
+            line["Backward"] = span([k.ours for k in found if k.direction != "fwd"])
+            line |= {"Best peer": speed_up(found), COMPILED: speed_up(found, COMPILED)}
+            line |= {EAGER: speed_up(found, "torch eager"), "Measured with": source(results, suite)}
+            lines.append(line)
+    return table(lines)
+
+
+def pairs_of(results, suite, figure, peer):
+    """Gives our figure and the peer's for each case."""
+    cases = sorted(cases_of(results, suite).items())
+    return {
+        ", ".join(filter(None, (case, names.PASSES.get(direction)))): (
+            rows["normcupy"][figure],
+            rows[peer][figure],
         )
-
-    return section
-
-
-def model_glue(results):
-    return table(
-        [
-            {
-                "Model": name,
-                "Heavy, eager": least(rows, "heavy_ms", "eager"),
-                "Glue, eager": least(rows, "glue_ms", "eager"),
-                "Glue, torch.compile": least(rows, "glue_ms", *COMPILED),
-                "Glue, `patch(model)`": least(rows, "glue_ms", "fused"),
-                "Ratio, `patch(model)`": glue_over_inductor(rows, "fused"),
-                "Ratio, `normcupy_inductor`": glue_over_inductor(rows, "fused_inductor"),
-            }
-            for name, rows in models(results).items()
-        ]
-    )
+        for (case, direction), rows in cases
+        if {"normcupy", peer} <= rows.keys()
+    }
 
 
-def model_costs(results):
-    return table(
-        [
-            {
-                "Model": name,
-                **{
-                    f"{heading}, {label}": least(rows, figure, *of)
-                    for heading, figure in (("Seconds", "first_step_s"), ("MiB", "peak_mb"))
-                    for label, of in (
-                        ("eager", ["eager"]),
-                        ("torch.compile", COMPILED),
-                        ("`patch(model)`", ["fused"]),
-                    )
-                },
-            }
-            for name, rows in models(results).items()
-        ]
-    )
-
-
-def spread(found, subject):
-    def of_pass(direction):
-        times = [k.ours for k in found if k.direction == direction]
-        return times and (
-            f"{min(times):.2f} to {max(times):.2f} times the floor {names.PASSES[direction]}"
-        )
-
-    clauses = list(filter(None, map(of_pass, names.PASSES)))
-    return clauses and f"{subject} takes {', and '.join(clauses)}."
-
-
-def kernel_summary(*suites):
-    def section(results):
-        found = kernels(results, *suites)
-        comparison = kernel_comparison(found)
-        return paragraph(comparison, spread(found, "It" if comparison else "normcupy"))
-
-    return section
-
-
-def against_cudnn(results):
-    found = [k for k in kernels(results, "targets", "sweep") if "cuDNN" in k.peers]
-
-    def of_pass(direction):
-        ratios = [k.ours / k.peers["cuDNN"] for k in found if k.direction == direction]
-        return ratios and (
-            f"In {len(ratios)} {names.PASSES[direction]} passes of row norms, normcupy takes "
-            f"{min(ratios):.2f} to {max(ratios):.2f} times as long as cuDNN."
-        )
-
-    return paragraph(of_pass("fwd"), of_pass("bwd"))
-
-
-def serving(results):
-    return table(
-        [
-            {
-                "Tokens": k.case.split()[1].split("x")[0],
-                **{who: time * k.floor_us for who, time in {"normcupy": k.ours, **k.peers}.items()},
-            }
-            for k in kernels(results, "serving")
-        ]
-    )
-
-
-def quantised(results):
-    return table(
-        [
-            {"Op and shape": names.kernel_name(k.case), "normcupy": k.ours, **k.peers}
-            for k in kernels(results, "quantised")
-        ]
-    )
-
-
-def calls(results):
-    return table(
-        [
-            {
-                "Call": call,
-                "normcupy": (ours := rows["normcupy"]["host_us"]),
-                "torch": (theirs := rows["torch"]["host_us"]),
-                "Ratio": ours / theirs,
-            }
-            for (call, _), rows in cases_of(results, "calls").items()
-        ]
-    )
+def pair_table(suite, figure, peer, heading, results):
+    lines = [
+        {"": case, "normcupy": ours, heading: theirs, "Ratio": ours / theirs}
+        for case, (ours, theirs) in pairs_of(results, suite, figure, peer).items()
+    ]
+    return table_from(results, suite, lines)
 
 
 def first(results):
-    rows = [variants["normcupy"] for variants in cases_of(results, "first").values()]
-
-    def span(figure):
-        seconds = [row[figure] for row in rows]
-        return " to ".join(dict.fromkeys(f"{each(seconds):.2f}" for each in (min, max))) + " s"
-
+    rows = rows_of(results, "first")
+    fwd, bwd, cupy = (
+        span([row[key] for row in rows]) for key in ("fwd_s", "bwd_s", "import_cupy_s")
+    )
     return paragraph(
         rows
-        and f"A first forward pass takes {span('fwd_s')}, depending on the op, and a first "
-        f"backward pass {span('bwd_s')}. Importing CuPy takes {span('import_cupy_s')}."
+        and f"A first forward pass takes {fwd} s, depending on the op, and a first backward pass "
+        f"{bwd} s. Importing CuPy takes {cupy} s. Measured with {source(results, 'first')}."
     )
 
 
-def flax(results):
-    return table(
-        [
-            {
-                "Block": block,
-                "Pass": names.PASSES[direction],
-                "Flax's layers, µs": (theirs := rows["flax"]["block_us"]),
-                "Ours, µs": (ours := rows["normcupy"]["block_us"]),
-                "Ratio": ours / theirs,
-            }
-            for (block, direction), rows in sorted(cases_of(results, "flax").items())
-        ]
-    )
-
-
-def losses(results):
+def behind(results):
     """Lists each measurement in which a peer is more than 2% ahead."""
 
-    def over(suite, figure, peer):
+    def over(*what):
+        return {case: ours / theirs for case, (ours, theirs) in pairs_of(results, *what).items()}
+
+    def steps(suite, ours, *peers, figure="wall_ms"):
         return {
-            " ".join(filter(None, (case, names.PASSES.get(direction)))): ratio(
-                least(rows, figure, "normcupy"), least(rows, figure, peer)
-            )
-            for (case, direction), rows in cases_of(results, suite).items()
+            name: ratio(least(rows, figure, ours), least(rows, figure, *peers))
+            for name, rows in models(results, suite).items()
         }
 
-    def steps(variant, *peers):
-        return {
-            name: ratio(least(rows, "wall_ms", variant), least(rows, "wall_ms", *peers))
-            for name, rows in models(results).items()
-        }
-
+    of_jobs = partial(steps, "jobs", PATCH, EAGER, LIGER, COMPILED, GRAPHED)
     groups = {
-        "A step with `patch(model)`, over torch.compile's": steps("fused", *COMPILED),
-        "A step with `normcupy_inductor`, over torch.compile's": steps("fused_inductor", *COMPILED),
-        "A step with `blocks=False`, over eager's": steps("patched", "eager"),
+        "A whole job's step, over the best peer's": of_jobs(),
+        "A whole job's glue, over the best peer's": of_jobs(figure="glue_ms"),
+        "A whole job's memory, over the best peer's": of_jobs(figure="reserved_gib"),
+        "A few layers with `patch`, over torch.compile": steps("models", PATCH, COMPILED),
+        f"A few layers with {OUR_BACKEND}, over torch.compile": steps(
+            "models", OUR_BACKEND, COMPILED
+        ),
+        f"A few layers with {MODULES}, over eager": steps("models", MODULES, EAGER),
         "A kernel, over the best peer's": {
             f"{k} against {k.best_peer}": k.ours / k.peers[k.best_peer]
-            for suite in KERNEL_SUITES
+            for suite in names.KERNEL_SUITES
             for k in kernels(results, suite)
             if k.peers
         },
@@ -300,48 +198,45 @@ def losses(results):
     }
     bullets = []
     for group, ratios in groups.items():
-        if behind := [f"{what}, {r:.2f}" for what, r in ratios.items() if r and r > TOLERANCE]:
-            bullets.append(paragraph(f"- {group}: {'; '.join(behind)}.", indent="  "))
+        if found := [f"{what}, {r:.2f}" for what, r in ratios.items() if r and r > NOISE]:
+            bullets.append(paragraph(f"- {group}: {'; '.join(found)}.", indent="  "))
     return "\n".join(bullets) or "No peer that was measured is ahead."
 
 
-def machine(results):
-    """It gives the latest run's version of each package."""
-    runs = [run for _, run in sorted(results["runs"].items())]
-    machines = sorted({f"an {run['device']} with {run['cores']} CPU cores" for run in runs})
-    versions = {name: version for run in runs for name, version in run["versions"].items()}
-    packages = [f"{name} {version}" for name, version in sorted(versions.items())]
-    return paragraph(f"The machine was {listed(machines)}. It had {listed(packages)}.")
+def packages(results):
+    versions = {}
+    for run in results["runs"].values():
+        for name, version in run["versions"].items():
+            versions.setdefault(name, set()).add(version)
+    found = [f"{name} {' or '.join(sorted(own, key=Version))}" for name, own in versions.items()]
+    return paragraph(found and f"The figures were measured with {listed(sorted(found))}.")
 
 
 SECTIONS = {
     "headline": headline,
-    "model_summary": model_summary,
-    "model_steps": model_table(
-        "wall_ms",
-        {
-            "Eager": ["eager"],
-            "Liger": ["liger"],
-            "torch.compile": COMPILED,
-            "`blocks=False`": ["patched"],
-            "`patch(model)`": ["fused"],
-            "`normcupy_inductor`": ["fused_inductor"],
-        },
+    "job_steps": partial(
+        model_table,
+        "jobs",
+        columns("wall_ms", EAGER, LIGER, COMPILED, GRAPHED, PATCH)
+        | columns("gpu_ms", PATCH, heading="GPU's time, "),
     ),
-    "model_glue": model_glue,
-    "model_costs": model_costs,
-    "named_ops": kernel_summary("targets"),
-    "cudnn": against_cudnn,
-    "sweep": kernel_summary("sweep"),
-    "scale": kernel_summary("scale"),
-    "fusions": kernel_summary("fusions"),
-    "formulas": kernel_summary("formulas"),
-    "serving": serving,
-    "quantised": quantised,
-    "calls": calls,
+    "job_costs": partial(
+        model_table,
+        "jobs",
+        with_peer("glue_ms", "Glue", EAGER)
+        | with_peer("reserved_gib", "GiB", EAGER)
+        | columns("wait_s", PATCH, COMPILED, GRAPHED, heading="Wait, "),
+    ),
+    "models": partial(
+        model_table,
+        "models",
+        columns("wall_ms", EAGER, LIGER, COMPILED, MODULES, PATCH, OUR_BACKEND)
+        | with_peer("glue_ms", "Glue"),
+    ),
+    "kernels": kernel_table,
+    "calls": partial(pair_table, "calls", "host_us", "torch", "torch"),
     "first": first,
-    "jax": kernel_summary("jax"),
-    "flax": flax,
-    "losses": losses,
-    "machine": machine,
+    "flax": partial(pair_table, "flax", "block_us", "flax", "Flax's layers"),
+    "behind": behind,
+    "packages": packages,
 }

@@ -1,16 +1,40 @@
 """The data file's rows, arranged for the charts and the text."""
 
+import re
 from typing import NamedTuple
 
+from packaging.version import Version
+
+from benchmarks.harness.results import OUR_VARIANTS, pivoted
 from benchmarks.report import names
-from benchmarks.results import pivoted
-from benchmarks.targets import kernel_targets
-
-EARLIER = " (earlier run)"
 
 
-def cases_of(results, *suites):
-    return pivoted(row for row in results["rows"] if row["suite"] in suites)
+def ours_among(rows):
+    return [row for row in rows if re.fullmatch(OUR_VARIANTS, row["variant"])]
+
+
+def rows_of(results, suite):
+    """Gives the rows of one card: that with the most of ours at our newest version."""
+    rows = [row for row in results["rows"] if row["suite"] == suite]
+
+    def merit(card):
+        ours = [row for row in ours_among(rows) if row["card"] == card]
+        versions = [Version(row["version"]) for row in ours]
+        return max(versions), versions.count(max(versions)), max(row["run"] for row in ours)
+
+    card = max({row["card"] for row in ours_among(rows)}, key=merit, default=None)
+    return [row for row in rows if row["card"] == card]
+
+
+def source(results, suite):
+    """Names the version and card that a suite's figures are from."""
+    ours = ours_among(rows_of(results, suite))
+    versions = sorted({row["version"] for row in ours}, key=Version)
+    return ours and f"normcupy {' and '.join(versions)} on an {ours[0]['card']}"
+
+
+def cases_of(results, suite):
+    return pivoted(rows_of(results, suite))
 
 
 class Kernel(NamedTuple):
@@ -31,16 +55,13 @@ class Kernel(NamedTuple):
 
 
 def kernels(results, *suites):
-    found = []
-    for (case, direction), variants in cases_of(results, *suites).items():
-        if not (ours := variants.pop("normcupy", None)):
-            continue
-        peers = {names.VARIANTS[key]: row["over_floor"] for key, row in variants.items()}
-        earlier = kernel_targets().get((case, direction)) if ours["suite"] != "jax" else None
-        if earlier:
-            peers[earlier["best_peer_name"] + EARLIER] = earlier["best_peer"]
-        times = ours["floor_us"], ours["over_floor"]
-        found.append(Kernel(case, direction, *times, peers))
+    """Leaves out any suite that was not measured on the first one's card."""
+    found, rows = [], [row for suite in suites for row in rows_of(results, suite)]
+    same_card = (row for row in rows if row["card"] == rows[0]["card"])
+    for (case, direction), variants in pivoted(same_card).items():
+        if ours := variants.pop("normcupy", None):
+            peers = {names.VARIANTS[key]: row["over_floor"] for key, row in variants.items()}
+            found.append(Kernel(case, direction, ours["floor_us"], ours["over_floor"], peers))
     ops = list(names.OPS)
 
     def place(kernel):
@@ -52,15 +73,16 @@ def kernels(results, *suites):
     return sorted(found, key=place)
 
 
-def models(results):
-    """For each model, its rows by variant."""
-    cases = cases_of(results, "models")
+def models(results, suite):
+    """Gives each model's or job's rows by variant."""
+    cases = cases_of(results, suite)
     return {name: cases[key, None] for key, name in names.MODELS.items() if (key, None) in cases}
 
 
-def least(variants, figure, *among):
-    """None if none of these variants was measured."""
-    return min((variants[key][figure] for key in among if key in variants), default=None)
+def least(variants, figure, *ways):
+    """Gives None if none of the ways was measured."""
+    keys = [key for way in ways for key in names.WAYS[way] if key in variants]
+    return min((variants[key][figure] for key in keys), default=None)
 
 
 def ratio(numerator, denominator):

@@ -6,7 +6,8 @@ from backends import needs_gigabytes
 from checks import BOUND, F32, assert_close
 from quantized import assert_quantized, on_host
 
-from benchmarks.cases import FORMATS, OPS, SUITES
+from benchmarks.suites.cases import SUITES
+from benchmarks.suites.ops import FORMATS, OPS
 
 BAND = 128  # rows, whose swizzled scales lie together
 

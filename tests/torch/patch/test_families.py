@@ -8,7 +8,7 @@ from families import FAMILIES
 from patching import kinds_in, scrambled
 
 import normcupy.torch as nct
-from benchmarks.models.variants import to_channels_last
+from benchmarks.suites.variants import to_channels_last
 
 # Two ways of rounding give errors of one size but not equal ones, in so small a model.
 CHANCE = 1.5

@@ -4,48 +4,12 @@ import jax
 import jax.numpy as jnp
 
 import normcupy as nc
-from benchmarks.cases import EPS, GROUPS, OPS
-from benchmarks.jax_timing import device_microseconds
-from benchmarks.kernels import floor
+from benchmarks.harness.jax_timing import device_microseconds
+from benchmarks.harness.timing import floor
+from benchmarks.peers.xla import FORMULAS
+from benchmarks.suites.ops import EPS, GROUPS, OPS
 
 CALLS = 6
-
-
-def normalized(x, axes, centered):
-    x = x.astype("float32")
-    x = x - x.mean(axes, keepdims=True) if centered else x
-    return x * jax.lax.rsqrt((x * x).mean(axes, keepdims=True) + EPS)
-
-
-def rms(x, weight):
-    return (normalized(x, -1, False) * weight).astype(x.dtype)
-
-
-def geglu(x):
-    gate, up = jnp.split(x.astype("float32"), 2, -1)
-    return (jax.nn.gelu(gate) * up).astype(x.dtype)
-
-
-def gn_nchw(x, weight, bias):
-    n = normalized(x.reshape(len(x), GROUPS, -1), -1, True).reshape(x.shape)
-    return (n * weight[:, None, None] + bias[:, None, None]).astype(x.dtype)
-
-
-def gn_silu_nhwc(x, weight, bias):
-    n = normalized(x.reshape(len(x), -1, GROUPS, len(weight) // GROUPS), (1, 3), True).reshape(
-        x.shape
-    )
-    return jax.nn.silu(n * weight + bias).astype(x.dtype)
-
-
-FORMULAS = {
-    "rms": rms,
-    "add_rms": lambda x, residual, weight: (rms(x + residual, weight), x + residual),
-    "layer": lambda x, weight, bias: (normalized(x, -1, True) * weight + bias).astype(x.dtype),
-    "geglu": geglu,
-    "gn_nchw": gn_nchw,
-    "gn_silu_nhwc": gn_silu_nhwc,
-}
 
 
 def there_and_back(function):
@@ -68,7 +32,7 @@ def one_after_another(call, arguments):
     return results
 
 
-class XlaJob:
+class JaxTask:
     def __init__(self, case):
         self.case = case
 

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 import normcupy as nc
-from benchmarks.cases import OPS
+from benchmarks.suites.ops import OPS
 
 NAMED_OP, BOTH_PASSES = "RMSNorm, torch tensors", "RMSNorm forward + backward"
 FUSED_FUNCTION = "RMSNorm + SiLU by `nc.fuse`, beside torch's RMSNorm alone"
@@ -23,7 +23,7 @@ def inductor_graph(norm, x, weight):
     return lambda: graph(pairs)
 
 
-class CallsJob:
+class CallsTask:
     def __str__(self):
         return "host cost"
 

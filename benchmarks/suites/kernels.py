@@ -3,69 +3,13 @@
 import functools
 import importlib.util
 import re
-import statistics
-import time
 
 import torch
 
-from benchmarks.cases import OPS
-from benchmarks.targets import kernel_targets
-
-REPLAYS = 9
-
-
-def calls_for(bytes_moved):
-    """Each call has its own inputs and results, so that large cases never sit in L2."""
-    return 2 if bytes_moved > 2e9 else max(6, min(64, int(2e9 // bytes_moved)))
-
-
-@functools.cache
-def pool_owner():
-    """Keeps one memory pool alive for all the graphs."""
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()
-    torch.zeros(1, device="cuda")
-    graph.capture_end()
-    return graph
-
-
-def release_memory():
-    """The driver clears freed memory in the background, which slows kernels by a sixth."""
-    pool_owner.cache_clear()
-    torch.cuda.empty_cache()
-    time.sleep(0.4)
-
-
-def microseconds(calls):
-    """The median over replays of one CUDA graph of all the calls."""
-    graph = torch.cuda.CUDAGraph()
-    calls[0]()
-    graph.capture_begin(pool_owner().pool())
-    try:
-        results = [call() for call in calls]
-    finally:
-        graph.capture_end()
-    graph.replay()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
-    events[0].record()
-    for event in events[1:]:
-        graph.replay()
-        event.record()
-    events[-1].synchronize()
-    del results
-    return (
-        1e3 * statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) / len(calls)
-    )
-
-
-def floor(bytes_moved):
-    """An elementwise pass that moves as many bytes."""
-    size = int(bytes_moved) // 4
-    inputs = [
-        torch.randn(size, device="cuda", dtype=torch.bfloat16)
-        for _ in range(calls_for(bytes_moved))
-    ]
-    return microseconds([x.neg for x in inputs])
+from benchmarks.harness.timing import calls_for, floor, microseconds, release_memory
+from benchmarks.peers import liger
+from benchmarks.suites.cases import FORWARD_ONLY
+from benchmarks.suites.ops import OPS
 
 
 def torch_call(case, function, backward, unpack=False):
@@ -85,15 +29,15 @@ def torch_call(case, function, backward, unpack=False):
 
 
 def cudnn_candidates(case, backward):
-    from benchmarks import cudnn_norms
+    from benchmarks.peers import cudnn_norms
 
     return cudnn_norms.candidates(case, backward)
 
 
-class KernelJob:
+class KernelTask:
     """`wanted` is a pattern for the variants to time."""
 
-    def __init__(self, suite, case, wanted=""):
+    def __init__(self, suite, case, wanted=".*"):
         self.suite, self.case, self.wanted = suite, case, wanted
 
     def __str__(self):
@@ -113,9 +57,9 @@ class KernelJob:
             return
         if op.torch:
             yield "eager", only(op.torch)
-        if op.torch and re.search(self.wanted, "inductor"):  # even wrapping imports Inductor
+        if op.torch and re.fullmatch(self.wanted, "inductor"):  # even wrapping imports Inductor
             yield "inductor", only(torch.compile(op.torch, dynamic=False))
-        if op.liger and installed("liger_kernel"):
+        if op.liger and liger.is_installed():
             # Its gated ops take two dense arrays, which is their best case.
             yield "liger", only(op.liger, unpack="glu" in self.case.op)
         if self.case.op in ("rms", "layer") and installed("cudnn"):
@@ -127,11 +71,11 @@ class KernelJob:
         self.passes = {
             name: units * self.case.input_bytes
             for name, units in zip(("fwd", "bwd"), OPS[self.case.op].units, strict=True)
-            if units and (self.suite != "targets" or (str(self.case), name) in kernel_targets())
+            if units and (name == "fwd" or self.case not in FORWARD_ONLY)
         }
         self.candidates = {name: {} for name in self.passes}
         for variant, candidates_for in self._variants():
-            for name in self.passes if re.search(self.wanted, variant) else ():
+            for name in self.passes if re.fullmatch(self.wanted, variant) else ():
                 try:
                     candidates = candidates_for(name == "bwd")
                     for make_call in candidates:

@@ -1,13 +1,17 @@
-"""The data file: a row for each measurement, and the machine and code of each run."""
+"""The data file, which has a row for each measurement.
+
+A row names its card, normcupy's version, and its run, which lists the commit and other packages.
+"""
 
 import json
 from pathlib import Path
 
-RECORDED = Path(__file__).parents[1] / "docs" / "performance.json"
+RECORDED = Path(__file__).parents[2] / "docs" / "performance.json"
+OUR_VARIANTS = "normcupy.*|patch.*"
 
 
 def identity(row):
-    return row["suite"], row["case"], row.get("pass"), row["variant"]
+    return row["card"], row["suite"], row["case"], row.get("pass"), row["variant"]
 
 
 def failure(job, reason):
@@ -15,8 +19,10 @@ def failure(job, reason):
 
 
 def pivoted(rows):
-    """The rows of each case and pass, by variant."""
-    cases = {}
+    """The rows of each case and pass, by variant. Ratios are taken between them."""
+    cases, rows = {}, list(rows)
+    if len(cards := {row["card"] for row in rows}) > 1:
+        raise ValueError(f"times from different cards cannot be compared: {sorted(cards)}")
     for row in rows:
         cases.setdefault((row["case"], row.get("pass")), {})[row["variant"]] = row
     return cases
@@ -27,7 +33,7 @@ def load(path):
 
 
 def merged(old, new):
-    """A new row takes the place of the one that measured the same thing. The others stay."""
+    """A new row takes the place of the one that measured the same thing on the same card."""
     rows = list({identity(row): row for row in old["rows"] + new["rows"]}.values())
     used = {row["run"] for row in rows}
     runs = {name: run for name, run in (old["runs"] | new["runs"]).items() if name in used}

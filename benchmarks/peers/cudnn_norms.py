@@ -5,7 +5,7 @@ import functools
 import cudnn
 import torch
 
-from benchmarks.cases import EPS, OPS
+from benchmarks.suites.ops import EPS, OPS
 
 HEURISTICS = [cudnn.heur_mode.A, cudnn.heur_mode.B, cudnn.heur_mode.FALLBACK]
 AGREEMENT = 1e-2

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.cases import OPS, SUITES, Case
+from benchmarks.suites.cases import SUITES, Case
+from benchmarks.suites.ops import OPS
 
 STAGES = ("import_cupy_s", "fwd_s", "bwd_s")
 
@@ -38,21 +39,19 @@ class FirstCallJob(NamedTuple):
             timed("import_cupy_s", lambda: importlib.import_module("cupy"))
             results = timed("fwd_s", lambda: op.ours(*tensors))
             timed("bwd_s", lambda: torch.autograd.grad(results, leaves, results))
-        return row
+        yield row
 
 
 def first_call_jobs():
-    return [FirstCallJob(case) for case in (*SUITES["targets"], *SUITES["formulas"])]
+    return [FirstCallJob(case) for case in (*SUITES["ops"], *SUITES["formulas"])]
 
 
-def slowest_of_each_op(rows):
-    """Passes failures on, and merges the other rows of an op."""
+def slowest_so_far(rows):
+    """An op has one row, with the slowest times of its shapes. Each new shape replaces that row."""
     ops = {}
     for row in rows:
-        if row["suite"] == "failed":
-            yield row
-        else:
-            ops.setdefault(row["case"], []).append(row)
-    for own in ops.values():
-        slowest = {stage: max(row[stage] for row in own) for stage in STAGES}
-        yield own[0] | {"shapes": len(own)} | slowest
+        if row["suite"] == "first":
+            own = ops[row["case"]] = [*ops.get(row["case"], ()), row]
+            slowest = {stage: max(each[stage] for each in own) for stage in STAGES}
+            row = row | {"shapes": len(own)} | slowest
+        yield row

@@ -9,7 +9,7 @@ import numpy as np
 from flax import linen
 
 import normcupy.flax
-from benchmarks.jax_timing import device_microseconds
+from benchmarks.harness.jax_timing import device_microseconds
 
 DEPTH, HEAD_DIM = 2, 128
 LAYERS = {"flax": linen, "normcupy": normcupy.flax.linen}
@@ -82,7 +82,7 @@ def forward_and_backward(model, arguments):
     return y, pullback(cotangent)
 
 
-class FlaxJob:
+class FlaxTask:
     def __init__(self, block):
         self.block = block
 

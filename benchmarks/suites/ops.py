@@ -1,6 +1,5 @@
-"""What is timed: each op as normcupy, torch and Liger compute it, and the shapes of each suite."""
+"""Each op as normcupy, torch and Liger compute it, and the bytes that it must move."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
@@ -10,7 +9,7 @@ import torch
 from torch.nn import functional
 
 import normcupy as nc
-from benchmarks.targets import FORMULAS, kernel_targets
+from benchmarks.peers import liger
 
 EPS, GROUPS = 1e-6, 32
 QKV_HEADS, POSITIONS = (32, 8, 8), 32768
@@ -27,14 +26,6 @@ class Op(NamedTuple):
     layout: Callable = lambda x: x
     constants: int = 0  # how many of the last arguments get no gradient
     indices: Callable = lambda shape: []  # makes the integer arguments, which follow the others
-
-
-def liger(module, name, *constants):
-    def call(*tensors):
-        function = getattr(__import__(f"liger_kernel.ops.{module}", fromlist=[name]), name)
-        return function.apply(*tensors, *constants)
-
-    return call
 
 
 def rms(x, weight):
@@ -182,7 +173,9 @@ GN_MODULATED = Op(
     ),
     (2, 3),
 )
-OUR_RMS = Op(with_weight, nc.rms_norm, rms, (2, 3), liger("rms_norm", "LigerRMSNormFunction", EPS))
+OUR_RMS = Op(
+    with_weight, nc.rms_norm, rms, (2, 3), liger.function("rms_norm", "LigerRMSNormFunction", EPS)
+)
 OPS = {
     "rms": OUR_RMS,
     "rms_qkv": OUR_RMS._replace(layout=queries),
@@ -191,23 +184,29 @@ OPS = {
         nc.add_rms_norm,
         add_rms,
         (4, 4),
-        liger("fused_add_rms_norm", "LigerFusedAddRMSNormFunction", EPS),
+        liger.function("fused_add_rms_norm", "LigerFusedAddRMSNormFunction", EPS),
     ),
     "layer": Op(
         lambda s: (s, s[-1:], s[-1:]),
         nc.layer_norm,
         lambda x, w, b: functional.layer_norm(x, w.shape, w, b),
         (2, 3),
-        liger("layer_norm", "LigerLayerNormFunction", 1e-5),
+        liger.function("layer_norm", "LigerLayerNormFunction", 1e-5),
     ),
-    "geglu": Op(alone, nc.geglu, geglu, (1.5, 2.5), liger("geglu", "LigerGELUMulFunction")),
-    "swiglu": Op(alone, nc.swiglu, swiglu, (1.5, 2.5), liger("swiglu", "LigerSiLUMulFunction")),
+    "geglu": Op(
+        alone, nc.geglu, geglu, (1.5, 2.5), liger.function("geglu", "LigerGELUMulFunction")
+    ),
+    "swiglu": Op(
+        alone, nc.swiglu, swiglu, (1.5, 2.5), liger.function("swiglu", "LigerSiLUMulFunction")
+    ),
     "gn_nchw": Op(
         image,
         lambda x, w, b: nc.group_norm(x, GROUPS, w, b, eps=EPS),
         lambda x, w, b: functional.group_norm(x, GROUPS, w, b, EPS),
         (2, 3),
-        lambda x, w, b: liger("group_norm", "LigerGroupNormFunction", len(w), GROUPS, EPS)(x, w, b),
+        lambda x, w, b: liger.function("group_norm", "LigerGroupNormFunction", len(w), GROUPS, EPS)(
+            x, w, b
+        ),
     ),
     "gn_silu_nchw": GN_SILU,
     "gn_silu_nhwc": GN_SILU._replace(layout=channels_last),
@@ -302,96 +301,3 @@ def quantised_ops(name, kind, size):
 
 
 OPS |= {key: op for name in FORMATS for key, op in quantised_ops(name, *FORMATS[name])}
-
-
-class Case(NamedTuple):
-    op: str
-    shape: str
-    dtype: str = "bfloat16"
-
-    def __str__(self):
-        return " ".join(self)
-
-    @property
-    def sizes(self):
-        return tuple(map(int, self.shape.split("x")))
-
-    @property
-    def input_bytes(self):
-        return math.prod(self.sizes) * getattr(torch, self.dtype).itemsize
-
-    def tensors(self, device="cuda"):
-        """Random arguments for the op."""
-        op, dtype = OPS[self.op], getattr(torch, self.dtype)
-        x, *others = (torch.randn(s, device=device, dtype=dtype) for s in op.shapes(self.sizes))
-        return [op.layout(x), *others, *(each.to(device) for each in op.indices(self.sizes))]
-
-
-def rows_of(op, widths, dtype="bfloat16"):
-    """About 128 MB of each width."""
-    elements = (1 << 27) // getattr(torch, dtype).itemsize
-    return [Case(op, f"{elements // width // 8 * 8}x{width}", dtype) for width in widths]
-
-
-def shapes_of(op, *shapes):
-    return [Case(op, shape) for shape in shapes]
-
-
-DIFFUSION = (
-    "2x320x128x128",
-    "2x960x64x64",
-    "2x1280x32x32",
-    "2x2560x8x8",
-    "1x512x128x128",
-    "1x256x512x512",
-)
-TARGETED = list(dict.fromkeys(Case(*case.split()) for case, _ in kernel_targets()))
-SUITES = {
-    "targets": [case for case in TARGETED if case.op not in FORMULAS],
-    "sweep": [
-        *rows_of("rms", (64, 256, 768, 1152, 2304, 2880, 3584, 7168, 11008, 32768, 65536, 262144)),
-        *rows_of("rms", (500, 2048, 3584), "float16"),
-        *rows_of("layer", (64, 1152, 3001, 12288), "float16"),
-        *rows_of("layer", (768, 8192, 32768), "float32"),
-        *rows_of("add_rms", (2880, 7168)),
-        *rows_of("swiglu", (6840, 22016)),
-        Case("rms_qkv", "16384x32x128"),
-        Case("rms", "48x3072"),
-        Case("layer", "100x1024"),
-        *shapes_of("gn_nchw", *DIFFUSION, "2x64x32x64x64", "8x256x57x75", "64x512x7x7"),
-        *shapes_of("gn_silu_nhwc", *DIFFUSION, "2x64x32x64x64", "8x256x57x75", "64x512x7x7"),
-        Case("gn_nchw", "8x320x64x64", "float32"),
-        Case("gn_silu_nhwc", "8x320x64x64", "float32"),
-    ],
-    "scale": [
-        *shapes_of("rms", "163840x4096", "512x1310720"),
-        Case("geglu", "81920x28672"),
-        *shapes_of("gn_nchw", "320x256x56x56", "10x128x1024x1024"),
-        Case("gn_silu_nhwc", "1x128x3240x3240"),
-    ],
-    "formulas": [
-        *(case for case in TARGETED if case.op in FORMULAS),
-        *shapes_of("sandwich", "32768x1152", "4096x8192"),
-        *shapes_of("gated_residual", "2x4096x5120", "64x256x1152"),
-        Case("norm_silu", "16384x4096"),
-    ],
-    "serving": [Case("qk_norm_rope", f"{tokens}x48x128") for tokens in (1, 4, 16, 64, 256)],
-    "quantised": [
-        *(Case(f"rms_{name}", "8192x7168") for name in ("fp8_row", "fp8_block", *FORMATS)),
-        *(Case(f"swiglu_{name}", "8192x28672") for name in ("fp8_row", "fp8_block", *FORMATS)),
-        *(Case(f"quantize_{name}", "8192x7168") for name in FORMATS),
-    ],
-    "fusions": [
-        Case("per_head_qkv", "16384x32x128"),
-        Case("ada_layer", "4x4608x3072"),
-        Case("channel_layer", "128x192x56x56"),
-        Case("rms_gate_after", "524288x128"),
-        Case("rms_gate_before", "16384x5120"),
-        Case("swiglu_clamped", "16384x5760"),
-        *(
-            Case(f"gn_{option}_{layout}", "48x320x64x64")
-            for layout in ("nchw", "nhwc")
-            for option in ("silu", "time", "modulated")
-        ),
-    ],
-}

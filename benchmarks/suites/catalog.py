@@ -1,4 +1,4 @@
-"""The models and their inputs. Each builder runs under `torch.device(...)`."""
+"""The models of a few layers, and their inputs. Each builder runs under `torch.device(...)`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,7 @@ class Model(NamedTuple):
     """
 
     build: Callable
-    mode: str  # "training", "inference" or "decoding"
+    mode: str  # "training", "inference", "decoding" or "generating"
     gigabytes: float  # of the GPU's memory, to decide how many workers fit
     blocks: str = ""  # a pattern for the class names of the blocks that users compile one by one
     convolutional: bool = False
@@ -25,23 +25,28 @@ def randn(*shape):
     return torch.randn(shape, dtype=torch.bfloat16)
 
 
-def language_model(family, head, *, width, mlp, heads, head_dim, layers, **settings):
+def language_config(family, *, width, mlp, heads, head_dim, layers, vocabulary=1024, **settings):
     import transformers
 
-    config = getattr(transformers, f"{family}Config")(
+    return getattr(transformers, f"{family}Config")(
         hidden_size=width,
         intermediate_size=mlp,
         num_attention_heads=heads[0],
         num_key_value_heads=heads[1],
         head_dim=head_dim,
         num_hidden_layers=layers,
-        vocab_size=1024,
+        vocab_size=vocabulary,
         pad_token_id=0,
         bos_token_id=1,
         eos_token_id=2,
         **settings,
     )
-    return getattr(transformers, family + head)(config).bfloat16()
+
+
+def language_model(family, head, **sizes):
+    import transformers
+
+    return getattr(transformers, family + head)(language_config(family, **sizes)).bfloat16()
 
 
 def language_training(family, tokens=(2, 2048), **sizes):

@@ -1,0 +1,1 @@
+"""Runs jobs side by side, times them one at a time, and keeps their results."""
