@@ -4,7 +4,7 @@ from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from normcupy._frameworks.dispatch import call
 from normcupy._ops import GATED
-from normcupy._options import Activation, Packing
+from normcupy._ops.options import Activation, Packing
 from normcupy._quantizing import call_quantized
 from normcupy.formats import Format
 

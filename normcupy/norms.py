@@ -12,7 +12,7 @@ from normcupy._fuse.function import fuse, unwrapped
 from normcupy._fuse.promotion import Type
 from normcupy._fuse.symbol import Symbol
 from normcupy._ops import GROUP_NORM, ROW_NORM
-from normcupy._options import Activation, GatePosition, Rounding
+from normcupy._ops.options import Activation, GatePosition, Rounding
 from normcupy._quantizing import call_quantized
 from normcupy.formats import Format
 

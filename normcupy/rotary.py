@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from normcupy._frameworks.dispatch import call
 from normcupy._ops import ROPE
-from normcupy._options import Rounding
+from normcupy._ops.options import Rounding
 
 __all__ = ["qk_norm_rope", "rope"]
 

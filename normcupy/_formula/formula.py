@@ -8,6 +8,7 @@ from normcupy._formula.graph import (
     Pairing,
     Results,
     Varies,
+    array,
     in_order,
     leaves,
     pairing_of,
@@ -42,9 +43,20 @@ class Formula:
     def reductions(self) -> list[Node]:
         return [node for node in in_order(self.results.values()) if node.primitive.reduces]
 
+    def row_values(self) -> list[Node]:
+        """The numbers that the reductions give for each row. A record of several counts by its
+        fields."""
+        order = in_order(self.results.values())
+        records = {node for node in order if node.primitive.is_record}
+        plain = {node for node in order if node.primitive.reduces} - records
+        return [node for node in order if node in plain or records.intersection(node.inputs)]
+
     def pairing(self) -> Pairing | None:
         return pairing_of(self.results.values())
 
     def used_numbers(self) -> dict[str, float]:
         names = (each.detail for each in leaves(self.results.values(), "number"))
         return {name: self.numbers[name] for name in names}
+
+
+IDENTITY = Formula({"y": array("x")})  # Quantising is a way to store, and no part of a formula.

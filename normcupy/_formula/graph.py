@@ -61,10 +61,12 @@ class Primitive(NamedTuple):
 
     # A reduction has one value for each row. This is a format string for its CUDA reducer's type.
     reducer: str | None = None
+    is_record: bool = False  # The reducer gives several numbers, and a node picks each field.
     averages: bool = False  # The reducer's result is divided by the row's width.
     normalizes: bool = False  # Each element's value depends on the statistics of its row.
     pairs: bool = False  # Its detail is a `Pairing`.
     by_element: bool = False  # It varies by element even if no input does.
+    is_special: bool = False  # It takes many instructions, so a compiler keeps its value.
     is_condition: bool = False
     is_integer: bool = False  # Its values are integers of the dtype that is its detail.
     takes_number: bool = False  # Its second input, if it has one, must not depend on an array.

@@ -115,7 +115,9 @@ def _words(names: Iterable[str]) -> dict[str, str]:
     return {name: name for name in names}
 
 
-def _function(name: str, gradient: Callable[[Node, Node, Node], Node]) -> Primitive:
+def _function(
+    name: str, gradient: Callable[[Node, Node, Node], Node], *, is_special: bool = True
+) -> Primitive:
     """Makes the row of a function that has this name in CUDA and in a `Library`. `gradient` takes
     x, y and y's cotangent."""
     return Primitive(
@@ -123,6 +125,7 @@ def _function(name: str, gradient: Callable[[Node, Node, Node], Node]) -> Primit
         lambda xp, x: getattr(xp, name)(x),
         lambda y, g: (gradient(y.inputs[0], y, g),),
         text_inputs=(1,),
+        is_special=is_special,
     )
 
 
@@ -167,7 +170,12 @@ PRIMITIVES |= {
         "/", operator.truediv, vjp=lambda n, g: (g / n.inputs[1], -(g / n.inputs[1]) * n)
     ),
     "power": Primitive(
-        "pow({}, {})", lambda _, a, b: a**b, _power_vjp, text_inputs=(2,), sign="**"
+        "pow({}, {})",
+        lambda _, a, b: a**b,
+        _power_vjp,
+        text_inputs=(2,),
+        sign="**",
+        is_special=True,
     ),
     "negative": _linear("(-{})", lambda _, x: -x, lambda g: (-g,)),
     "fma": Primitive("math::fma({}, {}, {})", lambda _, a, b, c: a * b + c),
@@ -176,11 +184,11 @@ PRIMITIVES |= {
     # ---- Functions.
     "exp": _function("exp", lambda x, y, g: g * y),
     "log": _function("log", lambda x, y, g: g / x),
-    "sqrt": _function("sqrt", lambda x, y, g: g * 0.5 / y),
+    "sqrt": _function("sqrt", lambda x, y, g: g * 0.5 / y, is_special=False),
     "tanh": _function("tanh", lambda x, y, g: g * (_sigmoid_slope(x * 2) * 4)),
     "sigmoid": _function("sigmoid", lambda x, y, g: g * _sigmoid_slope(x)),
     "softplus": _function("softplus", lambda x, y, g: g * apply("sigmoid", x)),
-    "gaussian": Primitive("gaussian({})", lambda xp, x: xp.exp(x * x * -0.5)),
+    "gaussian": Primitive("gaussian({})", lambda xp, x: xp.exp(x * x * -0.5), is_special=True),
     "normal_cdf": _function(
         "normal_cdf", lambda x, y, g: g * (apply("gaussian", x) * (1 / math.sqrt(2 * math.pi)))
     ),
@@ -245,6 +253,7 @@ PRIMITIVES |= {
     "statistics": Primitive(
         evaluate=lambda xp, *given: xp.statistics(*given),
         reducer="RowStatistics<{detail}, {number}>",
+        is_record=True,
     ),
     "mean": Primitive("{}.mean", lambda _, both: both[0]),
     "rstd": Primitive("{}.rstd", lambda _, both: both[1]),

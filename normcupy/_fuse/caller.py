@@ -25,7 +25,7 @@ from normcupy._fuse.trace import (
     constant_key,
 )
 from normcupy._ops import FUSED
-from normcupy._options import unpack
+from normcupy._ops.options import unpack
 
 # A caller takes the positional arguments, the keyword arguments and `out`. A fourth argument says
 # that the trace was made for this very call, so that the guards on outside values are skipped.

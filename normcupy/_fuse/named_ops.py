@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from normcupy import _definitions
 from normcupy._base.dtypes import FLOATS, INTEGERS
+from normcupy._base.quantization import Quantization
 from normcupy._formula.functions import centered, norm_factor
 from normcupy._formula.graph import (
     Node,
@@ -24,9 +24,8 @@ from normcupy._frameworks import registry
 from normcupy._frameworks.base import Adapter, Outs
 from normcupy._fuse.promotion import Type
 from normcupy._fuse.symbol import Quantized, Symbol
-from normcupy._ops import GATED, QUANTIZE, ROPE, ROW_NORM
+from normcupy._ops import GATED, QUANTIZE, ROPE, ROW_NORM, definitions
 from normcupy._ops.base import Arrays, Names, Op, by_name
-from normcupy._options import Quantization
 
 # The roles that may end an array's path, in the order of their slots.
 ROLES = TABLE, POSITIONS, SCALE = "table", "positions", "scale"
@@ -162,12 +161,12 @@ class _SymbolAdapter(Adapter):
         types = {name: some.type_of(each) for name, each in given.items()}
         own = {n: (t if t.is_array and t.category else x.type).dtype for n, t in types.items()}
         if op is GATED:
-            formula = _definitions.gated(options)
+            formula = definitions.gated(options)
             if "up" not in given:
                 inputs[array("x")], inputs[array("up")] = _halves(x.node, options.packing)
         else:
             x.trace.reduce_over(options.axis, x.ndim)
-            formula = _definitions.row_norm(own, options)
+            formula = definitions.row_norm(own, options)
         inputs |= {number(k): some.value_of(v) for k, v in {**formula.numbers, **symbols}.items()}
         results = substituted(formula.only(("y", "total")).results, inputs)
         if any(each.type.is_array for each in symbols.values()):

@@ -37,7 +37,7 @@ class Op(ABC):
     name: str
     inputs: Names
     outputs: Names
-    options_type: Any  # a record of _options.py
+    options_type: Any  # a record of options.py
     make_options: Callable[..., Any]  # checks a caller's options and returns that record
 
     forward_op: "Op | None" = None  # the op that this one is the backward pass of

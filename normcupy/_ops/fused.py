@@ -1,6 +1,6 @@
 """A user's formula. Its arrays fill the slots x, a1, a2... and x is one of the highest rank."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,30 +11,27 @@ from normcupy._formula.evaluate import backward_pass, forward_pass
 from normcupy._formula.graph import leaves, pairing_of
 from normcupy._formula.library import Library
 from normcupy._formula.listing import listed
+from normcupy._formula.stored_sum import stored_sum
 from normcupy._formula.tables import Tables, find_tables
 from normcupy._formula.text import ARRAYS, RESULTS, parse
-from normcupy._ops.backends import BackendOp, Planning, Views
+from normcupy._ops.backends import BackendOp, Views
 from normcupy._ops.base import (
     NOT_DIFFERENTIABLE,
     Arrays,
     Dtypes,
     Names,
-    Op,
     Run,
     Specs,
-    by_input,
     gradient_names,
 )
 from normcupy._ops.numpy_library import value_of
+from normcupy._ops.options import FusedOptions
 from normcupy._ops.quantization.checks import checked_quantization
-from normcupy._ops.quantization.shapes import block_scale_shape, quantize_on_host, quantized
+from normcupy._ops.quantization.shapes import quantized
 from normcupy._ops.shapes import own_shape
-from normcupy._options import FusedOptions
-from normcupy.kernels._builder import Builder
-from normcupy.kernels.rows import _fused as kernels
-from normcupy.kernels.rows._fused_call import Call
-from normcupy.kernels.rows._quantized import clear_padding, unswizzled
-from normcupy.kernels.rows._stores import Store
+from normcupy.kernels.rows._call import Call
+from normcupy.kernels.rows._planner import call_of
+from normcupy.kernels.rows._quantized import Store
 
 
 def fused_options(
@@ -235,37 +232,21 @@ class _FusedOp(BackendOp):
                 found[gradient] = tables.gradient(name, terms, inputs, library)
         return found
 
-    def _quantize_on_host(
-        self, found: dict[str, Any], arrays: Arrays, options: FusedOptions
-    ) -> None:
-        quantize_on_host(self, stores_of(options), found, arrays, options)
+    def stores(self, present: Container[str], options: FusedOptions) -> list[Store]:
+        return stores_of(options)
 
     def kernel_call(self, views: Views, options: FusedOptions) -> tuple[Views, Call]:
         ndim, row = views["x"].ndim, self.row_axes(views["x"].ndim, options)
         views = self.arranged(_expanded_views(views, self.tables(views, options)), options)
         leading = ndim - len(row)
         bound = self.bound(views, options, tuple(range(leading, ndim)))
-        views, call = kernels.call_of(views, bound, leading, row, self.forward_op is not None)
-        return views, call._replace(stores=stores_of(options))
+        return call_of(views, bound, leading, row, self.forward_op is not None)
 
-    def _planning(self, views: Views, options: FusedOptions) -> Planning:
-        views, padded = dict(views), []
-        for name, how, _, found in stores_of(options):
-            if how.swizzle:
-                axis = self.row_axes(views["x"].ndim, options)[-1]
-                padded.append((views[found], block_scale_shape(views[name].shape, axis, how), axis))
-                views[found] = unswizzled(*padded[-1])
-        views, call = self.kernel_call(views, options)
-
-        def plan(builder: Builder, piece: Views) -> None:
-            for each in padded:
-                clear_padding(builder, *each)
-            kernels.plan(call, builder, piece)
-
+    def _cuttable_axes(self, views: Views, call: Call) -> int:
         # A forward piece could overwrite an input that later pieces share. Pieces cannot add up a
         # gradient that positions scatter.
         scatters = any(v.table and v.table.positions for n, v in views.items() if n in self.sums)
-        return views, plan, call.leading if call.backward and not scatters else 0
+        return call.leading if call.backward and not scatters else 0
 
 
 class _Forward(_FusedOp):
@@ -307,7 +288,21 @@ class _Forward(_FusedOp):
             lines += listed(backward.only(floats), labels)
         return "\n".join(lines)
 
-    save_for_backward = Op.save_inputs
+    def save_for_backward(
+        self, inputs: Arrays, results: Arrays, options: FusedOptions
+    ) -> tuple[dict[str, Any], FusedOptions]:
+        """A residual sum that is stored and then normalised is saved in place of its two terms, as
+        `add_rms_norm` saves it."""
+        saved, _ = self.save_inputs(inputs, results, options)
+        if total := stored_sum(options.formula):
+            three = saved[total.first], saved[total.second], results[total.result]
+            dtype, *others = (dtype_name(each.dtype) for each in three)
+            real = self.arithmetic((dtype_name(each.dtype) for each in inputs.values()), options)
+            is_alike = others == [dtype, dtype] and (total.is_rounded or dtype == real)
+            if is_alike and tuple(three[0].shape) == tuple(three[1].shape):
+                saved[total.first] = results[total.result]
+                del saved[total.second]
+        return saved, options
 
     def vjp(
         self,
@@ -318,8 +313,15 @@ class _Forward(_FusedOp):
         needed: Collection[str],
     ) -> dict[str, Any]:
         given = {f"d{name}": each for name, each in cotangents.items() if each is not None}
-        wanted = gradient_names(needed, self.inputs)
-        return by_input(run(FUSED_BACKWARD, {**saved, **given}, options, wanted)) if given else {}
+        total = stored_sum(options.formula)
+        slots: Mapping[str, str] = {}
+        if total and total.second not in saved:
+            slots, options = total.slots, options._replace(formula=total.formula)
+        inputs = {slots.get(name, name): each for name, each in saved.items()} | given
+        wanted = gradient_names([slots.get(name, name) for name in needed], self.inputs)
+        found = run(FUSED_BACKWARD, inputs, options, wanted) if given else {}
+        gradients = {name: found.get(f"d{slots.get(name, name)}") for name in needed}
+        return {name: each for name, each in gradients.items() if each is not None}
 
 
 FUSED = _Forward()

@@ -4,18 +4,19 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from normcupy import _definitions
 from normcupy._base.arguments import choice, number
 from normcupy._base.layout import Result, Shape
 from normcupy._formula.formula import Formula
 from normcupy._formula.library import Library
+from normcupy._ops import definitions
+from normcupy._ops.backends import Views
 from normcupy._ops.base import Arrays, Dtypes, Names, Run, Specs, by_input, gradient_names
-from normcupy._ops.named import NamedOp
+from normcupy._ops.named import NamedOp, QuantizingOp
+from normcupy._ops.options import PACKINGS, Activation, GatedOptions, Packing, unpack
 from normcupy._ops.quantization.checks import checked_quantization
-from normcupy._ops.quantization.shapes import QuantizingOp, scales_each_element_alone
+from normcupy._ops.quantization.shapes import scales_each_element_alone
 from normcupy._ops.shapes import own_shape, require_shape
-from normcupy._options import PACKINGS, Activation, GatedOptions, Packing, unpack
-from normcupy.kernels.elementwise import _gated as kernels
+from normcupy.kernels.rows._call import Call
 
 
 def gated_options(
@@ -75,6 +76,15 @@ class _GatedOp(NamedOp):
             arrays["x"], arrays["up"] = unpack(arrays["x"], options.packing)
         return arrays, row
 
+    def kernel_call(self, views: Views, options: GatedOptions) -> tuple[Views, Call]:
+        if "up" not in views:
+            views = dict(views)
+            for packed, up in (("x", "up"), ("dx", "dup")):
+                if packed in views:
+                    views[packed], views[up] = unpack(views[packed], options.packing)
+        views, call = super().kernel_call(views, options)
+        return views, call._replace(flushes_sigmoid=True)
+
     def shard_axes(self, shapes: Mapping[str, Shape], options: GatedOptions) -> Shape:
         """The last axis can be cut too, unless gate and up are packed in it or scales span it."""
         if "up" in shapes and scales_each_element_alone(shapes, options):
@@ -87,10 +97,10 @@ class _Forward(_GatedOp, QuantizingOp):
     inputs = ("x", "up", "scale")
     outputs = ("y", "found_scale")
     overwritable = ("x", "up")
-    planner = staticmethod(kernels.plan_forward)
+    kernel = "gated_forward"
 
     def definition(self, dtypes: Dtypes, options: GatedOptions) -> Formula:
-        return _definitions.gated(options)
+        return definitions.gated(options)
 
     def _results(self, inputs: Specs, options: GatedOptions, wanted: Names) -> dict[str, Result]:
         y = Result(_result_shape(inputs, options), inputs["x"].dtype)
@@ -120,11 +130,10 @@ GATED = _Forward()
 
 
 class _Backward(_GatedOp):
-    name = "gated_backward"
+    name = kernel = "gated_backward"
     forward_op = GATED
     inputs = ("x", "up", "dy")
     outputs = ("dx", "dup")
-    planner = staticmethod(kernels.plan_backward)
 
     def decomposed(
         self,

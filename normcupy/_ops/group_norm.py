@@ -1,18 +1,20 @@
 """GroupNorm, with the bias before it and the activation after it as options."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
-from normcupy import _definitions
 from normcupy._base.arguments import choice, float_dtype, integer, number
 from normcupy._base.dtypes import arithmetic_dtype
 from normcupy._base.layout import Result, Shape, memory_order
 from normcupy._formula.activations import ACTIVATIONS
 from normcupy._formula.formula import Formula
+from normcupy._ops import definitions
+from normcupy._ops.backends import Planning, Views
 from normcupy._ops.base import Arrays, Dtypes, Names, Run, Specs, by_input, gradient_names
 from normcupy._ops.named import NamedOp
+from normcupy._ops.options import Activation, GroupNormOptions
 from normcupy._ops.shapes import own_shape, require_shape
-from normcupy._options import Activation, GroupNormOptions
 from normcupy.kernels.group_norm import _plan as kernels
 
 _PARAMETERS = ("weight", "bias", "pre_bias")
@@ -104,6 +106,16 @@ class _GroupOp(NamedOp):
         row = self.axis_order(ndim, options)[options.sample_axes :]
         return arrays, tuple(each + (each >= axis) for each in row)
 
+    def _planning(self, views: Views, options: GroupNormOptions) -> Planning:
+        planner = partial(
+            kernels.plan,
+            sample_axes=options.batch + 1,
+            groups=options.groups,
+            eps=options.eps,
+            activation=options.activation,
+        )
+        return self.arranged(views, options), planner, options.sample_axes
+
     def arranged(self, arrays: Arrays, options: GroupNormOptions) -> dict[str, Any]:
         """The planner takes a sample axis, so a lone sample gets one."""
         arranged, ndim = super().arranged(arrays, options), arrays["x"].ndim
@@ -119,10 +131,9 @@ class _Forward(_GroupOp):
     outputs = ("y", "mean", "rstd")
     statistics = ("mean", "rstd")
     overwritable = ("x",)
-    planner = staticmethod(kernels.plan)
 
     def definition(self, dtypes: Dtypes, options: GroupNormOptions) -> Formula:
-        return _definitions.group_norm(dtypes, options)
+        return definitions.group_norm(dtypes, options)
 
     def _results(
         self, inputs: Specs, options: GroupNormOptions, wanted: Names
@@ -164,7 +175,6 @@ class _Backward(_GroupOp):
     inputs = ("x", *_PARAMETERS, "mean", "rstd", "dy")
     outputs = ("dx", "dweight", "dbias", "dpre_bias")
     sums = ("dweight", "dbias", "dpre_bias")
-    planner = staticmethod(kernels.plan)
 
     def _results(
         self, inputs: Specs, options: GroupNormOptions, wanted: Names

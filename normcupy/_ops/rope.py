@@ -8,7 +8,6 @@ import functools
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, get_args
 
-from normcupy import _definitions
 from normcupy._base.arguments import choice, flag, integer, number
 from normcupy._base.dtypes import dtype_name
 from normcupy._base.layout import Result, Shape
@@ -16,12 +15,13 @@ from normcupy._cuda.device import Device
 from normcupy._cuda.plan import Plan
 from normcupy._formula import graph, text
 from normcupy._formula.library import Library
+from normcupy._ops import definitions
 from normcupy._ops.backends import BackendOp, Planning, Views
 from normcupy._ops.base import Arrays, Dtypes, Names, Op, Run, Specs, by_input, gradient_names
 from normcupy._ops.fused import FUSED, FUSED_BACKWARD
+from normcupy._ops.options import FusedOptions, Rounding, RowNormOptions
 from normcupy._ops.shapes import broadcasts, own_shape
-from normcupy._options import FusedOptions, Rounding, RowNormOptions
-from normcupy.kernels.rows._fused import plan_together
+from normcupy.kernels.rows._planner import plan_together
 
 # Each side names its five inputs, its result and its statistics.
 _SIDES = (
@@ -37,7 +37,7 @@ _AS_FIRST = {d + k: d + q for q, k in zip(*_SIDES, strict=True) for d in ("", "d
 
 
 class RopeOptions(NamedTuple):
-    """Exported programs store this record, as they do those of _options.py."""
+    """Exported programs store this record, as they do those of options.py."""
 
     interleaved: bool = False
     rotary_dim: int | None = None
@@ -95,7 +95,7 @@ def _side(own: Names, dtypes: tuple[str | None, ...], options: RopeOptions) -> S
     dtype, weight_dtype = dtypes[:2]
     assert dtype
     if weight_dtype:
-        norm = _definitions.row_norm({"x": dtype, "weight": weight_dtype}, options.norm())
+        norm = definitions.row_norm({"x": dtype, "weight": weight_dtype}, options.norm())
         leaves = {graph.array("weight"): others.pop(0)}
         leaves |= {graph.number("eps"): graph.number("n0")}
         leaves |= {graph.number("weight_offset"): graph.number("n1")}

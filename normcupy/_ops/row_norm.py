@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from typing import Any, get_args
 
-from normcupy import _definitions
 from normcupy._base.arguments import (
     choice,
     float_dtype,
@@ -13,14 +12,12 @@ from normcupy._base.dtypes import arithmetic_dtype, dtype_name
 from normcupy._base.layout import Result, Shape, Spec, memory_order
 from normcupy._formula.activations import ACTIVATIONS
 from normcupy._formula.formula import Formula
+from normcupy._ops import definitions
 from normcupy._ops.base import Arrays, Dtypes, Names, Run, Specs, by_input, gradient_names
-from normcupy._ops.named import NamedOp
+from normcupy._ops.named import NamedOp, QuantizingOp
+from normcupy._ops.options import Activation, GatePosition, Rounding, RowNormOptions
 from normcupy._ops.quantization.checks import checked_quantization
-from normcupy._ops.quantization.shapes import QuantizingOp
 from normcupy._ops.shapes import broadcasts, own_shape, require_shape
-from normcupy._options import Activation, GatePosition, Rounding, RowNormOptions
-from normcupy.kernels.rows._backward import plan_backward
-from normcupy.kernels.rows._forward import plan_forward
 
 
 def row_norm_options(
@@ -109,10 +106,10 @@ class _Forward(_RowOp, QuantizingOp):
     outputs = ("y", "total", "found_scale", "mean", "rstd")
     statistics = ("mean", "rstd")
     overwritable = ("x", "residual", "gate")
-    planner = staticmethod(plan_forward)
+    kernel = "row_norm_forward"
 
     def definition(self, dtypes: Dtypes, options: RowNormOptions) -> Formula:
-        return _definitions.row_norm(dtypes, options)
+        return definitions.row_norm(dtypes, options)
 
     def _results(self, inputs: Specs, options: RowNormOptions, wanted: Names) -> dict[str, Result]:
         x = inputs["x"]
@@ -174,15 +171,14 @@ ROW_NORM = _Forward()
 class _Backward(_RowOp):
     """If the forward pass had a residual, x here is the stored total, x + residual."""
 
-    name = "row_norm_backward"
+    name = kernel = "row_norm_backward"
     forward_op = ROW_NORM
     inputs = ("x", "weight", "bias", "gate", "mean", "rstd", "dy", "dtotal")
     outputs = ("dx", "dresidual", "dweight", "dbias", "dgate")
     sums = ("dweight", "dbias")
-    planner = staticmethod(plan_backward)
 
     def definition(self, dtypes: Dtypes, options: RowNormOptions) -> Formula:
-        return _definitions.row_norm_backward(dtypes, options)
+        return definitions.row_norm_backward(dtypes, options)
 
     def _results(self, inputs: Specs, options: RowNormOptions, wanted: Names) -> dict[str, Result]:
         x = inputs["x"]

@@ -16,10 +16,11 @@ from normcupy._base.arguments import (
     number,
 )
 from normcupy._base.dtypes import FLOATS, FP8_DTYPES
+from normcupy._base.quantization import Quantization
 from normcupy._formula.activations import ACTIVATIONS
 from normcupy._formula.text import parse
+from normcupy._ops.options import PACKINGS
 from normcupy._ops.quantization.checks import checked_quantization
-from normcupy._options import PACKINGS, Quantization
 
 
 def damaged(text: str, reason: object) -> ValueError:

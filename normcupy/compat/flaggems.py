@@ -18,7 +18,7 @@ from normcupy._ops import (
     ROW_NORM,
     ROW_NORM_BACKWARD,
 )
-from normcupy._options import Activation
+from normcupy._ops.options import Activation
 from normcupy.math import gelu, silu
 
 __all__ = [

@@ -13,14 +13,14 @@ import torch
 from checks import assert_close, check, normal
 
 import normcupy as nc
-from normcupy import _definitions
 from normcupy._formula import functions, graph
 from normcupy._formula.activations import ACTIVATIONS, activate
 from normcupy._formula.derivative import vjp
 from normcupy._formula.evaluate import evaluate
 from normcupy._formula.formula import Formula
+from normcupy._ops import definitions
 from normcupy._ops.numpy_library import NumpyLibrary
-from normcupy._options import RowNormOptions
+from normcupy._ops.options import RowNormOptions
 
 # How each step is built from two earlier values, and what it is in torch.
 STEPS = [
@@ -74,7 +74,7 @@ def test_equal_nodes_are_shared_and_unused_ones_are_dropped():
     assert (x * x + 1) is (x * x + 1.0)
     assert (x + 0.0) is not (x + -0.0)
     dtypes = dict.fromkeys(("x", "weight", "bias", "dy"), "float32")
-    formula = _definitions.row_norm_backward(dtypes, RowNormOptions(centered=True))
+    formula = definitions.row_norm_backward(dtypes, RowNormOptions(centered=True))
     assert [node.detail for node in formula.only(["dbias"]).arrays()] == ["dy"]
     assert not formula.only(formula.sums).reductions()
 

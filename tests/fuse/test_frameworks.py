@@ -36,6 +36,7 @@ def small_result(m, x, weight):
 CASES = {
     "sandwich": (formulas.sandwich, [(4, 6, 8), (4, 6, 8), (8,), (8,)]),
     "modulated": (formulas.gated_residual, [(4, 6, 8), (4, 6, 8), *[(4, 1, 8)] * 3]),
+    "add + norm": (formulas.add_norm, [(8,), (4, 6, 8), (4, 6, 8), (6, 1)]),
     "softmax": (formulas.softmax, [(4, 6, 8), (6, 1)]),
     "math": (formulas.every_function, [(4, 6, 8), (8,)]),
     "small result": (small_result, [(4, 6, 8), (6, 1)]),

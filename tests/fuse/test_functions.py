@@ -447,3 +447,11 @@ def test_an_array_that_has_only_dlpack(traits):
     for _ in range(2):
         assert same_bits(function(foreign, b=foreign), x * x)
         assert same_bits(nc.math.abs(foreign), np.abs(x))
+
+
+@pytest.mark.parametrize("wrt", [None, [1], [2], [0, 3]])
+@pytest.mark.parametrize("residual", [(5, 64), (64,)])
+def test_add_and_norm_whose_sum_may_be_saved_for_its_terms(backend, residual, wrt):
+    shapes = [(64,), (5, 64), residual, (5, 1)]
+    arrays = [normal(shape, seed=k) for k, shape in enumerate(shapes)]
+    formulas.check(backend, formulas.add_norm, arrays, wrt)

@@ -11,12 +11,12 @@ import plans
 import pytest
 from nvrtc import compiled, compiler, figure
 
+from normcupy._base.quantization import Quantization
 from normcupy._cuda import compile, driver, source
 from normcupy._cuda.compile import _options, stop_flushing
 from normcupy._cuda.device import STATIC_SHARED_BYTES
 from normcupy._cuda.launch import load
 from normcupy._ops import GROUP_NORM, ROW_NORM
-from normcupy._options import Quantization
 
 pytestmark = pytest.mark.no_gpu
 

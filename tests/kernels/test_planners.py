@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 import normcupy as nc
 from normcupy._base.dtypes import FLOATS
+from normcupy._base.quantization import Quantization
 from normcupy._cuda.device import Device
 from normcupy._frameworks import cache
 from normcupy._ops import ROW_NORM
-from normcupy._options import Quantization
 
 pytestmark = pytest.mark.no_gpu
 

@@ -24,9 +24,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import normcupy as nc
+from normcupy._base.quantization import Quantization
 from normcupy._frameworks.cache import BoundedCache
 from normcupy._ops import GROUP_NORM, OPS, ROW_NORM
-from normcupy._options import Quantization
 from normcupy.kernels import _pieces
 from normcupy.kernels._builder import Builder
 from normcupy.kernels.utility._sum import plan_sums

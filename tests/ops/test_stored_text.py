@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import normcupy.jax  # noqa: F401
+from normcupy._base.quantization import Quantization
 from normcupy._frameworks.torch import library  # noqa: F401
 from normcupy._ops import OPS
-from normcupy._options import Quantization
 
 pytestmark = pytest.mark.no_gpu
 DAMAGED = "is damaged, or was written by a later release"

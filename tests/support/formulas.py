@@ -12,7 +12,16 @@ from torch.nn import functional
 import normcupy as nc
 from normcupy.autodiff._transforms import vjp_without_copies
 
-NAMED = ("rms_norm", "layer_norm", "swiglu", "reglu", "rope", "qk_norm_rope", "stop_gradient")
+NAMED = (
+    "rms_norm",
+    "layer_norm",
+    "swiglu",
+    "reglu",
+    "rope",
+    "qk_norm_rope",
+    "stop_gradient",
+    "add_rms_norm",
+)
 OURS = SimpleNamespace(
     **{name: getattr(nc.math, name) for name in nc.math.__all__},
     **{name: getattr(nc, name) for name in NAMED},
@@ -74,6 +83,7 @@ ORACLE = SimpleNamespace(
     stop_gradient=torch.Tensor.detach,
     rms_norm=functools.partial(_norm, eps=1e-6, centered=False),
     layer_norm=functools.partial(_norm, eps=1e-5, centered=True),
+    add_rms_norm=lambda x, r, w: (_norm(x + r, w, eps=1e-6, centered=False), x + r),
     swiglu=_swiglu,
     rope=_rope,
     qk_norm_rope=_qk_norm_rope,
@@ -89,6 +99,11 @@ def sandwich(m, x, residual, w1, w2, eps=1e-6):
 def gated_residual(m, x, residual, gate, scale, shift):
     total = residual + gate * x
     return m.layer_norm(total) * (1 + scale) + shift, total
+
+
+def add_norm(m, weight, x, residual, scale):
+    y, total = m.add_rms_norm(x, residual, weight)
+    return y * scale, total
 
 
 def softmax(m, x, temperature):

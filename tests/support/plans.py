@@ -37,7 +37,7 @@ def both_passes(op, inputs, options, device, dy=None):
         return results
 
     results = run(op, inputs, options, op.statistics)
-    if not getattr(options, "quantization", None):
+    if not op.stores(inputs, options):
         cotangents = {name: each for name, each in results.items() if name not in op.statistics}
         cotangents |= {"y": dy} if dy else {}
         op.vjp(run, *op.save_for_backward(inputs, results, options), cotangents, list(inputs))

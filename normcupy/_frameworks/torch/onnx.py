@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from normcupy._base.dtypes import LARGEST_VALUE, VALUE_DTYPES
 from normcupy._base.layout import Result
+from normcupy._base.quantization import Quantization
 from normcupy._frameworks.torch import decomposed
 from normcupy._ops.base import Arrays, Op
-from normcupy._options import Quantization
 
 
 class _OnnxLibrary(decomposed.TorchLibrary):

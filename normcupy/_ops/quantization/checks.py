@@ -9,7 +9,7 @@ import numpy as np
 
 from normcupy._base.arguments import choice, flag, integer, number
 from normcupy._base.dtypes import FP8_DTYPES, SCALE_DTYPES, VALUE_DTYPES
-from normcupy._options import Quantization
+from normcupy._base.quantization import Quantization
 
 _LARGEST_SCALE = float(np.finfo(np.float32).max)
 _LARGEST_ROW_MULTIPLE = 1 << 16

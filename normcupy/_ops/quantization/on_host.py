@@ -7,8 +7,8 @@ import numpy as np
 
 from normcupy._base.dtypes import LARGEST_VALUE, NUMPY_DTYPES, SCALE_DTYPES, VALUE_DTYPES
 from normcupy._base.layout import TILE_COLUMNS, TILE_ROWS, round_up
+from normcupy._base.quantization import Quantization
 from normcupy._ops.numpy_library import Array
-from normcupy._options import Quantization
 
 _SMALLEST_NORMAL, _LARGEST = np.finfo(np.float32).tiny, np.finfo(np.float32).max
 _E4M3, _E8M0_BIAS = NUMPY_DTYPES["float8_e4m3fn"], 127

@@ -3,14 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from normcupy import _definitions
 from normcupy._base.layout import Result, Shape
-from normcupy._formula.formula import Formula
+from normcupy._formula.formula import IDENTITY, Formula
 from normcupy._ops.base import Dtypes, Names, Specs
+from normcupy._ops.named import QuantizingOp
+from normcupy._ops.options import QuantizeOptions
 from normcupy._ops.quantization.checks import checked_quantization
-from normcupy._ops.quantization.shapes import QuantizingOp, scales_each_element_alone
-from normcupy._options import QuantizeOptions
-from normcupy.kernels.elementwise._quantize import plan_quantize
+from normcupy._ops.quantization.shapes import scales_each_element_alone
 
 
 def quantize_options(
@@ -25,15 +24,14 @@ def quantize_options(
 
 
 class _Quantize(QuantizingOp):
-    name = "quantize"
+    name = kernel = "quantize"
     inputs = ("x", "scale")
     outputs = ("y", "found_scale")
     options_type = QuantizeOptions
     make_options = staticmethod(quantize_options)
-    planner = staticmethod(plan_quantize)
 
     def definition(self, dtypes: Dtypes, options: QuantizeOptions) -> Formula:
-        return _definitions.IDENTITY
+        return IDENTITY
 
     def independent_axes(self, ndim: int, options: QuantizeOptions) -> Shape:
         return tuple(range(ndim - 1))

@@ -1,10 +1,8 @@
 """The shapes and layouts of quantised values and scales, for every op that can quantise."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from normcupy._base.dtypes import SCALE_DTYPES, VALUE_DTYPES
 from normcupy._base.layout import (
@@ -13,18 +11,10 @@ from normcupy._base.layout import (
     Result,
     Shape,
     Spec,
-    dense_strides,
     round_up,
 )
-from normcupy._ops.backends import BackendOp, Planning, Views
-from normcupy._ops.base import Arrays, Specs
-from normcupy._ops.named import NamedOp
-from normcupy._ops.quantization.on_host import store_quantized, swizzled
+from normcupy._base.quantization import Quantization
 from normcupy._ops.shapes import broadcasts
-from normcupy._options import Quantization
-from normcupy.kernels._builder import Builder
-from normcupy.kernels.rows._quantized import clear_padding, unswizzled
-from normcupy.kernels.rows._stores import Store
 
 
 def _with_length(shape: Shape, axis: int, length: int) -> Shape:
@@ -82,70 +72,6 @@ def block_scale_shape(values: Shape, axis: int, quantization: Quantization) -> S
     """Gives the shape of the scales before any swizzling, from the shape of the values."""
     assert quantization.block
     return _with_length(values, axis, values[axis] * quantization.per_byte // quantization.block)
-
-
-def quantize_on_host(
-    op: BackendOp, stores: Sequence[Store], found: dict[str, Any], arrays: Arrays, options: Any
-) -> None:
-    """Takes each store's result out of `found`, and quantises it into its NumPy arrays."""
-    # A result may be written over an array of given scales.
-    given = {store.given: arrays[store.given].copy() for store in stores if store.given}
-    for store in stores:
-        y, values, scales = found.pop(store.values), arrays[store.values], arrays.get(store.found)
-        row = op.row_axes(y.ndim, options)
-        if store.how.swizzle:
-            scales = np.empty(block_scale_shape(values.shape, row[-1], store.how), np.uint8)
-        parts = {"x": y, "values": values, "given": given.get(store.given or ""), "found": scales}
-        views = op.arranged({n: each for n, each in parts.items() if each is not None}, options)
-        targets = views["values"], views.get("given"), views.get("found")
-        store_quantized(views["x"], y.ndim - len(row), store.how, *targets)
-        if store.how.swizzle and scales is not None:
-            arrays[store.found].view(np.uint8)[...] = swizzled(scales, row[-1], options.batch)
-
-
-def _swizzles(options: Any) -> bool:
-    return bool(options.quantization and options.quantization.swizzle)
-
-
-class QuantizingOp(NamedOp):
-    """A forward op with the input `scale` and the outputs `y` and `found_scale`. Its planner sees
-    swizzled scales in the shape that they would otherwise have."""
-
-    def y_results(
-        self, y: Result, row_axes: Shape, inputs: Specs, options: Any
-    ) -> dict[str, Result]:
-        if not options.quantization:
-            return {"y": y}
-        y, scale = quantized(y, row_axes, options.quantization, inputs.get("scale"), options.batch)
-        return {"y": y, "found_scale": scale} if scale else {"y": y}
-
-    def shard_axes(self, shapes: Mapping[str, Shape], options: Any) -> Shape:
-        """Each shard would pad and swizzle its own rows, so swizzling takes them all."""
-        if _swizzles(options):
-            return tuple(range(options.batch))
-        return super().shard_axes(shapes, options)
-
-    def _quantize_on_host(self, found: dict[str, Any], arrays: Arrays, options: Any) -> None:
-        if how := options.quantization:
-            store = Store("y", how, "scale" if "scale" in arrays else None, "found_scale")
-            quantize_on_host(self, [store], found, arrays, options)
-
-    def _planning(self, views: Views, options: Any) -> Planning:
-        if not _swizzles(options):
-            return super()._planning(views, options)
-        flat, axis = views["found_scale"], self.row_axes(views["y"].ndim, options)[-1]
-        shape = block_scale_shape(views["y"].shape, axis, options.quantization)
-        dense = flat.restrided(flat.shape, dense_strides(flat.shape))
-        if flat != dense or flat.alignment() < TILE_COLUMNS:
-            raise ValueError("swizzled scales need an array that is contiguous and 4-byte aligned")
-        scales = unswizzled(flat, shape, axis)
-        arranged, planner, _ = super()._planning({**views, "found_scale": scales}, options)
-
-        def with_padding(builder: Builder, views: Views) -> None:
-            clear_padding(builder, flat, shape, axis)
-            planner(builder, views)
-
-        return arranged, with_padding, 0
 
 
 def scales_each_element_alone(shapes: Mapping[str, Shape], options: Any) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 from normcupy._frameworks.dispatch import call
 from normcupy._ops import ROW_NORM
-from normcupy._options import Activation
+from normcupy._ops.options import Activation
 from normcupy._quantizing import call_quantized
 from normcupy.compat.flashinfer._arrays import uses_pdl
 from normcupy.formats import Format

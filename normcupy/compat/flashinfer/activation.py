@@ -5,7 +5,7 @@ from typing import Any
 from normcupy._base.layout import tile_counts
 from normcupy._frameworks.dispatch import call
 from normcupy._ops import GATED
-from normcupy._options import Activation
+from normcupy._ops.options import Activation
 from normcupy._quantizing import call_quantized
 from normcupy.compat.flashinfer._arrays import check_array, permuted, require, uses_pdl, viewed_as
 from normcupy.formats import NVFP4

@@ -4,7 +4,6 @@ import math
 
 from normcupy._base.dtypes import ITEMSIZE
 from normcupy._base.layout import VECTOR_BYTES, Shape
-from normcupy._options import GroupNormOptions
 from normcupy.kernels._builder import Builder, Constants, OperandLayout
 from normcupy.kernels._printing import activation_functions
 from normcupy.kernels._view import BufferView, merge_axes
@@ -112,8 +111,16 @@ def _summary(image: Image, tiling: GroupTiling) -> str:
     )
 
 
-def plan(builder: Builder, views: dict[str, BufferView], options: GroupNormOptions) -> None:
-    sample_axes, backward = options.batch + 1, "dy" in views
+def plan(
+    builder: Builder,
+    views: dict[str, BufferView],
+    *,
+    sample_axes: int,
+    groups: int,
+    eps: float,
+    activation: str | None,
+) -> None:
+    backward = "dy" in views
     channels_last = _in_one_layout(builder, views, sample_axes)
     *samples, channels, positions = views["x"].shape
     images = [views[name] for name in _IMAGES if name in views]
@@ -123,7 +130,7 @@ def plan(builder: Builder, views: dict[str, BufferView], options: GroupNormOptio
         math.prod(samples),
         channels,
         positions,
-        options.groups,
+        groups,
         channels_last,
         channels_last and any(each.strides[-1] == 1 for each in images if each not in dense),
         vec,
@@ -188,14 +195,14 @@ def plan(builder: Builder, views: dict[str, BufferView], options: GroupNormOptio
             {**constants, "SUMS": sums_now, "APPLIES": applies_now},
             operands,
             extents,
-            [positions, tiles, tiling.parts, blocks, tiling.steps, inverse_count, options.eps],
+            [positions, tiles, tiling.parts, blocks, tiling.steps, inverse_count, eps],
             blocks=blocks,
             threads=tiling.threads,
             cluster=cluster,
             cooperative=cooperative,
             shared_bytes=held * tiling.step_bytes(image),
             static_bytes=tiling.static_bytes(image),
-            formula=activation_functions(options.activation),
+            formula=activation_functions(activation),
             summary=_summary(image, tiling),
         )
     plan_sums(builder, sums, after_tiles=True)

@@ -1,1 +1,1 @@
-"""The row norms: RMSNorm and LayerNorm. Nothing here is public."""
+"""The kernels that run formulas over rows, and their planner. Nothing here is public."""

@@ -1,221 +1,99 @@
-"""Plans the row norms' backward pass. backward.cu says what segments and splits are."""
+"""Plans a formula's backward pass."""
 
 import math
+from dataclasses import replace
 
-from normcupy import _definitions
 from normcupy._base.dtypes import ITEMSIZE
-from normcupy._base.layout import Shape, dense_strides
 from normcupy._formula.formula import Formula
-from normcupy._options import RowNormOptions
+from normcupy._formula.graph import apply
 from normcupy.kernels._builder import Builder
-from normcupy.kernels._view import BufferView, ceil_div, floor_power_of_two
-from normcupy.kernels.rows._backward_code import backward_code, reductions_by_pass
-from normcupy.kernels.rows._backward_pipeline import (
-    USUAL_BLOCK,
-    choose_pipeline,
-    fits_in_registers,
-    has_special_function,
-    shared_sum_bytes,
+from normcupy.kernels.rows._backward_launch import launch_backward
+from normcupy.kernels.rows._backward_pipeline import fits_in_any_batch, is_bound_by_memory
+from normcupy.kernels.rows._call import (
+    Call,
+    Views,
+    as_rows,
+    by_element,
+    streaming_tables,
+    within_shared_memory,
 )
-from normcupy.kernels.rows._launch import launch_rows
-from normcupy.kernels.rows._operands import flatten_rows, row_operands
+from normcupy.kernels.rows._one_pass import launch_one_pass
+from normcupy.kernels.rows._pairs import elementwise_pairs, tile_pairs
+from normcupy.kernels.rows._tables import plan_gradients
 from normcupy.kernels.rows._tiling import (
     LARGEST_BLOCK,
+    THREADS,
     WARP,
     RowTiling,
+    elementwise_tiling,
     fill_block,
     tile_row,
     vector_length,
 )
-from normcupy.kernels.utility._sum import plan_sums
 
 _ELEMENTS = 16  # for each thread, in float32 arithmetic
-_MOST_ROWS_PER_THREAD = 512  # added in one register, so this bounds the rounding error
-# These limits are for the blocks that sum columns.
-_FEW_ROWS = 10  # for each thread; with more, a second launch is quicker
-_COLUMN_BLOCKS = 128  # a target, which narrow rows approach with more lanes for each column
-_MOST_COLUMN_SUMS = 3  # each takes shared memory
-_MOST_COLUMN_LANES = 4  # more would leave part of each 32-byte sector unused
 
 
-def tile_backward(
-    builder: Builder, x: BufferView, trailing: bool, block: int, fullness: int = 1
-) -> RowTiling:
-    """Tiles a row for the backward pass. Once a block has `block` threads, each takes up to
-    `fullness` times the usual elements."""
-    width, elements = x.shape[-1], _ELEMENTS * 4 // ITEMSIZE[builder.real]
-    return tile_row(
-        width,
-        vector_length(width, x.itemsize),
-        builder.device,
-        preferred=elements if trailing else elements * 3 // 2,
-        in_warp=elements * 3 // 2,
-        most=fullness * elements,
-        block=block,
-    )
+def _without_idle_lanes(tiling: RowTiling) -> RowTiling:
+    """Halves the vectors if that fills a warp's lanes, as for rows of 96 and 384. Idle lanes
+    waste arithmetic."""
+    if not tiling.is_ragged or tiling.threads > WARP or tiling.vec < 8:
+        return tiling
+    vectors, rest = divmod(tiling.width, tiling.threads * tiling.vec // 2)
+    return tiling if rest else replace(tiling, vec=tiling.vec // 2, vectors=vectors)
 
 
-def _tile(
-    builder: Builder, formula: Formula, views: dict[str, BufferView], trailing: bool
-) -> RowTiling:
-    """Chooses the tiling from the width, x's dtype and the options alone, so that dx is
-    batch-invariant."""
-    x = views["x"]
-    # An activation needs more registers than a thread of the largest block has.
-    tiling = tile_backward(
-        builder, x, trailing, USUAL_BLOCK if has_special_function(formula) else LARGEST_BLOCK
-    )
-    if tiling.multi_launch and not has_special_function(formula):
-        fuller = tile_backward(builder, x, trailing, LARGEST_BLOCK, 2)
-        if not fuller.multi_launch and fits_in_registers(builder, formula, views, fuller):
-            tiling = fuller
-    return fill_block(tiling, x, USUAL_BLOCK)
+def _tile(call: Call, builder: Builder, formula: Formula, rows: Views) -> RowTiling:
+    """Chooses the tiling. The count of rows plays no part, so the batch never changes a row's
+    gradient."""
+    x, elements = rows["x"], _ELEMENTS * 4 // ITEMSIZE[builder.real]
 
-
-def _segment_shape(formula: Formula, views: dict[str, BufferView]) -> Shape:
-    """Gives x's leading axes, with length 1 where no parameter varies along them."""
-    shapes = [views[name].shape for name in (*formula.parameters, *formula.sums) if name in views]
-    return tuple(max([1, *(s[axis] for s in shapes)]) for axis in range(views["x"].ndim - 1))
-
-
-def _splits_allowed(builder: Builder, formula: Formula, views: dict[str, BufferView]) -> float:
-    each = math.prod(_segment_shape(formula, views)) * views["x"].shape[-1]
-    return builder.room_for_terms(each * sum(name in views for name in formula.sums))
-
-
-def _splits(
-    builder: Builder,
-    formula: Formula,
-    views: dict[str, BufferView],
-    tiling: RowTiling,
-    blocks_per_sm: int,
-) -> int:
-    multiprocessors, segments = (
-        builder.device.multiprocessors,
-        math.prod(_segment_shape(formula, views)),
-    )
-    if tiling.cluster > 2:  # a cluster cannot span GPCs, so some SMs stay idle
-        multiprocessors = multiprocessors * 7 // 8
-    filling = multiprocessors * blocks_per_sm // (tiling.blocks_per_row * segments)
-    splits = max(int(min(filling, _splits_allowed(builder, formula, views))), 1)
-    iterations = ceil_div(views["x"].size // tiling.width // segments, tiling.rows_per_block)
-    return min(splits * ceil_div(iterations, splits * _MOST_ROWS_PER_THREAD), iterations)
-
-
-def _sum_job(terms: BufferView, gradient: BufferView) -> tuple[BufferView, BufferView]:
-    """Makes a job for `plan_sums`. The terms come as (segments..., splits, width), and the
-    gradient's row may have several axes."""
-    *segments, splits, _ = terms.shape
-    row = gradient.shape[len(segments) :]
-    strides = (*terms.strides[:-2], *dense_strides(row), terms.strides[-2])
-    return terms.restrided((*segments, *row, splits), strides), gradient[..., None]
-
-
-def plan_backward(builder: Builder, views: dict[str, BufferView], options: RowNormOptions) -> None:
-    dtypes = {name: view.dtype for name, view in views.items()}
-    formula = _definitions.row_norm_backward(dtypes, options)
-    rows = flatten_rows(views, len(options.axis))
-    tiling = _tile(builder, formula, rows, options.is_trailing(views["x"].ndim))
-    plan_formula_backward(builder, "row_norm_backward", formula, rows, views, tiling)
-
-
-def plan_formula_backward(
-    builder: Builder,
-    kernel: str,
-    formula: Formula,
-    rows: dict[str, BufferView],
-    views: dict[str, BufferView],
-    tiling: RowTiling,
-) -> None:
-    """Plans a formula's launches of backward.cu. `rows` are the `views` with each row as one
-    axis."""
-    if _splits_allowed(builder, formula, rows) < 1:
-        # A gradient summed across segments has no room for its partial sums, so it gets a launch of
-        # its own, in which it alone sets the segments.
-        for name in formula.sums:
-            if name in rows and rows[name].shape[:-1] != _segment_shape(formula, rows):
-                needed = ["x", *(node.detail for node in formula.only([name]).arrays())]
-                alone = {key: rows[key] for key in needed} | {name: rows.pop(name)}
-                with builder.piece():
-                    _plan_pass(builder, kernel, formula, alone, views, tiling)
-    if any(name in rows for name in formula.results):
-        _plan_pass(builder, kernel, formula, rows, views, tiling)
-
-
-def _plan_pass(
-    builder: Builder,
-    kernel: str,
-    formula: Formula,
-    views: dict[str, BufferView],
-    unflattened: dict[str, BufferView],
-    tiling: RowTiling,
-) -> None:
-    *leading, width = views["x"].shape
-    segment_shape = _segment_shape(formula, views)
-    segment_axes = [axis for axis, length in enumerate(segment_shape) if length > 1]
-    segments, rows = math.prod(segment_shape), math.prod(leading)
-    pipeline = choose_pipeline(builder, formula, views, tiling, segments)
-    splits = _splits(builder, formula, views, tiling, pipeline.blocks_per_sm)
-    blocks = segments * splits * tiling.blocks_per_row
-    is_resident = blocks <= builder.device.multiprocessors * pipeline.blocks_per_sm
-    ahead, turn = pipeline.ahead_and_turn(splits, tiling.rows_per_block, is_resident)
-
-    # A lone block could always skip the partial sums, but that is another kernel. Small plain calls
-    # keep the usual one, so that a new row count compiles nothing.
-    spares_partials = splits == 1 and bool(segment_axes or math.isfinite(builder.scratch_limit))
-    by_column = formula.only(formula.sums).only(views)
-    is_local = not by_column.reductions() and not by_column.pairing()
-    is_simple = len(by_column.sums) <= _MOST_COLUMN_SUMS and is_local
-    has_column_blocks = tiling.blocks_per_row == 1 and not segment_axes and is_simple
-    column_vec = math.gcd(tiling.vec, 2)
-    column_lanes = min(
-        floor_power_of_two(_COLUMN_BLOCKS * WARP * column_vec // width), _MOST_COLUMN_LANES
-    )
-    few_rows = has_column_blocks and rows <= _FEW_ROWS * column_lanes * tiling.block // WARP
-    sums = []
-    for name in formula.sums:
-        gradient = views.get(name)
-        if not gradient or (spares_partials and gradient.shape[:-1] == segment_shape):
-            continue  # one block has each whole sum, so it writes the gradient itself
-        if has_column_blocks:
-            views[f"whole_{name}"] = gradient
-        terms = builder.scratch(
-            name, (*segment_shape, 0 if few_rows else splits, width), builder.real
+    def tiled(block: int, most: int = elements) -> RowTiling:
+        width, more = x.shape[-1], elements * 3 // 2
+        vec, preferred = vector_length(width, x.itemsize), elements if call.trailing else more
+        return tile_row(
+            width, vec, builder.device, preferred=preferred, in_warp=more, most=most, block=block
         )
-        views[name] = terms.restrided((*segment_shape, width), (*terms.strides[:-2], 1))
-        sums.append(_sum_job(terms, unflattened[name]))
-    column_blocks = ceil_div(width * column_lanes, WARP * column_vec) if few_rows and sums else 0
 
-    formula = formula.only(views)
-    names = dict.fromkeys([*views, *(f"whole_{name}" for name in formula.sums)])
-    extents, operands = row_operands(views, list(names), tiling.vec, segment_axes)
-    constants = {
-        "SUMS": len(formula.sums) * has_column_blocks,
-        "HAS_COLUMN_BLOCKS": has_column_blocks and bool(sums),
-        "MIN_BLOCKS": pipeline.room_for,
-        "LOOKAHEAD": pipeline.lookahead,
-        "VOLATILE_LOADS": pipeline.lookahead,
-        "PREFETCH_ROWS": pipeline.prefetch_rows,
-        "CROSS_PREFETCH": bool(pipeline.cross_lead),
-        "SHARED_SUMS": pipeline.shared_sums,
-        "COLUMN_VEC": column_vec,
-        "COLUMN_LANES": column_lanes,
-    }
-    scalars = [segments, rows // segments, splits, column_blocks, ahead, turn]
-    passes = reductions_by_pass(formula)
-    launch_rows(
-        builder,
-        kernel,
-        tiling,
-        constants,
-        operands,
-        extents,
-        [*scalars, *formula.used_numbers().values()],
-        blocks=blocks + column_blocks,
-        reductions=len(passes),
-        sums_at_once=max(map(len, passes), default=1),
-        formula=backward_code(formula, has_column_blocks),
-        skeleton="backward",
-        shared_bytes=pipeline.shared_sums * shared_sum_bytes(builder, tiling),
-    )
-    plan_sums(builder, sums, compile_only=few_rows)
+    tiling = tiled(THREADS)
+    if call.pairing:
+        tiling = tile_pairs(builder, tiling, call.pairing)
+    elif not is_bound_by_memory(formula):
+        tiling = _without_idle_lanes(tiling)
+    elif fits_in_any_batch(builder, formula, rows, large := tiled(LARGEST_BLOCK)):
+        fuller = tiled(LARGEST_BLOCK, 2 * elements)
+        spares_launches = large.multi_launch and not fuller.multi_launch
+        is_fuller = spares_launches and fits_in_any_batch(builder, formula, rows, fuller)
+        tiling = fuller if is_fuller else large
+    return within_shared_memory(builder, formula, fill_block(tiling, x, THREADS))
+
+
+def plan_backward(call: Call, builder: Builder, views: Views) -> None:
+    """Plans the backward pass. The kernel sums a gradient over rows, or over the whole row. Where a
+    gradient needs both, or a sum over part of the row, the kernel leaves terms in scratch."""
+    formula, pairing, leading = call.formula, call.pairing, call.leading
+    shape, width = views["x"].shape, math.prod(views["x"].shape[leading:])
+    results, per_row, jobs = dict(formula.results), [], []
+    for name, node in formula.results.items():
+        gradient = views[name]
+        if math.prod(gradient.shape[leading:]) == 1 < width:
+            results[name] = apply("row_sum", node)
+            per_row.append(name)
+            stored = shape[:leading] + gradient.shape[leading:]
+        else:
+            stored = gradient.shape[:leading] + shape[leading:]
+        if stored != gradient.shape or gradient.table:
+            views[name] = builder.scratch(name, stored, builder.real)
+            jobs.append((views[name], gradient))
+    formula = replace(formula, results=results, per_row=tuple(per_row))
+    rows = as_rows(views, leading, by_element(formula))
+    if formula.reductions() or formula.sums:
+        tiling = _tile(call, builder, formula, rows)
+        formula = streaming_tables(formula, rows) if pairing else formula
+        launch_backward(builder, call.kernel, formula, rows, views, tiling)
+    else:
+        each = {name: apply("each_element", node) for name, node in results.items()}
+        formula, tiling = replace(formula, results=each), elementwise_tiling(rows["x"])
+        tiling = elementwise_pairs(tiling, pairing, THREADS) if pairing else tiling
+        launch_one_pass(builder, call.kernel, formula, rows, tiling, threads=THREADS)
+    plan_gradients(builder, jobs, views)

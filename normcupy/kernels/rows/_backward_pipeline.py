@@ -12,10 +12,9 @@ from normcupy._formula.graph import Varies, in_order, leaves
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._view import BufferView, ceil_div
 from normcupy.kernels.rows._backward_code import reductions_by_pass
-from normcupy.kernels.rows._tiling import RowTiling
+from normcupy.kernels.rows._tiling import THREADS, RowTiling
 
 Views = Mapping[str, BufferView]
-USUAL_BLOCK = 256
 # Memory runs fastest with about this many bytes in flight on each SM. With twice as many, some SMs
 # pull ahead and the others finish late.
 _BYTES_IN_FLIGHT = 32 << 10
@@ -29,7 +28,6 @@ _LEAST_LEAD = 1.1  # in iterations; lookahead loads the next one's rows anyway
 _TURN = 0.382
 _OTHER_REGISTERS = 30  # addresses, indices and sums
 _USUAL_STREAMS = 4  # the arrays read or written per row that _OTHER_REGISTERS allows for
-_SPECIAL = ("exp", "gaussian", "log", "normal_cdf", "power", "sigmoid", "softplus", "tanh")
 
 
 class Pipeline(NamedTuple):
@@ -50,7 +48,12 @@ class Pipeline(NamedTuple):
 
 
 def has_special_function(formula: Formula) -> bool:
-    return any(node.op in _SPECIAL for node in in_order(formula.results.values()))
+    return any(node.primitive.is_special for node in in_order(formula.results.values()))
+
+
+def is_bound_by_memory(formula: Formula) -> bool:
+    """Whether the pass has as little arithmetic as a plain norm's."""
+    return not has_special_function(formula) and len(reductions_by_pass(formula)) <= 1
 
 
 def _registers(
@@ -78,7 +81,7 @@ def _register_limit(threads: int) -> int:
     return min(512 // ceil_div(threads, 128), 255)
 
 
-def fits_in_registers(
+def _fits_in_registers(
     builder: Builder,
     formula: Formula,
     views: Views,
@@ -88,6 +91,16 @@ def fits_in_registers(
 ) -> bool:
     needed = _registers(builder, formula, views, tiling, lookahead)
     return needed <= _register_limit(blocks * tiling.block)
+
+
+def fits_in_any_batch(builder: Builder, formula: Formula, views: Views, tiling: RowTiling) -> bool:
+    """Whether one block of a formula that `is_bound_by_memory` has enough registers. A lone row
+    does not show which gradients are summed over rows, so all but one are taken to be."""
+    words = ITEMSIZE[builder.real] // 4
+    arrays = (views[node.detail] for node in formula.arrays() if node.varies == Varies.BY_ELEMENT)
+    loaded = tiling.vectors * sum(max(view.itemsize * tiling.vec / 4, 1) for view in arrays)
+    sums = tiling.vectors * tiling.vec * (len({*formula.results.values()}) - 1) * words
+    return loaded + sums + _OTHER_REGISTERS * words <= _register_limit(tiling.block)
 
 
 def shared_sum_bytes(builder: Builder, tiling: RowTiling) -> int:
@@ -127,13 +140,13 @@ def choose_pipeline(
     block_bytes = block_elements * element_bytes
 
     def fits(blocks: int, lookahead: bool) -> bool:
-        return fits_in_registers(builder, formula, views, tiling, blocks, lookahead)
+        return _fits_in_registers(builder, formula, views, tiling, blocks, lookahead)
 
     # Narrow accesses are bound by instructions, not by memory, and want more warps.
     narrow = tiling.column_major or tiling.vec * views["x"].itemsize < 8
     # A long formula in a small block wants more warps too, if it stalls on masks or on its cluster.
     stalls = tiling.cluster > 1 or tiling.is_ragged
-    long = len(formula.streamed()) > 3 and tiling.block < USUAL_BLOCK and stalls
+    long = len(formula.streamed()) > 3 and tiling.block < THREADS and stalls
     # So does RoPE on the short rows of heads, where lookahead took 1.4 times as long.
     rotates_heads = bool(formula.pairing()) and tiling.rows_per_block > 1
     wants_two = narrow or long or rotates_heads or 2 * block_bytes < _BYTES_IN_FLIGHT * 0.9

@@ -1,111 +1,207 @@
-"""Plans the row norms' forward pass."""
+"""Plans a formula's forward pass."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from normcupy import _definitions
-from normcupy._base.dtypes import ITEMSIZE
+from normcupy._base.layout import VECTOR_BYTES, Shape
 from normcupy._cuda.device import RESIDENT_THREADS
 from normcupy._formula.derivative import with_saved
-from normcupy._formula.formula import Formula
-from normcupy._options import RowNormOptions
+from normcupy._formula.formula import IDENTITY
+from normcupy._formula.graph import Varies
 from normcupy.kernels._builder import Builder
-from normcupy.kernels._view import BufferView, ceil_div
+from normcupy.kernels._view import BufferView
+from normcupy.kernels.rows._call import (
+    Call,
+    Views,
+    as_rows,
+    by_element,
+    streaming_tables,
+    within_shared_memory,
+)
+from normcupy.kernels.rows._joined import joined
 from normcupy.kernels.rows._one_pass import launch_one_pass
-from normcupy.kernels.rows._operands import flatten_rows
+from normcupy.kernels.rows._pairs import elementwise_pairs, tile_pairs
 from normcupy.kernels.rows._quantized import (
+    Store,
     blocks_as_rows,
+    fit_store,
     small_block_vector,
-    stores_in_one_launch,
+    tile_small_blocks,
 )
 from normcupy.kernels.rows._tiling import (
-    LARGEST_BLOCK,
+    THREADS,
+    WARP,
     RowTiling,
+    elementwise_tiling,
     fill_block,
+    running_on,
     tile_forward,
-    tile_row,
+    vector_length,
 )
+from normcupy.kernels.rows._transposing import transposing
 
-_SMALL_BLOCK_BYTES = 128  # bytes of `real` values in each thread
-_UNCROWDED = 256  # threads; two such blocks fit at any likely register count
-_THREADS = 128  # with small blocks, few threads idle while one block waits at its barrier
+_REDUCING_THREADS = 128  # In a small block, few threads idle while it waits at its barrier.
 
 
-def plan_forward(builder: Builder, views: dict[str, BufferView], options: RowNormOptions) -> None:
-    row_axes, how = len(options.axis), options.quantization
-    block, line = (how and how.block) or 0, views["x"].shape[-1]
-    formula = _definitions.row_norm({name: view.dtype for name, view in views.items()}, options)
-    costly = bool(how) or not options.is_trailing(views["x"].ndim)
-    if "scale" in views and block:
-        # Broadcast over all of a row's blocks first, or flattening would leave too few scales.
-        scale, (*outer, columns) = views["scale"], views["x"].shape[-row_axes:]
-        blocks = (*scale.shape[:-row_axes], *outer, columns // block)
-        views["scale"] = scale.restrided(blocks, scale.strides)
-    rows = flatten_rows(views, row_axes)
-    if how and how.scales != "float32":
-        tiling = tile_small_blocks(builder, rows["x"], block)
+class _Blocks(NamedTuple):
+    tiling: RowTiling
+    threads: int
+    per_sm: int = 1  # how many blocks on an SM the registers must leave room for
+
+
+def plan_forward(call: Call, builder: Builder, views: Views) -> None:
+    _stage_clashing_results(call, builder, views)
+    x = views["x"]
+    row, blocks = x.shape[call.leading :], _tile(call, builder, x.flattened_from(call.leading))
+    fitted = [fit_store(store, blocks.tiling) for store in call.stores]
+    if _cuts_rows_into_blocks(call, is_fitted=all(fitted)):
+        return _plan_blocks_as_rows(call, builder, views, blocks)
+
+    later = []
+    for store, is_fitted in zip(call.stores, fitted, strict=True):
+        if not is_fitted:
+            names = {"y": store.values, "scale": store.given, "found_scale": store.found}
+            apart = {role: views[name] for role, name in names.items() if name and name in views}
+            apart["x"] = views[store.values] = builder.scratch(store.values, x.shape, builder.real)
+            alone = Store("y", store.how, store.given and "scale", "found_scale")
+            later.append((Call("quantize", IDENTITY, x.ndim - 1, stores=[alone]), apart))
+        elif store.given and store.has_float_blocks and store.how.block:
+            # Flattening would leave too few scales, if they broadcast over a part of the row.
+            scale, count = views[store.given], row[-1] // store.how.block
+            shape = (*scale.shape[: call.leading], *row[:-1], count)
+            views[store.given] = scale.restrided(shape, scale.strides)
+    call = call._replace(stores=[store for store in fitted if store])
+    _launch(call, builder, _rows(call, views), blocks, *x.shape[-1:])
+    for quantizing, apart in later:
+        plan_forward(quantizing, builder, apart)
+
+
+def plan_forward_together(builder: Builder, calls: Sequence[tuple[Views, Call]]) -> None:
+    """Plans several forward calls. Two calls of one formula share a launch if they can."""
+    launches = [(call, _rows(call, views)) for views, call in calls]
+    if len(launches) == 2:
+        (first, rows), (second, others) = launches
+        is_same = replace(first.formula, parameters=()) == replace(second.formula, parameters=())
+        launches = [(first, both)] if is_same and (both := joined(rows, others)) else launches
+    for call, rows in launches:
+        _launch(call, builder, rows, _tile(call, builder, rows["x"]))
+
+
+def _may_be_read_later(source: BufferView, result: BufferView, whole: Shape) -> bool:
+    """Whether the result may be this input, which other threads have yet to read."""
+    if source.table and source.table.positions:
+        own = (*[1] * (result.ndim - 2), source.table.rows, source.table.width)
+        return (own, source.dtype) == (result.shape, result.dtype)
+    return (source.shape, source.dtype) == (result.shape, result.dtype) and result.shape != whole
+
+
+def _stage_clashing_results(call: Call, builder: Builder, views: Views) -> None:
+    sources = [views[node.detail] for node in call.formula.arrays()]
+    sources += [views[store.given] for store in call.stores if store.given]
+    for name in call.formula.results:
+        clashes = any(_may_be_read_later(each, views[name], views["x"].shape) for each in sources)
+        if clashes and name not in call.statistics:
+            views[name] = builder.staged(views[name], is_result=True)
+
+
+def _cuts_rows_into_blocks(call: Call, *, is_fitted: bool) -> bool:
+    """Whether each block of a lone quantised result should become a row. With nothing to reduce,
+    that is the quickest way. Otherwise it costs a launch, and serves blocks of odd lengths."""
+    if len(call.stores) != 1 or call.pairing or not call.stores[0].has_float_blocks:
+        return False
+    return not (call.formula.reductions() and is_fitted)
+
+
+def _plan_blocks_as_rows(call: Call, builder: Builder, views: Views, blocks: _Blocks) -> None:
+    """Plans a launch that takes each quantised block as a row. If the formula reduces, a launch
+    before it leaves the true rows' values in scratch."""
+    (store,), formula, x = call.stores, call.formula, views["x"]
+    if saved := {f"row{k}": node for k, node in enumerate(formula.row_values())}:
+        shape = (*x.shape[: call.leading], *[1] * (x.ndim - call.leading - 1), len(saved))
+        found = builder.scratch("statistics", shape, builder.real)
+        views = views | {name: found[..., k : k + 1] for k, name in enumerate(saved)}
+        first = call._replace(formula=replace(formula, results=saved), stores=())
+        read = ["x", *saved, *(node.detail for node in first.formula.arrays())]
+        _launch(first, builder, _rows(first, {name: views[name] for name in read}), blocks)
+        formula = replace(formula, results=with_saved(formula.results, saved))
+    assert store.how.block
+    views = blocks_as_rows(views, store.how.block)
+    by_row = store._replace(how=store.how._replace(block=None))
+    call = call._replace(formula=formula, leading=x.ndim, trailing=True, stores=[by_row])
+    _launch(call, builder, _rows(call, views), _tile(call, builder, views["x"]))
+
+
+def _rows(call: Call, views: Views) -> Views:
+    results, quantized = call.formula.results, [store.values for store in call.stores]
+    stored = [n for n in results if results[n].varies == Varies.BY_ELEMENT and n not in quantized]
+    return as_rows(views, call.leading, [*by_element(call.formula), *stored])
+
+
+def _tile(call: Call, builder: Builder, x: BufferView) -> _Blocks:
+    width, pairing, stores = x.shape[-1], call.pairing, call.stores
+    reductions = len(call.formula.reductions())
+    block = max((store.how.block or 0 for store in stores), default=0)
+    small_block = max((s.how.block or 0 for s in stores if s.how.scales != "float32"), default=0)
+    # To quantise a lone array is bound by instructions, so a thread takes more of it.
+    is_alone = bool(stores) and len(call.formula.streamed()) == 1
+    if not reductions and not any(store.finds_row_scales(width) for store in stores):
+        vec, per_sm = small_block_vector(x), 1
+        if not small_block:
+            whole_vectors = running_on(width, vector_length(width, x.itemsize), 1)
+            tiling = whole_vectors if block else elementwise_tiling(x, 1 + is_alone)
+        elif is_alone and vec == block and width >= 2 * WARP * vec:
+            tiling, per_sm = running_on(width, vec, 2), RESIDENT_THREADS // THREADS
+        else:
+            tiling = running_on(width, vec, 1)
+        tiling = elementwise_pairs(tiling, pairing, THREADS) if pairing else tiling
+        return _Blocks(tiling, THREADS, per_sm)
+
+    if small_block:
+        tiling = tile_small_blocks(builder, x, small_block)
     else:
-        tiling = _tile(builder, rows["x"], costly, block)
-    if not how or stores_in_one_launch(tiling, how, "scale" in views):
-        _launch(builder, formula, rows, tiling, options, line)
-        return
+        costly = is_alone or bool(stores and reductions) or not call.trailing
+        tiling = tile_forward(builder, x, costly=costly, fp8_block=block)
+    tiling = tile_pairs(builder, tiling, pairing) if pairing else tiling
+    threads = _REDUCING_THREADS if reductions else THREADS
+    tiling = tiling.filling(threads) if block else fill_block(tiling, x, threads)
+    tiling = within_shared_memory(builder, call.formula, tiling, len(stores))
+    # Quantising takes so many registers that a large block would have its SM to itself, and nothing
+    # would run while it waits. A few spilled registers cost less, unless the formula is long.
+    is_short = len(stores) == 1 and reductions <= 1 and not pairing and builder.real == "float32"
+    is_crowded = is_short and (tiling.block > THREADS or not reductions)
+    return _Blocks(tiling, tiling.block, RESIDENT_THREADS // tiling.block if is_crowded else 1)
 
-    # For odd blocks, one launch finds the statistics, and another takes each block as a row.
-    names = ("mean", "rstd") if options.centered else ("rstd",)
-    found = builder.scratch("statistics", (*rows["x"].shape[:-1], len(names)), builder.real)
-    statistics = {name: found[..., place : place + 1] for place, name in enumerate(names)}
-    sources = {name: rows[name] for name in formula.only(names).streamed()}
-    plain = options._replace(quantization=None)
-    _launch(builder, formula, sources | statistics, tiling, plain)
-    views |= {name: view[(..., *[None] * (row_axes - 1))] for name, view in statistics.items()}
-    views = blocks_as_rows(views, block)
-    tiling = _tile(builder, views["x"], costly)
-    others = {name: node for name, node in formula.results.items() if name not in names}
-    formula = replace(formula, results=with_saved(others, formula.only(names).results))
-    _launch(
-        builder, formula, views, tiling, options._replace(quantization=how._replace(block=None))
+
+def _is_gated(call: Call, rows: Views, tiling: RowTiling) -> bool:
+    """Whether each thread loads two full vectors and stores one, as for a gated activation."""
+    streamed = [rows[name] for name in call.formula.streamed()]
+    is_full = all(
+        view.strides[-1] in (1, 2) and tiling.vec * view.itemsize == VECTOR_BYTES
+        for view in streamed
     )
+    return is_full and len(streamed) == 2 and len(call.formula.results) == 1
 
 
-def _tile(builder: Builder, x: BufferView, costly: bool, fp8_block: int = 0) -> RowTiling:
-    tiling = tile_forward(builder, x, x.shape[-1], costly=costly, fp8_block=fp8_block)
-    return fill_block(tiling, x, _THREADS)
-
-
-def tile_small_blocks(builder: Builder, x: BufferView, block: int) -> RowTiling:
-    """Tiles a row for MXFP8 or NVFP4. Adjacent threads take adjacent columns in any layout, since
-    they share a block's amax."""
-    width, vec, each = (
-        x.shape[-1],
-        small_block_vector(x),
-        _SMALL_BLOCK_BYTES // ITEMSIZE[builder.real],
-    )
-    tiling = tile_row(
-        width, vec, builder.device, preferred=each, in_warp=each, most=each, block=LARGEST_BLOCK
-    )
-    if tiling.threads < block // vec:
-        tiling = replace(tiling, threads=block // vec, vectors=ceil_div(width, block))
-    return tiling.filling(_THREADS)
-
-
-def _launch(
-    builder: Builder,
-    formula: Formula,
-    views: dict[str, BufferView],
-    tiling: RowTiling,
-    options: RowNormOptions,
-    line: int = 0,
-) -> None:
-    # Quantising takes so many registers that a large block would have its multiprocessor to itself,
-    # and nothing would run while it waits. A few spilled ones cost less.
-    crowded = options.quantization and builder.real == "float32" and tiling.block > _UNCROWDED
+def _launch(call: Call, builder: Builder, rows: Views, blocks: _Blocks, line: int = 0) -> None:
+    formula = streaming_tables(call.formula, rows) if call.pairing else call.formula
+    is_elementwise = not (formula.reductions() or call.pairing or call.stores)
+    stores_all = all(node.varies == Varies.BY_ELEMENT for node in formula.results.values())
+    if transposed := is_elementwise and stores_all and transposing(rows):
+        rows, blocks = transposed[0], _Blocks(transposed[1], THREADS)
+    # A result that is stored early frees its registers.
+    early_first = sorted(formula.results, key=lambda name: len(formula.only([name]).reductions()))
+    formula = replace(formula, results={name: formula.results[name] for name in early_first})
     launch_one_pass(
         builder,
-        "row_norm_forward",
+        call.kernel,
         formula,
-        views,
-        tiling,
-        options,
-        threads=tiling.block,
-        blocks_per_sm=RESIDENT_THREADS // tiling.block if crowded else 1,
+        rows,
+        blocks.tiling,
+        threads=blocks.threads,
+        blocks_per_sm=blocks.per_sm,
+        is_throttled=is_elementwise and not transposed and _is_gated(call, rows, blocks.tiling),
         line=line,
+        stores=call.stores,
+        in_order=bool(transposed),
     )

@@ -1,57 +1,89 @@
-"""Launches one_pass.cu: the row norms' forward pass, and both passes of the gated ops."""
+"""Launches one_pass.cu, which runs every forward pass, and the backward passes with no sums."""
 
+import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
+from normcupy._base.dtypes import FLOATS
 from normcupy._formula.formula import Formula
+from normcupy._formula.graph import Varies
 from normcupy.kernels._builder import Builder, Constants
-from normcupy.kernels._view import BufferView, ceil_div
+from normcupy.kernels._view import ceil_div
+from normcupy.kernels.rows._call import Views
 from normcupy.kernels.rows._launch import launch_rows, rows_ahead
 from normcupy.kernels.rows._one_pass_code import one_pass_code
 from normcupy.kernels.rows._operands import row_operands
-from normcupy.kernels.rows._quantized import format_type, with_dtypes
-from normcupy.kernels.rows._stores import Store
+from normcupy.kernels.rows._quantized import Store
 from normcupy.kernels.rows._tiling import RowTiling
 
+_THROTTLED_BLOCKS = 5  # on each SM, which keeps 40 KB in flight
+_LONG_WAVES = 2
 
-def grid_size(rows: int, tiling: RowTiling, threads: int) -> int:
-    return ceil_div(rows * tiling.threads * tiling.blocks_per_row, threads)
+
+def _interleaved(
+    formula: Formula, views: Views, stores: Sequence[Store]
+) -> dict[str, tuple[str, str]]:
+    """Finds the pairs of arrays, and of results, that are the even and the odd columns of one
+    buffer. Each pair gets a name, as one access moves both."""
+    if formula.pairing():
+        return {}
+    quantized = [store.values for store in stores]
+    results = [
+        name
+        for name, node in formula.results.items()
+        if node.varies == Varies.BY_ELEMENT and name not in quantized
+    ]
+    pairs: dict[str, tuple[str, str]] = {}
+    for names in (formula.streamed(), results):
+        for first, second in itertools.permutations(names, 2):
+            view, taken = views[first], itertools.chain(*pairs.values())
+            is_plain = view.dtype in FLOATS and not (view.folds or view.table or view.join)
+            odd = replace(view, name=views[second].name, offset=view.offset + view.itemsize)
+            is_pair = is_plain and view.strides[-1] == 2 and views[second] == odd
+            if is_pair and {first, second}.isdisjoint(taken):
+                pairs[f"{first}_{second}"] = first, second
+    return pairs
 
 
 def launch_one_pass(
     builder: Builder,
     name: str,
     formula: Formula,
-    views: dict[str, BufferView],
+    views: Views,
     tiling: RowTiling,
-    options: Any,
     *,
     threads: int,
-    pairs: dict[str, str] | None = None,
     blocks_per_sm: int = 1,
-    shared_bytes: int = 0,
+    is_throttled: bool = False,
     line: int = 0,
     stores: Sequence[Store] = (),
     in_order: bool = False,
 ) -> None:
-    """Computes the formula's results that are among `views`. `options` say how y is quantised, or
-    `stores` how other results are. `line` is as for `format_type`. Rows are taken in x's memory
-    order, unless `in_order` keeps the order of the axes."""
-    pairs = pairs or {}
-    formula = formula.only({*views, *(pairs[each] for each in pairs if each in views)}).lowered()
-    if how := options.quantization:
-        stores = [Store("y", how, "scale" if "scale" in views else None, "found_scale")]
+    """Computes the formula's results. Rows are taken in x's memory order, unless `in_order` keeps
+    the order of the axes. `line` is as for `Store.format_type`.
+
+    A long launch that `is_throttled` asks for shared memory that it does not use, since it runs
+    fastest below full occupancy.
+    """
     formats = {}
-    for values, how, given, found in stores:
-        views = with_dtypes(views, how, values, found)
-        formats[f"{values.upper()}_FORMAT"] = format_type(how, bool(given), tiling.width, line)
-    names = dict.fromkeys([*views, *(each.found for each in stores)])
+    for store in stores:
+        views = store.with_dtypes(views)
+        formats[f"{store.values.upper()}_FORMAT"] = store.format_type(tiling.width, line)
+    pairs = _interleaved(formula, views, stores)
+    for pair, (first, _) in pairs.items():
+        view = views[first]
+        both = view.restrided((*view.shape[:-1], 2 * view.shape[-1]), (*view.strides[:-1], 1))
+        views = views | {pair: both}
+    halves = {*itertools.chain(*pairs.values())}
+    names = dict.fromkeys([*(n for n in views if n not in halves), *(s.found for s in stores)])
     first_axes = range(views["x"].ndim - 1 if in_order else 0)
     extents, operands = row_operands(views, list(names), tiling.vec, first_axes)
     rows = math.prod(extents)
-    unshared = [views.get(name) for name in formula.streamed() if name not in formula.tables]
+    unshared = [views[name] for name in formula.streamed() if name not in formula.tables]
     ahead = rows_ahead(builder.device, unshared)
+    blocks = ceil_div(rows * tiling.threads * tiling.blocks_per_row, threads)
+    is_throttled &= blocks > _LONG_WAVES * _THROTTLED_BLOCKS * builder.device.multiprocessors
     scalings, scales = [s.scaling for s in stores], [s.how.factor for s in stores]
     reductions = len(formula.reductions()) + scalings.count("row")
     # A long fragment of parameters takes too many registers to hold through a reduction. Loading
@@ -74,10 +106,10 @@ def launch_one_pass(
         operands,
         extents,
         [rows, ahead, *scales, *formula.used_numbers().values()],
-        blocks=grid_size(rows, tiling, threads),
+        blocks=blocks,
         threads=threads,
         reductions=reductions,
-        shared_bytes=shared_bytes,
+        shared_bytes=builder.device.shared_bytes // (_THROTTLED_BLOCKS + 1) * is_throttled,
         formula=one_pass_code(formula, pairs, stores),
         skeleton="one_pass",
     )

@@ -1,7 +1,7 @@
 """Prints a formula as the `Formula` of one_pass.cu."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from normcupy._formula.formula import Formula
 from normcupy._formula.graph import Node, Varies, in_order, integer_arrays
@@ -17,7 +17,7 @@ from normcupy.kernels._printing import (
     row_value,
     unrolled,
 )
-from normcupy.kernels.rows._stores import Store
+from normcupy.kernels.rows._quantized import Store
 
 
 class _Body:
@@ -105,11 +105,13 @@ class _Body:
         self.lines.append(f"if constexpr (decltype({name}_output)::ENDS_LAUNCH) return;")
 
 
-def one_pass_code(formula: Formula, pairs: dict[str, str], stores: Sequence[Store]) -> str:
-    """Prints the formula's code. `pairs` maps an interleaved array's name to the name of the second
-    operand that it holds."""
+def one_pass_code(
+    formula: Formula, pairs: Mapping[str, tuple[str, str]], stores: Sequence[Store]
+) -> str:
+    """Prints the formula's code. Each of the `pairs` is an operand that carries two arrays or two
+    results, interleaved."""
     arrays = {node.detail: node for node in formula.arrays()}
-    carriers = {second: first for first, second in pairs.items()}
+    carriers = {name: pair for pair, names in pairs.items() for name in names}
     known, members, loads = {}, [], {}
     for name in sorted(arrays, key=lambda name: name not in formula.parameters):
         node, carrier = arrays[name], carriers.get(name, name)
@@ -119,7 +121,7 @@ def one_pass_code(formula: Formula, pairs: dict[str, str], stores: Sequence[Stor
             members.append(row_value(name, integer_arrays(formula.results.values())))
             continue
         paired = carrier in pairs
-        known[node] = f"{carrier}[2 * i + {int(name in carriers)}]" if paired else f"{name}[i]"
+        known[node] = f"{carrier}[2 * i + {pairs[carrier].index(name)}]" if paired else f"{name}[i]"
         if carrier not in loads:
             members.append(f"Fragment<{carrier.upper()}{', 2 * VEC' * paired}> {carrier};")
             loads[carrier] = f"{carrier} = {{coord, {operand}}};"
@@ -128,17 +130,17 @@ def one_pass_code(formula: Formula, pairs: dict[str, str], stores: Sequence[Stor
     body = _Body(known, [loads[name] for name in parameters])
     quantized = {store.values: store for store in stores}
     for name, node in formula.results.items():
-        operand = operand_at(name)
+        operand = operand_at(carriers.get(name, name))
         if name in quantized:
             body.quantize(node, quantized[name])
             continue
         if node.varies == Varies.BY_ROW:
             store = f"if (stores && coord.thread == 0) {operand}.set(0, {body.scalar(node)});"
-        elif name in pairs:
-            values = body.elements(node, formula.results[pairs[name]])
-            store = f"if (stores) store_fragment<2 * VEC>(coord, {operand}, {values});"
         elif name not in carriers:
             store = f"if (stores) store_fragment(coord, {operand}, {body.elements(node)});"
+        elif name == (both := pairs[carriers[name]])[0]:
+            values = body.elements(*(formula.results[each] for each in both))
+            store = f"if (stores) store_fragment<2 * VEC>(coord, {operand}, {values});"
         else:
             continue
         body.lines.append(store)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from normcupy._base.dtypes import ITEMSIZE, SCALE_DTYPES, VALUE_DTYPES
 from normcupy._base.layout import (
@@ -13,50 +14,73 @@ from normcupy._base.layout import (
     dense_strides,
     round_up,
 )
-from normcupy._options import Quantization
+from normcupy._base.quantization import Quantization
 from normcupy.kernels._builder import Builder, Type
-from normcupy.kernels._view import BufferView
-from normcupy.kernels.rows._tiling import WARP, RowTiling
+from normcupy.kernels._view import BufferView, ceil_div
+from normcupy.kernels.rows._pairs import PairedTiling
+from normcupy.kernels.rows._tiling import LARGEST_BLOCK, WARP, RowTiling, tile_row
 
 _SMALL_BLOCK_VECTOR = 16
+_SMALL_BLOCK_BYTES = 128  # of `real` values in each thread
 
 
-def scaling(how: Quantization, has_array: bool) -> str:
-    """Names the source of the scales, as dtypes.cuh's `Scaling` does."""
-    if how.finds_scales(has_array):
-        return "block" if how.block else "row"
-    return "array" if has_array else "number"
+class Store(NamedTuple):
+    """One quantised result: its format, and the names of its views."""
+
+    values: str
+    how: Quantization
+    given: str | None  # the caller's array of scales, if there is one
+    found: str  # the scales that are stored, if they are among the views
+
+    @property
+    def scaling(self) -> str:
+        """The source of the scales, as dtypes.cuh's `Scaling` names it."""
+        if self.how.finds_scales(self.given is not None):
+            return "block" if self.how.block else "row"
+        return "array" if self.given else "number"
+
+    @property
+    def has_float_blocks(self) -> bool:
+        return bool(self.how.block) and self.how.scales == "float32"
+
+    def finds_row_scales(self, width: int) -> bool:
+        is_one_block = self.has_float_blocks and self.how.block == width
+        return self.scaling == "row" or (self.scaling == "block" and is_one_block)
+
+    def with_dtypes(self, views: Mapping[str, BufferView]) -> dict[str, BufferView]:
+        """Sets the true dtypes of the store's views, which a framework may hold as uint8."""
+        how = self.how
+        dtypes = {self.values: VALUE_DTYPES[how.values], self.found: SCALE_DTYPES[how.scales]}
+        return {n: replace(view, dtype=dtypes.get(n, view.dtype)) for n, view in views.items()}
+
+    def format_type(self, width: int, line: int = 0) -> Type:
+        """Gives the `Format` of rows of this width. `line` is the length of their last axis, if
+        they have several."""
+        columns = self.how.block or width
+        swizzled = (line or width) // columns * self.how.swizzle
+        fields = f"{columns}, {str(self.how.power_of_two).lower()}, {swizzled}"
+        return Type(f"Format<Scaling::{self.scaling}, {fields}>")
 
 
-def with_dtypes(
-    views: Mapping[str, BufferView], how: Quantization, values: str, found: str
-) -> dict[str, BufferView]:
-    """Sets the true dtypes of the `values` and `found` views, which a framework may hold as
-    uint8."""
-    dtypes = {values: VALUE_DTYPES[how.values], found: SCALE_DTYPES[how.scales]}
-    return {name: replace(view, dtype=dtypes.get(name, view.dtype)) for name, view in views.items()}
-
-
-def format_type(how: Quantization, has_array: bool, width: int, line: int = 0) -> Type:
-    """Gives the `Format` of rows of this width. `line` is the length of their last axis, if they
-    have several."""
-    columns = how.block or width
-    swizzled = (line or width) // columns * how.swizzle
-    fields = f"{columns}, {str(how.power_of_two).lower()}, {swizzled}"
-    return Type(f"Format<Scaling::{scaling(how, has_array)}, {fields}>")
-
-
-def stores_in_one_launch(tiling: RowTiling, how: Quantization, has_array: bool) -> bool:
-    """Whether blocks are whole vectors, and where an amax is needed, lanes of one warp. With RoPE's
-    two sides, each run of paired columns must be whole blocks too, which this does not check."""
-    if not how.block:
-        return True
-    lanes, rest = divmod(how.block, tiling.vec)
-    if rest or tiling.vec % how.per_byte:
-        return False
-    if lanes == 1 or not how.finds_scales(has_array):
-        return True
-    return not (tiling.column_major or WARP % lanes or tiling.threads % lanes)
+def fit_store(store: Store, tiling: RowTiling) -> Store | None:
+    """Adapts a store to a launch of this tiling, or gives None if it needs a launch of its own.
+    Blocks must be whole vectors, and where an amax is needed, lanes of one warp."""
+    block = store.how.block
+    if not block:
+        return store
+    if store.has_float_blocks and block == tiling.width:
+        return store._replace(how=store.how._replace(block=None))
+    if isinstance(tiling, PairedTiling) and tiling.pair_distance >= tiling.vec:
+        # Adjacent threads hold adjacent columns only within one run of a side.
+        unpaired = tiling.pair_period - tiling.pair_span
+        if tiling.pair_distance % block or unpaired % (2 * block):
+            return None
+    lanes, rest = divmod(block, tiling.vec)
+    if rest or tiling.vec % store.how.per_byte:
+        return None
+    shuffles = lanes > 1 and store.scaling == "block"
+    is_in_warp = not (tiling.column_major or WARP % lanes or tiling.threads % lanes)
+    return store if is_in_warp or not shuffles else None
 
 
 def small_block_vector(x: BufferView) -> int:
@@ -65,9 +89,22 @@ def small_block_vector(x: BufferView) -> int:
     return min(2 * VECTOR_BYTES // x.itemsize, _SMALL_BLOCK_VECTOR)
 
 
+def tile_small_blocks(builder: Builder, x: BufferView, block: int) -> RowTiling:
+    """Tiles a row for MXFP8 or NVFP4. Adjacent threads take adjacent columns in any layout, since
+    they share a block's amax."""
+    width, vec = x.shape[-1], small_block_vector(x)
+    each = _SMALL_BLOCK_BYTES // ITEMSIZE[builder.real]
+    tiling = tile_row(
+        width, vec, builder.device, preferred=each, in_warp=each, most=each, block=LARGEST_BLOCK
+    )
+    if tiling.threads < block // vec:
+        return replace(tiling, threads=block // vec, vectors=ceil_div(width, block))
+    return tiling
+
+
 def blocks_as_rows(views: Mapping[str, BufferView], block: int) -> dict[str, BufferView]:
-    """Cuts y's last axis into blocks, so that a scale for each becomes one for each row."""
-    cut, count = {}, views["y"].shape[-1] // block
+    """Cuts the last axis into blocks, so that a scale for each becomes one for each row."""
+    cut, count = {}, views["x"].shape[-1] // block
     for name, view in views.items():
         *leading, length = view.shape
         *strides, step = view.strides

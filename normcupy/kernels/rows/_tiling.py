@@ -1,4 +1,4 @@
-"""Chooses how threads share a row, for the row norms and the gated ops."""
+"""Chooses how threads share a row."""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,6 +10,7 @@ from normcupy.kernels._builder import Builder, Constants
 from normcupy.kernels._view import BufferView, ceil_div, ceil_power_of_two, floor_power_of_two
 
 WARP = 32
+THREADS = 256  # in the usual block
 LARGEST_BLOCK = 512
 _MOST_ELEMENTS = 32  # per thread, in float32 arithmetic; more would halve the blocks that fit
 _FEWEST_COLUMN_MAJOR_ROWS = 4  # fewer adjacent rows leave most of a 32-byte sector unused
@@ -91,14 +92,12 @@ def tile_row(
     return RowTiling(width, vec, vectors, threads, blocks_per_row, multi_launch)
 
 
-def tile_forward(
-    builder: Builder, x: BufferView, width: int, *, costly: bool, fp8_block: int = 0
-) -> RowTiling:
+def tile_forward(builder: Builder, x: BufferView, *, costly: bool, fp8_block: int = 0) -> RowTiling:
     """Tiles a row for the forward pass. Two vectors per thread suit any number of rows. Where a
     thread or a row has a `costly` overhead, four amortise it better. An FP8 block gets a thread for
     each of its vectors."""
-    vec, words = vector_length(width, x.itemsize), ITEMSIZE[builder.real] // 4
-    most = _MOST_ELEMENTS // words
+    width, words = x.shape[-1], ITEMSIZE[builder.real] // 4
+    vec, most = vector_length(width, x.itemsize), _MOST_ELEMENTS // words
     preferred = most if costly or vec * x.itemsize < VECTOR_BYTES // 2 else most // 2
     tiling = tile_row(
         width,
@@ -124,3 +123,18 @@ def fill_block(tiling: RowTiling, x: BufferView, block: int) -> RowTiling:
     if across and tiling.blocks_per_row == 1 and rows >= _FEWEST_COLUMN_MAJOR_ROWS:
         return replace(tiling, rows_per_block=rows, column_major=True)
     return tiling.filling(block)
+
+
+def running_on(width: int, vec: int, vectors: int) -> RowTiling:
+    """Tiles rows that nothing reduces, so that blocks run on across the rows' ends."""
+    tiling = RowTiling(width, vec, vectors, ceil_div(width // vec, vectors))
+    return tiling if THREADS % tiling.threads else tiling.filling(THREADS)
+
+
+def elementwise_tiling(x: BufferView, vectors: int = 1) -> RowTiling:
+    """Gives each thread `vectors` times 16 bytes, in narrower vectors if rows are not aligned."""
+    width, full = x.shape[-1], vector_length(0, x.itemsize)
+    vec = math.gcd(width, full)
+    if x.strides[-1] == 1:
+        vec = math.gcd(vec, x.alignment(x.strides[:-1]) // x.itemsize)
+    return running_on(width, vec, min(vectors * full // vec, ceil_div(width // vec, WARP)))

@@ -8,8 +8,8 @@ a warp coalesces.
 import math
 
 from normcupy.kernels._view import BufferView, slowest_first
-from normcupy.kernels.rows._fused_call import THREADS, Views
-from normcupy.kernels.rows._tiling import WARP, RowTiling, vector_length
+from normcupy.kernels.rows._call import Views
+from normcupy.kernels.rows._tiling import THREADS, WARP, RowTiling, vector_length
 
 SHORTEST_ROW, _LONGEST_ROW = 32, 64
 

@@ -25,7 +25,7 @@ from normcupy._ops.numpy_library import NumpyLibrary, value_of
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._pieces import usual_scratch_limit
 from normcupy.kernels._view import BufferView, merge_axes, slowest_first
-from normcupy.kernels.rows import _fused as kernels
+from normcupy.kernels.rows import _planner as kernels
 from normcupy.torch._rewrite.graph.sizes import Size, evaluate
 from normcupy.torch._rewrite.ops.indexing import Coordinate, Index, axes_of, strided
 

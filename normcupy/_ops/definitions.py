@@ -12,11 +12,10 @@ from normcupy._formula.derivative import vjp, with_saved
 from normcupy._formula.formula import Formula
 from normcupy._formula.functions import at_most, clip
 from normcupy._formula.graph import Node, array, normalize, number, rounded, statistics
-from normcupy._options import GatedOptions, GroupNormOptions, RowNormOptions
+from normcupy._ops.options import GatedOptions, GroupNormOptions, RowNormOptions
 
 Dtypes = Mapping[str, str]
 _STATISTICS = ("mean", "rstd")
-IDENTITY = Formula({"y": array("x")})  # quantising is a way to store, and no part of a formula
 
 
 def gated(options: GatedOptions) -> Formula:

@@ -1,4 +1,4 @@
-"""What the planners of a formula's two passes share."""
+"""A call as the planner takes it, and what the plans of its two passes share."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -8,29 +8,31 @@ from typing import NamedTuple
 from normcupy._base.dtypes import ITEMSIZE
 from normcupy._formula.formula import Formula
 from normcupy._formula.graph import Pairing, Varies
-from normcupy._options import RowNormOptions
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._view import BufferView
 from normcupy.kernels.rows._operands import flatten_rows
-from normcupy.kernels.rows._stores import Store
+from normcupy.kernels.rows._quantized import Store
 from normcupy.kernels.rows._tiling import RowTiling
 
 Views = dict[str, BufferView]
-THREADS = 256
-NOT_QUANTIZED = RowNormOptions()
 # A column-major block passes each thread's reduction states through shared memory.
 _MOST_TRANSPOSED_BYTES = 32
 
 
 class Call(NamedTuple):
-    formula: Formula
-    # It is the whole formula's, so that the tiling does not depend on the results asked for.
-    pairing: Pairing | None
+    """One pass of a formula. It comes with views of its arrays and results, by name. Their rows'
+    axes come last, and the view named x has the whole shape."""
+
+    kernel: str  # the name that profilers show
+    formula: Formula  # lowered, with only the results that are wanted
     leading: int  # how many axes precede the row's
-    trailing: bool  # whether the row's axes were the caller's last
-    backward: bool
-    statistics: Collection[str]  # the results that only the backward pass reads
+    trailing: bool = True  # whether the row's axes were the caller's last
+    backward: bool = False
+    statistics: Collection[str] = ()  # the results that only the backward pass reads
+    # It is the whole formula's, so that the tiling does not depend on the results asked for.
+    pairing: Pairing | None = None
     stores: Sequence[Store] = ()
+    flushes_sigmoid: bool = False  # as in `Builder`
 
 
 def as_rows(views: Views, leading: int, whole: list[str]) -> Views:

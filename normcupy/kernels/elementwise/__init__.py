@@ -1,1 +1,0 @@
-"""The gated activations. Nothing here is public."""
