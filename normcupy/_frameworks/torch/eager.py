@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from normcupy._base.code_builder import CodeBuilder, listed
+from normcupy._base.layout import Shape
 from normcupy._frameworks.base import Outs
 from normcupy._frameworks.cache import LAYOUTS_KEPT
 from normcupy._frameworks.launcher import Launcher, start_launcher, variables
@@ -108,7 +109,8 @@ class _Variable(NamedTuple):
     """A launcher's variable. An op is shown these in place of tensors, to say which it saves."""
 
     name: str
-    dtype: Any = None
+    dtype: str
+    shape: Shape
 
 
 class _ForwardRunner(QuickRunner):
@@ -135,7 +137,7 @@ class _ForwardRunner(QuickRunner):
         """Generates a launcher that also records an autograd node. It returns the outputs only as
         far as the last differentiable one, which leaves out the statistics."""
         specs = self.write_call(code, op, given, options, op.statistics)
-        operands = {name: _Variable(name, spec.dtype) for name, spec in specs.items()}
+        operands = {name: _Variable(name, spec.dtype, spec.shape) for name, spec in specs.items()}
         needs = tuple(tensor.requires_grad for tensor in given.values())
         rule, saved = rule_for(op, options, tuple(given), operands, needs)
         last = max(op.outputs.index(n) for n in op.outputs if n in specs and n not in op.statistics)
