@@ -74,7 +74,8 @@ def _refuse_negative(name: str, value: float) -> None:
 def _write_guard(code: CodeBuilder, name: str, value: Any, kind: Any) -> None:
     code.require(f"type({name}) is {code.bind(f'{name}_type', type(value))}")
     if isinstance(kind, ArrayKind):
-        code.require(f"{name}.dtype == {code.bind(f'{name}_dtype', kind.dtype)}")
+        equals = "is" if kind.framework == "torch" and not hasattr(value, "framework") else "=="
+        code.require(f"{name}.dtype {equals} {code.bind(f'{name}_dtype', kind.dtype)}")
         code.require(f"{name}.ndim == {code.bind(f'{name}_ndim', kind.ndim)}")
         if kind.framework == "jax":
             code.require(f"getattr({name}, 'weak_type', False) == {bool(kind.is_weak)}")

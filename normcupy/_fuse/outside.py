@@ -10,7 +10,7 @@ import functools
 import itertools
 import types
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from normcupy._base.code_builder import CodeBuilder
@@ -20,6 +20,7 @@ from normcupy._fuse.reads import (
     ENTRY,
     FRAMEWORKS,
     ITEM,
+    KEYS,
     MISSING,
     PURE_MODULES,
     Read,
@@ -144,10 +145,10 @@ class Snapshot(Walk):
         super()._follow_class(kind)
 
     def _follow_function(
-        self, function: types.FunctionType, owner: Any = MISSING, arguments: Iterable[Any] = ()
+        self, function: types.FunctionType, bound: Sequence[Any] = (), arguments: Sequence[Any] = ()
     ) -> None:
         self._add_literals((function.__kwdefaults__ or {}).values())
-        super()._follow_function(function, owner, arguments)
+        super()._follow_function(function, bound, arguments)
 
     def _paths(self, function: types.FunctionType, summary: Summary) -> list[Path]:
         self._add_literals(summary.literals)
@@ -189,6 +190,8 @@ def _test(code: CodeBuilder, place: int, read: Read) -> str:
     if expression.count("{}") == 2:
         names.append(code.bind(f"at{place}", key))
     text, old = expression.format(*names), code.bind(f"old{place}", value)
+    if expression == KEYS and all(type(each) is str for each in value):
+        return f"{text} == {old}"
     return f"({text} is {old} or is_same({text}, {old}))"
 
 

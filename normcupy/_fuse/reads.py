@@ -13,7 +13,7 @@ import sys
 import types
 import typing
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -193,9 +193,13 @@ class Walk(abc.ABC):
         elif isinstance(value, types.FunctionType):
             self._follow_function(value)
         elif isinstance(value, functools.partial):
-            self._pending += [value.func, value.args, value.keywords]
+            self._pending.append(value.keywords)
+            if isinstance(value.func, types.FunctionType):
+                self._follow_function(value.func, value.args)
+            else:
+                self._pending += [value.func, value.args]
         elif isinstance(value, types.MethodType) and type(value.__func__) is types.FunctionType:
-            self._follow_function(value.__func__, value.__self__)
+            self._follow_function(value.__func__, [value.__self__])
         elif isinstance(value, _METHODS):
             self._follow_builtin(value)
         elif _has_hidden_state(type(value)):
@@ -279,14 +283,14 @@ class Walk(abc.ABC):
         self._pending += parts
 
     def _follow_function(
-        self, function: types.FunctionType, owner: Any = MISSING, arguments: Iterable[Any] = ()
+        self, function: types.FunctionType, bound: Sequence[Any] = (), arguments: Sequence[Any] = ()
     ) -> None:
-        """`owner` is the object that a method is bound to, and `arguments` are those of its one
-        call, if they are known."""
-        if not arguments and not self._is_new(function, owner):
+        """`bound` has the first arguments, which a method or a partial holds. `arguments` are the
+        rest, if it has one call and they are known."""
+        if not arguments and not self._is_new(function, *bound, None):
             return
         if self._is_library(function.__globals__.get("__name__")):
-            self._pending += [*vars(function).values(), owner]  # what it wraps or dispatches to
+            self._pending += [*vars(function).values(), *bound]  # what it wraps or dispatches to
             return
         code = self._read("{}.__code__", function, None, function.__code__)
         summary = summary_of(code)
@@ -294,11 +298,12 @@ class Walk(abc.ABC):
         self._follow_defaults(function)
         self._once_named([None], lambda: self._pending.append(vars(function)))
         self._pending += [vars(function)] if vars(function) else []
-        if "super" in summary.names or not code.co_argcount:
-            self._pending.append(owner)
+        parameters = code.co_varnames[: code.co_argcount]
+        is_unnamed = not summary.names.isdisjoint(("super", "locals", "vars"))
+        self._pending += bound if is_unnamed else bound[len(parameters) :]
+        held = dict(zip(parameters, bound, strict=False))
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        parameters = code.co_varnames[owner is not MISSING : code.co_argcount]
-        given = dict(zip(parameters, arguments, strict=False))
+        given = dict(zip(parameters, (*bound, *arguments), strict=False))
 
         def variable(name: str) -> Any:
             if name not in cells:
@@ -312,8 +317,8 @@ class Walk(abc.ABC):
                     value = self._attribute(builtins, path.name)
             elif path.name in cells:
                 value = variable(path.name)
-            elif owner is not MISSING and path.name in code.co_varnames[:1]:
-                value = owner
+            elif path.name in held:
+                value = held[path.name]
             else:
                 continue
             is_steady = path.place[0] is code  # An inner function may have other variables.

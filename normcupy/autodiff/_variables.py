@@ -73,7 +73,9 @@ class _Variables(Walk):
         self._pending += objects
         plain = getattr(function, "__func__", function)
         if isinstance(plain, types.FunctionType):
-            self._follow_function(plain, getattr(function, "__self__", MISSING), arguments)
+            self._follow_function(
+                plain, () if plain is function else [function.__self__], arguments
+            )
         else:
             self._pending.append(function)
         while self._pending:

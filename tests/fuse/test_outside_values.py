@@ -53,6 +53,10 @@ CASES = {
     "keyword default": "def f(x, *, a=0): return x * a\ndef change(v): f.__kwdefaults__['a'] = v",
     "partial": "c = {}\nf = functools.partial(lambda c, x: x * c['a'], c)\n"
     "def change(v): c['a'] = v",
+    "partial's namespace": "c = types.SimpleNamespace()\n"
+    "f = functools.partial(lambda c, x: x * c.a, c)\ndef change(v): c.a = v",
+    "partial's rest": "c = {}\nf = functools.partial(lambda *a: a[1] * a[0]['a'], c)\n"
+    "def change(v): c['a'] = v",
     "helper's global": "def g(x): return x * rate\ndef f(x): return g(x)\n"
     "def change(v): globals()['rate'] = v",
     "fused helper": "g = nc.fuse(lambda x: x * rate)\ndef f(x): return g(x)\n"
