@@ -70,7 +70,13 @@ def _accesses(instructions: Sequence[dis.Instruction], at: int) -> Iterator[Acce
         ops = [*map(_kind_of, ahead)]
         if ops[:1] == ["attribute"]:
             name, at = ahead[0].argval, at + 1
-            if name == "get" and ops[1:2] == ["constant"] and _is_whole_argument(ops[2:]):
+            is_called = ahead[0].opname == "LOAD_METHOD" or "NULL|self" in ahead[0].argrepr
+            if (
+                name == "get"
+                and is_called
+                and ops[1:2] == ["constant"]
+                and _is_whole_argument(ops[2:])
+            ):
                 yield Access(Taking.GET, ahead[1].argval)
                 return
             yield Access(Taking.ATTRIBUTE, name)

@@ -15,6 +15,7 @@ import numpy as np
 
 from normcupy._base.arguments import Symbolic, axes, float_dtype
 from normcupy._base.dtypes import FLOATS, INTEGERS, ITEMSIZE, NUMPY_DTYPES, SIGNED, dtype_name
+from normcupy._formula.functions import rsqrt
 from normcupy._formula.graph import (
     ONE,
     Node,
@@ -281,6 +282,10 @@ class Symbol(Symbolic):
             node = apply("sqrt", x)
             if isinstance(self.trace.promotion, JaxPromotion):  # Only JAX does not take the root.
                 node = where(x <= -math.inf, math.inf, node + 0)
+        elif is_known and exponent == -0.5 and isinstance(self.trace.promotion, TorchPromotion):
+            # torch's value is rsqrt's, which differs at -0 and -inf, and its slope is the power's.
+            root = apply("stop_gradient", rsqrt(x))
+            node = apply("straight_through", root, apply("power", x, constant(-0.5)))
         elif x.op == "constant" and 0 < x.detail < math.inf and x.detail != 1 and type.is_array:
             node = apply("exp", self.value_of(exponent) * math.log(x.detail))
         else:

@@ -30,6 +30,8 @@ CASES = {
     "replaced dict": "def f(x): return x * c['a']\ndef change(v): globals()['c'] = {'a': v}",
     "computed key": "c, k = {}, 'a'\ndef f(x): return x * c[k]\ndef change(v): c[k] = v",
     "get": "c = {}\ndef f(x): return x * c.get('a', 0)\ndef change(v): c['a'] = v",
+    "get, passed on": "c = {}\ndef f(x): return x * [*map(c.get, 'ab')][0]\n"
+    "def change(v): c['a'] = v",
     "alias": "c = types.SimpleNamespace()\ndef f(x):\n d = c\n return x * d.a\n"
     "def change(v): c.a = v",
     "either": "c, d = {}, {'a': 9}\ndef f(x): return x * (c if x.ndim else d)['a']\n"

@@ -1,4 +1,4 @@
-"""A fused function heeds autocast and grad mode as the plain function does."""
+"""A fused function heeds autocast, grad mode and torch's special cases as the plain one does."""
 
 import contextlib
 
@@ -60,6 +60,16 @@ def test_a_function_that_turns_autocast_off():
 
     with FakeTensorMode(), cuda_autocast(True):
         assert square(torch.ones(2, dtype=torch.half, device="cuda")).dtype == torch.half
+
+
+def test_an_inverse_root_is_torchs_at_the_edges(device):
+    values = [-0.0, 0.0, -torch.inf, torch.inf, -1.0, 4.0, 1e20]
+    x = torch.tensor(values, device=device, requires_grad=True)
+    found = []
+    for function in (nc.fuse(lambda x: x**-0.5), lambda x: x**-0.5):
+        y = function(x)
+        found.append((y, torch.autograd.grad(y, x, torch.ones_like(y))[0]))
+    torch.testing.assert_close(*found, rtol=1e-6, atol=0, equal_nan=True)
 
 
 def without_grad(x):
