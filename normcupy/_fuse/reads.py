@@ -9,6 +9,7 @@ import builtins
 import enum
 import functools
 import logging
+import operator
 import sys
 import types
 import typing
@@ -79,7 +80,7 @@ def is_same(a: Any, b: Any) -> bool:
     if a is b or type(a) is not type(b):
         return a is b
     if isinstance(a, tuple):
-        return len(a) == len(b) and all(map(is_same, a, b))
+        return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(is_same, a, b)))
     if isinstance(a, float | np.floating):
         return float(a).hex() == float(b).hex()
     return isinstance(a, (*_COMPARED, *_METHODS, frozenset)) and bool(a == b)

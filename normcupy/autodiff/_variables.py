@@ -8,7 +8,7 @@ import sys
 import types
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -30,6 +30,9 @@ from normcupy.autodiff._arrays import is_mutable_array, overlap, owner
 from normcupy.autodiff._guard import Watched
 from normcupy.autodiff._traced import Traced
 
+# A longer table of plain values is read in one piece, which is far quicker.
+_LONGEST_BY_ITEM, _PLAIN = 64, {int, float, bool, str, types.NoneType}
+_VALUES, _ITEMS = "(*{}.values(),)", "(*{}[:],)"
 _LAYOUT = ("shape", "dtype", "ndim", "size", "itemsize", "nbytes", "strides")
 
 
@@ -111,6 +114,17 @@ class _Variables(Walk):
         else:
             super()._follow_object(value)
 
+    def _follow_items(self, holder: Any, items: Iterable[tuple[Any, Any]]) -> None:
+        is_long = len(holder) > _LONGEST_BY_ITEM and isinstance(holder, dict | list)
+        if is_long and id(holder) not in self.may_grow:
+            values = (*(holder.values() if isinstance(holder, dict) else holder),)
+            if _PLAIN.issuperset(map(type, values)):
+                self._read(_VALUES if isinstance(holder, dict) else _ITEMS, holder, None, values)
+                if isinstance(holder, dict):
+                    self._read(KEYS, holder, None, (*holder,))
+                return
+        super()._follow_items(holder, items)
+
     def _follow_opaque(self, value: Any) -> None:
         if isinstance(value, deque | array.array | bytearray):
             self._follow_items(value, enumerate(value))
@@ -155,6 +169,10 @@ def _places(read: Read) -> Iterator[Hashable]:
         yield read.key, id(read.value)
 
 
+def _is_whole(read: Read) -> bool:
+    return read.expression in (_VALUES, _ITEMS)
+
+
 def _now(read: Read) -> list[Any]:
     return [read.now()]
 
@@ -167,11 +185,18 @@ class Shared:
         fwd, bwd = (_Variables(*each) for each in calls)
         self._all = [*fwd.reads.values(), *bwd.reads.values()]
         places = {place for read in fwd.reads.values() for place in _places(read)}
+        wholes = {id(read.holder) for read in fwd.reads.values() if _is_whole(read)}
+        holders = {id(read.holder) for read in fwd.reads.values()}
+
+        def is_shared(read: Read) -> bool:
+            is_in_table = id(read.holder) in (holders if _is_whole(read) else wholes)
+            return is_in_table or not places.isdisjoint(_places(read))
+
         may_grow = fwd.may_grow | bwd.may_grow
         self.variables = [
             Watched(place, functools.partial(_now, read), [read.value])
             for place, read in bwd.reads.items()
-            if not places.isdisjoint(_places(read))
+            if is_shared(read)
             and not (read.expression in (LENGTH, KEYS) and id(read.holder) in may_grow)
         ]
         by_owner = defaultdict(list)

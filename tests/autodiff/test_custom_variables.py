@@ -120,6 +120,8 @@ def test_another_change_is_allowed(name):
         (CHANGES["property"][0], ("c.a", "c.b"), "c.b = 5"),
         (CHANGES["class"][0], ("C.a", "c.a"), "C.a = 5"),
         ("c = [0, 2]", ("sum(c)", "c[1]"), "c[1] = 5"),
+        ("c = [0] * 99 + [2]", ("sum(c)", "c[99]"), "c[99] = 5"),
+        ("c = dict.fromkeys(range(99), 2)", ("max(c.values())", "c[7]"), "c[7] = 5"),
         ("w = np.full(2, 2.0); v = w[::-1]", ("w", "v"), "w += 1"),
     ],
 )
