@@ -14,9 +14,19 @@ from normcupy._frameworks.torch import storage
 from normcupy._ops.base import Arrays, Op
 
 
+def _constant(x: Tensor) -> Tensor:
+    """Gives x with no derivative. From torch 2.16, `make_fx` records `detach` as an alias, which
+    passes gradients on. There x also goes through integers, which have no derivative."""
+    x = x.detach()
+    mode = storage.recording_mode(x)
+    if mode and x.is_floating_point() and torch.ops.aten.detach.default in mode.decomposition_table:
+        return x.view(getattr(torch, f"int{8 * x.itemsize}")).view(x.dtype)
+    return x
+
+
 def _change(x: Tensor) -> Tensor:
     """Gives zero, with x's derivatives."""
-    return x - x.detach()
+    return x - _constant(x)
 
 
 class TorchLibrary(Library):
@@ -44,7 +54,7 @@ class TorchLibrary(Library):
         return torch.where(condition, as_tensor(a), as_tensor(b))
 
     def stop_gradient(self, x: Tensor) -> Tensor:
-        return x.detach()
+        return _constant(x)
 
     def softplus(self, x: Tensor) -> Tensor:
         # Beyond 40 it equals x, even in float64.
@@ -57,7 +67,7 @@ class TorchLibrary(Library):
         """Rounds the value alone. A cast would round the derivatives too."""
         if getattr(torch, dtype) == x.dtype:
             return x
-        exact = x.detach()
+        exact = _constant(x)
         error = exact.to(getattr(torch, dtype)).to(x.dtype) - exact
         return x + self.where(exact.isinf(), 0.0, error)
 
@@ -94,7 +104,7 @@ class TorchLibrary(Library):
         return self.differentiable_statistics(x, *found) if self.is_backward else found
 
     def _constant_statistics(self, x: Tensor, eps: float, centered: bool) -> tuple[Any, Tensor]:
-        x, mean = x.detach(), None
+        x, mean = _constant(x), None
         if centered:
             mean = self.row_mean(x)
             mean = mean + self.row_mean(x - mean)  # so that a constant row centres to zero
@@ -110,9 +120,10 @@ class TorchLibrary(Library):
         This needs no eps, which rstd holds. It takes the root of a value near 1, since the high
         powers of the variance in a root's derivatives would leave float32's range.
         """
-        rstd = rstd.detach()
+        rstd = _constant(rstd)
         if mean is not None:
-            mean = mean.detach() + _change(self.row_mean(x - mean.detach()))
+            mean = _constant(mean)
+            mean = mean + _change(self.row_mean(x - mean))
             x = x - mean
         x_hat = x * rstd
         return mean, rstd * (1 + _change(self.row_mean(x_hat * x_hat))).rsqrt()

@@ -5,13 +5,15 @@ operator here, so it must keep its schema and its meaning.
 """
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
+from torch.fx import Graph, Node
 
 from normcupy._base.layout import Spec
-from normcupy._frameworks.torch import onnx, storage
+from normcupy._frameworks.torch import onnx, private, storage
 from normcupy._ops.base import Arrays, Names, Op
 from normcupy._ops.overlap import OverlapCheck
 
@@ -58,35 +60,74 @@ torch.library.register_vmap("normcupy::check_overlap", _batched, lib=_LIBRARY)
 _OPERATOR: Any = torch.fx.node.has_side_effect(torch.ops.normcupy.check_overlap.default)
 
 
-def _as_first_seen(tensor: Any) -> Any:
-    """Gives the tensor's memory as it was when first seen, since a compiler gives a tensor new
-    memory at each write."""
-    if not hasattr(tensor, "from_functional"):
-        return tensor
-    return vars(tensor).setdefault("_normcupy_first_seen", tensor.from_functional())
+def _texts(op: Op, names: Collection[str], may_alias: Collection[str]) -> tuple[str, ...] | None:
+    """Gives the operator's other arguments, or None if these operands cannot overlap an output.
+    Only operands in `may_alias` may be updated in place."""
+    outputs = [name for name in names if name in op.outputs]
+    if not outputs or len(names) < 2:
+        return None
+    pairs = itertools.product((out for out in outputs if out in may_alias), may_alias)
+    in_place = (f"{out}={name}" for out, name in pairs if op.may_overwrite(out, name))
+    return tuple(map(" ".join, (names, outputs, in_place)))
+
+
+def _inputs_viewed(graph: Graph, given: Arrays) -> dict[str, tuple[Node, torch.Tensor]]:
+    """Gives the graph's input that each operand views, if any, and that input's example. Other
+    operands cannot overlap later, and a compiler may put two equal ones in one buffer."""
+    nodes = graph.find_nodes(op="placeholder")
+    inputs = [(node, node.meta.get("val", node.meta.get("example_value"))) for node in nodes]
+    return {
+        name: (node, example)
+        for name, tensor in given.items()
+        for node, example in inputs
+        if isinstance(example, torch.Tensor)
+        and storage.memory_of(example) is storage.memory_of(tensor)
+    }
+
+
+def _is_whole(view: torch.Tensor, whole: torch.Tensor) -> bool:
+    """Whether a view has its base's layout. Comparing symbolic sizes as text adds no guard."""
+    return str((view.shape, view.stride())) == str((whole.shape, whole.stride()))
+
+
+def _check_at_start(tracer: Any, op: Op, given: Arrays) -> None:
+    """Checks, before anything else in the graph, the whole inputs that the operands view.
+
+    A compiler gives a tensor new memory at each write, which hides it from a check after that. It
+    also writes a changed input back whole, so no part of that input may overlap another.
+    """
+    viewed = _inputs_viewed(tracer.graph, given)
+    if not any(private.may_have_been_written(given[name]) for name in viewed):
+        return
+    # Operands of one storage have been checked already, so one stands for all, an output if any.
+    ranked = sorted(viewed, key=lambda name: name in op.outputs)
+    chosen = {viewed[name][0]: name for name in ranked}.values()
+    names = [name for name in viewed if name in chosen]
+    whole = [name for name in names if _is_whole(given[name], viewed[name][1])]
+    if texts := _texts(op, names, whole):
+        with tracer.graph.inserting_after(tracer.graph.find_nodes(op="placeholder")[-1]):
+            nodes = [viewed[name][0] for name in names]
+            node = tracer.create_node("call_function", _OPERATOR, (nodes, *texts), {})
+            node.meta["example_value"] = None
 
 
 def record_check(op: Op, given: Arrays) -> None:
-    """Adds the check to the graph being traced, if any, for the operands that view its inputs.
-
-    Other operands cannot overlap later, and a compiler may put two equal ones in one buffer.
-    """
+    """Adds the check to the graph being traced, if any, for the operands that view its inputs."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode  # which is slow to import
 
-    mode = get_proxy_mode()
+    mode: Any = get_proxy_mode()
     if mode is None:
+        if hasattr(given["x"], "fake_mode") and (state := private.dynamo_state()):
+            _check_at_start(state.tracer, op, given)
         return
-    examples = (node.meta.get("val") for node in mode.tracer.graph.find_nodes(op="placeholder"))
-    inputs = [storage.memory_of(each) for each in examples if isinstance(each, torch.Tensor)]
-    given = {name: _as_first_seen(tensor) for name, tensor in given.items()}
+    if not onnx.is_exporting():
+        _check_at_start(mode.tracer, op, given)
     written = [given[name] for name in op.outputs if name in given]
-    tensors = {
-        name: tensor
+    inner = {
+        name: tensor.from_functional() if hasattr(tensor, "from_functional") else tensor
         for name, tensor in given.items()
-        if any(storage.memory_of(tensor) is each for each in inputs)
-        and (name in op.outputs or not any(tensor is out for out in written))
+        if name in op.outputs or not any(tensor is out for out in written)
     }
-    outputs = [name for name in tensors if name in op.outputs]
-    if outputs and len(tensors) > 1:
-        in_place = (f"{out}={n}" for out in outputs for n in tensors if op.may_overwrite(out, n))
-        _OPERATOR([*tensors.values()], *map(" ".join, (tensors, outputs, in_place)))
+    names = [*_inputs_viewed(mode.tracer.graph, inner)]
+    if texts := _texts(op, names, names):
+        _OPERATOR([inner[name] for name in names], *texts)

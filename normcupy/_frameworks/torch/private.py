@@ -30,6 +30,7 @@ NAMES = (
     "_C._increment_version",
     "_C._len_torch_dispatch_stack",
     "DispatchKeySet.raw_repr",
+    "Tensor._version",
     "_addmm_activation",
     "_foreach_copy_",
     "_fused_sdp_choice",
@@ -43,6 +44,7 @@ TRANSLATOR_NAMES = (
     "output.side_effects.store_attr_mutations",
     "output.side_effects.id_to_variable",
     "output.side_effects.is_modified",
+    "output.root_tracer",
 )
 try:
     attrgetter(*NAMES)(torch)
@@ -64,6 +66,7 @@ class DynamoState(NamedTuple):
     assigned: Any  # for each variable, the names of the attributes that were assigned
     variables: Any  # the variables, by their objects' ids
     is_modified: Callable[[Any], bool]
+    tracer: Any  # builds the graph
 
 
 def dynamo_state() -> DynamoState | None:
@@ -81,6 +84,11 @@ def is_intercepted() -> bool:
     added_keys = _C._dispatch_tls_local_include_set() - _USUAL_KEYS
     in_forward_mode = torch.autograd.forward_ad._current_level >= 0
     return bool(added_keys.raw_repr() or _C._len_torch_dispatch_stack() or in_forward_mode)
+
+
+def may_have_been_written(tensor: torch.Tensor) -> bool:
+    """Whether torch's ops may have updated the tensor. An inference tensor keeps no count."""
+    return not PRESENT or tensor.is_inference() or tensor._version > 0
 
 
 def is_under_torch_func() -> bool:

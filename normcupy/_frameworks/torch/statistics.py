@@ -54,21 +54,13 @@ class _FollowingLater(torch.autograd.Function):
         return found.get("x"), None, *[None] * len(saved)
 
 
-def _may_be_differentiated_later(x: Tensor) -> bool:
-    """Whether a tracer is recording a program that may be differentiated later. A compiler, whose
-    tensors are functional, does not count, since it sees both passes at once."""
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # which is slow to import
-
-    return get_proxy_mode() is not None and not hasattr(x, "from_functional")
-
-
 def for_caller(x: Tensor, results: Arrays) -> Arrays:
     """Gives a forward op's statistics, differentiable with respect to x where that may be
     needed."""
     statistics = _among(results)
     if not statistics or x.numel() == 0:
         return statistics
-    if storage.is_transformed(x) or tangents.reach([x]) or _may_be_differentiated_later(x):
+    if storage.is_transformed(x) or tangents.reach([x]) or storage.recording_mode(x):
         return following(x, statistics)
     if not records_gradient([x]):
         return statistics

@@ -35,6 +35,15 @@ def is_transformed(tensor: torch.Tensor) -> bool:
     return torch.func.debug_unwrap(tensor, recurse=False) is not tensor
 
 
+def recording_mode(tensor: torch.Tensor) -> Any:
+    """Gives the mode of a tracer whose program may be differentiated later, or None. A compiler,
+    whose tensors are functional, does not count, since it sees both passes at once."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # which is slow to import
+
+    is_functional = hasattr(torch.func.debug_unwrap(tensor), "from_functional")
+    return None if is_functional else get_proxy_mode()
+
+
 def memory_of(tensor: torch.Tensor) -> Any:
     """Gives an object that two tensors share only if they view the same storage."""
     try:

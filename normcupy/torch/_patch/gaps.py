@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
@@ -22,18 +23,24 @@ from torch._dynamo.variables import (
     VariableTracker,
 )
 from torch._dynamo.variables.misc import RandomVariable
+from torch._dynamo.variables.torch import tracing_state_functions
+from torch.fx import Node
+
+from normcupy.torch._rewrite.graph.effects import custom_schemas
 
 SETTLED = ("torch", "normcupy", "collections")  # packages whose code is taken to stay as it is
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _DESCRIPTOR_KINDS = ("MethodDescriptor", "WrapperDescriptor", "GetSetDescriptor")
 _TABLES = re.compile(r"(_modules|_parameters|_buffers|_hooks\w*|__dict__|kwargs)('\])?$")
 _OBJECTS = (UserDefinedObjectVariable, ListVariable, ConstDictVariable)
-# No op raises one of these because of its operands' values, or for lack of memory.
-# transformers' static cache catches NotImplementedError, for devices that lack an op.
-_RAISED_IN_A_TRACE = {
+# If one of torch's own ops raises one of these at all, it does so on fake tensors too.
+_RAISED_IN_A_TRACE = frozenset((
     "AttributeError", "ImportError", "KeyError", "ModuleNotFoundError", "NameError",
-    "NotImplementedError", "StopIteration", "TypeError", "ValueError",
-}  # fmt: skip
+    "StopIteration", "TypeError", "ValueError",
+))  # fmt: skip
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# These functions of transformers' only pass on their caller's question.
+_PASS_QUESTION_ON = ("is_torchdynamo_compiling", "is_tracing")
 
 
 class Refusal(BaseException):
@@ -103,6 +110,17 @@ def _getenv(key: str, default: Any = None) -> Any:
     return os.environ.get(key, default)
 
 
+def _may_know_of_trace(frame: Any) -> bool:
+    """Whether the code that asks `is_compiling()` may be told yes. torch, and the code that all of
+    transformers' models share, then compute the same values in a way that Dynamo can trace. Any
+    other code is told no, as it is when it runs eagerly."""
+    while package_of(frame.f_globals) == "transformers":
+        if frame.f_code.co_name not in _PASS_QUESTION_ON:
+            return not frame.f_globals["__name__"].startswith("transformers.models.")
+        frame = frame.parent
+    return package_of(frame.f_globals) in SETTLED
+
+
 def call(frame: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """Traces a call. Dynamo would draw other random numbers than the code's, and would run a cached
     function anew in each call."""
@@ -115,6 +133,9 @@ def call(frame: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any])
             f"it draws from Python's or NumPy's generators, at {_place(frame)}. "
             "To capture it whole, draw with torch."
         )
+    asks = any(known.get("value") is each for each, yes in tracing_state_functions().items() if yes)
+    if asks and not _may_know_of_trace(frame):
+        return frame.push(ConstantVariable.create(False))
     if known.get("fn") is os.getenv:
         function = VariableTracker.build(frame, _getenv)
     if type(function.realize()).__name__.endswith("BuiltinVariable"):
@@ -131,14 +152,30 @@ def call(frame: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any])
             )
 
 
-def _catches(frame: Any, handler: Any) -> bool:
+def _never_raised_by(node: Node) -> frozenset[str]:
+    """Names the errors that this node cannot raise in a run, once it has been traced."""
+    if node.op == "call_function":
+        home = (getattr(node.target, "__module__", None) or "").partition(".")[0]
+        is_custom = bool(custom_schemas(node.target))
+        if is_custom or home not in ("torch", "_operator", "builtins", "math"):
+            return frozenset()
+    # Fake tensors have every op, but a device may lack one for some dtype. transformers' static
+    # cache has a handler for that around this op, which the CPU and CUDA have for all floats.
+    if node.target == "index_copy_":
+        tensor = node.all_input_nodes[0].meta["example_value"]
+        if tensor.device.type in ("cpu", "cuda") and tensor.dtype in _FLOATS:
+            return _RAISED_IN_A_TRACE | {"NotImplementedError"}
+    return _RAISED_IN_A_TRACE
+
+
+def _catches(frame: Any, handler: Any, node: Node) -> bool:
     """Whether these `except` clauses may catch an op's error. A `with` or `finally` has none."""
     place, names = frame.indexof[handler] + 1, set[Any]()
     while True:
         instruction = frame.instructions[place]
         place += 1
         if instruction.opname == "CHECK_EXC_MATCH":
-            if not names <= _RAISED_IN_A_TRACE:
+            if not names <= _never_raised_by(node):
                 return True
             place = frame.indexof[frame.instructions[place].target]  # the next clause
         elif instruction.opname.startswith("LOAD_"):
@@ -147,12 +184,12 @@ def _catches(frame: Any, handler: Any) -> bool:
             return instruction.opname == "POP_TOP"  # as a bare `except` starts
 
 
-def require_no_handler(frame: Any) -> None:
+def require_no_handler(frame: Any, node: Node) -> None:
     """An op is being traced. A graph has no `except` for the errors that it may raise later."""
     while frame is not None:
         entry = frame.current_instruction.exn_tab_entry
         while entry and package_of(frame.f_globals) not in SETTLED:
-            if entry.target.opname == "PUSH_EXC_INFO" and _catches(frame, entry.target):
+            if entry.target.opname == "PUSH_EXC_INFO" and _catches(frame, entry.target, node):
                 raise Refusal(
                     f"it catches the errors of a torch op, at {_place(frame)}. "
                     "To capture it whole, move that `try` to its caller."

@@ -162,7 +162,7 @@ def _begin(context: Any) -> None:
     def create_node(*args: Any, **kwargs: Any) -> Node:
         observer.node_added(node := type(graph).create_node(graph, *args, **kwargs))
         if node.op.startswith("call"):
-            gaps.require_no_handler(output.current_tx)
+            gaps.require_no_handler(output.current_tx, node)
         return node
 
     def push_tx(frame: Any) -> None:

@@ -394,7 +394,7 @@ def test_flaggems_statistics_have_derivatives(device, name):
         return grad(f(*(tensors := leaves(tensors))).sin().sum(), tensors)
 
     x = like(torch.empty(2, 2, 3, dtype=torch.float64, device=device)).mT
-    for f in (ours, exported(ours, [x])):
+    for f in (ours, exported(ours, [x]), traced(ours, [x])):
         for mode in (gradient, dual, hessian, third_order):
             check(mode, f, expected, [x])
     for backend, mode in (("aot_eager", gradient), ("eager", dual)):

@@ -90,6 +90,43 @@ def test_an_output_that_an_earlier_call_wrote_is_checked(device, backend):
         compiled(x, buffer[:3], buffer[1:])
 
 
+class WrittenBefore(torch.nn.Module):
+    def __init__(self, write):
+        super().__init__()
+        self.write = write
+
+    def forward(self, x, out, residual_out):
+        self.write(x, out)
+        add_norm(x[1:], x[1:], out[1:], residual_out[1:])
+        return out + 0
+
+
+@pytest.mark.parametrize(
+    ("way", "write"),
+    [
+        ("aot_eager", lambda x, out: out.zero_()),
+        ("aot_eager", lambda x, out: nc.rms_norm(x * 0, out=out)),
+        ("normcupy", lambda x, out: out.zero_()),
+        ("inductor", lambda x, out: out[:1].mul_(0)),
+        ("export", lambda x, out: torch.sub(x, x, out=out)),
+    ],
+)
+def test_an_output_that_any_op_wrote_earlier_is_checked(device, way, write):
+    x, buffer = torch.ones(3, 8, device=device), torch.full((6, 8), 7.0, device=device)
+    torch.compiler.reset()
+    module, apart = WrittenBefore(write), (x, x * 7, x * 7)
+    if way == "export":
+        program = torch.export.export(module, apart).run_decompositions().module()
+    else:
+        program = torch.compile(module, backend=way, fullgraph=True)
+    program(*apart)
+    with pytest.raises(ValueError, match="residual_out overlaps out"):
+        program(x, buffer[:3], buffer[1:4])
+    assert (buffer == 7).all()
+    program(x, buffer[:3], buffer[3:])
+    assert buffer[:, 0].tolist() == pytest.approx([0, 1, 1, 7, 2, 2])
+
+
 def test_an_exported_program_may_be_mapped(device):
     x, residual, out, total = (torch.randn(2, 3, 8, device=device) for _ in range(4))
     mapped = torch.vmap(traced("export", [each[0].clone() for each in (x, residual, out, total)]))

@@ -83,6 +83,28 @@ def factorises(layer, x, cache):
         return x
 
 
+def works_around_a_missing_op(layer, x, cache):
+    try:
+        return x.to(torch.float8_e4m3fn).sin().float()
+    except NotImplementedError:
+        return x.cos()
+
+
+@torch.library.custom_op("gaps::checked", mutates_args=())
+def checked(x: torch.Tensor) -> torch.Tensor:
+    raise ValueError("x is out of range")
+
+
+checked.register_fake(torch.empty_like)
+
+
+def catches_a_custom_ops_error(layer, x, cache):
+    try:
+        return checked(x)
+    except ValueError:
+        return x.cos()
+
+
 @pytest.mark.filterwarnings("ignore:Dynamo detected")
 @pytest.mark.parametrize(
     ("extra", "said"),
@@ -92,6 +114,8 @@ def factorises(layer, x, cache):
         (lambda m, x, _: x + torch.from_numpy(np.random.randn(16)).float(), "generators"),
         (lambda m, x, _: x * m.value.random(), "generators"),
         (factorises, "catches"),
+        (works_around_a_missing_op, "catches"),
+        (catches_a_custom_ops_error, "catches"),
     ],
 )
 def test_what_no_graph_can_do_is_left(extra, said):
@@ -99,6 +123,17 @@ def test_what_no_graph_can_do_is_left(extra, said):
     assert_same_results(model, plain)
     assert said in report.left["layers.0"]
     assert f"{__file__}:" in report.left["layers.0"]
+
+
+@pytest.mark.parametrize("name", ["is_compiling", "is_dynamo_compiling", "is_exporting", "helper"])
+def test_code_that_asks_whether_it_is_compiled_takes_its_eager_path(name):
+    if name == "helper":
+        asks = pytest.importorskip("transformers.utils").is_torchdynamo_compiling
+    else:
+        asks = getattr(torch.compiler, name)
+    model, plain, report = trio(Stack(2, lambda m, x, _: x.sin() if asks() else x.cos()))
+    assert_same_results(model, plain)
+    assert_all_captured(report)
 
 
 def test_a_handler_that_no_op_can_reach_is_no_obstacle():

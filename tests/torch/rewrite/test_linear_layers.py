@@ -118,18 +118,23 @@ def test_a_gelu_between_layers_runs_in_the_first(layout, dtype, backend):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
         ours = compiled(*given)
     is_folded = "aten::_addmm_activation" in {event.name for event in trace.events()}
-    assert is_folded == (layout != "odd")
+    assert is_folded == (layout != "odd" and dtype == torch.float16)
     exact, eager = mlp(*(each.double() for each in given)), mlp(*given)
     assert ours.stride() == eager.stride()
     assert (ours - exact).norm() <= (eager - exact).norm() * (1 if is_folded else 1.05)
 
 
+def test_a_gelu_between_layers_takes_the_largest_values(device):
+    x, up, bias, down = noise(MLP, device, torch.bfloat16, learned=False)
+    given = x, up, bias.index_fill(0, torch.tensor(0, device=device), 2.0**127 * 1.5), down / 2**20
+    torch.testing.assert_close(torch.compile(mlp, backend="normcupy")(*given), mlp(*given))
+
+
 @pytest.mark.parametrize("approximate", ["none", "tanh"])
 @pytest.mark.parametrize("learned", [False, True])
 def test_any_other_gelu_is_a_region(approximate, learned, device):
-    is_folded = device != "cpu" and approximate == "tanh" and not learned
     backend, given = Backend(), noise(MLP, device, torch.bfloat16, learned)
     ours = torch.compile(mlp, backend=backend)(*given, approximate)
     exact = mlp(*(each.double() for each in given), approximate)
     assert (ours - exact).norm() <= 2**-8 * exact.norm()
-    assert len(backend.fused) == (not is_folded)
+    assert len(backend.fused) == 1

@@ -136,7 +136,7 @@ def _converts(node: Node) -> bool:
     return len(dtypes) > 1 or source.device != result.device
 
 
-def _custom_schemas(target: Any) -> list[Any]:
+def custom_schemas(target: Any) -> list[Any]:
     """Gives the schemas that a call of a registered op outside ATen may have."""
     if isinstance(target, torch._ops.OpOverloadPacket):
         overloads = [getattr(target, each) for each in target.overloads()]
@@ -158,7 +158,7 @@ def kind_of(node: Node) -> Kind:
         return _own_kinds[target]
     if _is_about_numbers(node):
         return Kind.FRESH
-    if schemas := _custom_schemas(target):  # torch.library requires them to declare their writes.
+    if schemas := custom_schemas(target):  # torch.library requires them to declare their writes.
         return Kind.UNKNOWN if any(each.is_mutable for each in schemas) else Kind.ANY_VIEW
     if target is torch._grouped_mm:
         return Kind.FRESH
@@ -204,7 +204,7 @@ def is_barrier(node: Node) -> bool:
     """Whether nothing may move past the node, as it may update a tensor or switch a mode or
     stream."""
     effect = effect_of(node)
-    runs_for_its_effect = bool(_custom_schemas(node.target)) and example(node) is None
+    runs_for_its_effect = bool(custom_schemas(node.target)) and example(node) is None
     return not effect.is_known or bool(effect.writes) or runs_for_its_effect
 
 

@@ -13,6 +13,9 @@ from normcupy.torch._rewrite.graph.tensors import float_meta, meta
 from normcupy.torch._rewrite.ops.operations import operation_of
 
 _ALIGNED = 8  # With other sizes, cuBLAS's fused result is less accurate than two kernels'.
+# cuBLAS's GELU overflows above 1.7e38. bfloat16 holds such values, but no sum of products of
+# float16 values reaches them.
+_DTYPE = "float16"
 
 
 @declared(Kind.FRESH)
@@ -49,7 +52,7 @@ def fold_gelus(graph: Graph) -> None:
             is_usual
             and result.device.type == "cuda"
             and all(divides(_ALIGNED, length) for length in weight.shape)
-            and {each.dtype for each in (result, x, weight, bias)} in ({"bfloat16"}, {"float16"})
+            and {each.dtype for each in (result, x, weight, bias)} == {_DTYPE}
             and not result.requires_grad
             and result.is_row_major
             and no_barrier_between(layer, node)
