@@ -38,17 +38,19 @@ def normcupy_inductor(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    import torch
+    from normcupy._frameworks.torch.private import graphs
 
-    inductor = torch._TorchCompileInductorWrapper(mode, options, None)
+    inductor = graphs.inductor_backend(mode, options)
     _rewritten(module, for_inductor=True)
     return inductor(module, example_inputs)
 
 
 def register() -> None:
     """Registers the backends for a checkout that is not installed, and so has no entry points."""
-    import torch._dynamo
+    import torch
+
+    from normcupy._frameworks.torch.private import graphs
 
     for backend in (normcupy, normcupy_inductor):
         if backend.__name__ not in torch.compiler.list_backends():
-            torch._dynamo.register_backend(backend)
+            graphs.register_backend(backend)

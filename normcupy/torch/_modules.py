@@ -9,7 +9,7 @@ from normcupy import activations, norms
 from normcupy._base.arguments import trailing_axes
 
 # Which of its norms torch's autocast runs in float32, by device. It varies with torch's version.
-WIDENED_BY_AUTOCAST = frozenset(
+_WIDENED_BY_AUTOCAST = frozenset(
     (name, device)
     for name in ("rms_norm", "layer_norm", "group_norm")
     for device in ("cpu", "cuda")
@@ -19,33 +19,33 @@ WIDENED_BY_AUTOCAST = frozenset(
 )
 
 
-def result_dtype(name: str, x: torch.Tensor) -> torch.dtype:
+def _result_dtype(name: str, x: torch.Tensor) -> torch.dtype:
     """What torch's function of that name would return."""
     device = "cuda" if x.is_cuda else "cpu"
-    widened = torch.is_autocast_enabled(device) and (name, device) in WIDENED_BY_AUTOCAST
+    widened = torch.is_autocast_enabled(device) and (name, device) in _WIDENED_BY_AUTOCAST
     return torch.float32 if widened and x.dtype != torch.float64 else x.dtype
 
 
-def rms_forward(module: Any, input: torch.Tensor) -> Any:
+def _rms_forward(module: Any, input: torch.Tensor) -> Any:
     eps = module.eps
     if eps is None:
         eps = torch.finfo(torch.float64 if input.dtype == torch.float64 else torch.float32).eps
     axis = trailing_axes(input.shape, module.normalized_shape)
-    dtype = result_dtype("rms_norm", input)
+    dtype = _result_dtype("rms_norm", input)
     return norms.rms_norm(input, module.weight, axis=axis, eps=eps, dtype=dtype)
 
 
-def layer_forward(module: Any, input: torch.Tensor) -> Any:
+def _layer_forward(module: Any, input: torch.Tensor) -> Any:
     axis = trailing_axes(input.shape, module.normalized_shape)
-    dtype = result_dtype("layer_norm", input)
+    dtype = _result_dtype("layer_norm", input)
     return norms.layer_norm(
         input, module.weight, module.bias, axis=axis, eps=module.eps, dtype=dtype
     )
 
 
-def group_forward(module: Any, input: torch.Tensor, **options: Any) -> Any:
+def _group_forward(module: Any, input: torch.Tensor, **options: Any) -> Any:
     options = {"weight": module.weight, "bias": module.bias, **options}
-    dtype = result_dtype("group_norm", input)
+    dtype = _result_dtype("group_norm", input)
     y = norms.group_norm(input, module.num_groups, eps=module.eps, dtype=dtype, **options)
     # torch keeps a layout only for images, and its callers may count on that to take a view.
     return y if y.ndim in (4, 5) and y.stride(1) == 1 else y.contiguous()
@@ -86,7 +86,7 @@ class RMSNorm(nn.RMSNorm):
     """
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return super().forward(x) if x.is_nested else rms_forward(self, x)
+        return super().forward(x) if x.is_nested else _rms_forward(self, x)
 
 
 class LayerNorm(nn.LayerNorm):
@@ -100,7 +100,7 @@ class LayerNorm(nn.LayerNorm):
     """
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return super().forward(input) if input.is_nested else layer_forward(self, input)
+        return super().forward(input) if input.is_nested else _layer_forward(self, input)
 
 
 class GroupNorm(nn.GroupNorm):
@@ -120,7 +120,7 @@ class GroupNorm(nn.GroupNorm):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if input.is_nested and self.activation is None:
             return super().forward(input)
-        return group_forward(self, input, activation=self.activation)
+        return _group_forward(self, input, activation=self.activation)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", activation={self.activation}" if self.activation else "")

@@ -1,8 +1,4 @@
-"""What Inductor's generated code calls to run one of our ops.
-
-That code stays in Inductor's caches when normcupy is upgraded, so `call_site` must keep its module,
-its name and its meaning.
-"""
+"""What Inductor's generated code calls to run one of our ops."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -8,7 +8,7 @@ import torch
 
 from normcupy._frameworks import opaque
 from normcupy._frameworks.base import Outs
-from normcupy._frameworks.torch import library, refusals, statistics, tangents
+from normcupy._frameworks.torch import library, statistics, tangents
 from normcupy._frameworks.torch.adapter import ADAPTER
 from normcupy._ops import OPS
 from normcupy._ops.base import Names
@@ -34,7 +34,7 @@ def call_in_graph(
     if any(map(tangents.is_hidden_dual, tensors)):  # the back end runs Dynamo's graph as it is
         op.check_differentiable(options, outs is not None)
         if op.saved_statistics:
-            raise NotImplementedError(refusals.GIVEN_STATISTICS)
+            raise NotImplementedError(statistics.NO_DERIVATIVE)
         results = library.call_decomposed(op, tensors, options, tuple(wanted))
         results |= statistics.following(tensors[0], results)
         return tuple(map(results.get, op.outputs))

@@ -10,14 +10,25 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch._inductor.ir import ExternKernel, MutationOutput, NoneLayout, as_storage_and_layout
-from torch._inductor.lowering import empty_strided, lowerings, make_fallback
-from torch._inductor.utils import convert_shape_to_inductor
-from torch._inductor.virtualized import V
 
 from normcupy._base.code_builder import listed
 from normcupy._frameworks.torch.checks import checked_results
+from normcupy._frameworks.torch.private.inductor import (
+    ExternKernel,
+    MutationOutput,
+    NoneLayout,
+    V,
+    as_storage_and_layout,
+    config,
+    convert_shape_to_inductor,
+    empty_strided,
+    lowerings,
+    make_fallback,
+)
 from normcupy._ops.base import Arrays, Names, Op, by_name
+
+_IMPORT = "from normcupy._frameworks.torch.call_site import call_site"
+_FORMAT = 1  # Raise this when the generated call changes its meaning.
 
 
 class _Call(ExternKernel):
@@ -40,7 +51,7 @@ class _Call(ExternKernel):
 
     def codegen(self, wrapper: Any) -> None:
         site = f"normcupy_{self.get_name()}"
-        wrapper.add_import_once("from normcupy._frameworks.torch.call_site import call_site")
+        wrapper.add_import_once(_IMPORT)
         wrapper.header.writeline(f"{site} = call_site{self.site_arguments!r}")
         sizes = listed(map(wrapper.codegen_python_sizevar, self.constant_args))
         tensors = listed(each.codegen_reference() for each in self.inputs)  # type: ignore[union-attr]
@@ -77,6 +88,14 @@ def _lower(op: Op, by_operator: Callable[..., Any], *arguments: Any) -> Sequence
 
 
 @cache
-def register(op: Op, registered: Any) -> None:
+def _add_lowering(op: Op, registered: Any) -> None:
     make_fallback(registered, warn=False)
     lowerings[registered] = partial(_lower, op, lowerings[registered])
+
+
+def register(op: Op, registered: Any) -> None:
+    _add_lowering(op, registered)
+    # This setting is part of the key of Inductor's caches, which outlive an upgrade of normcupy.
+    # Each thread may have its own.
+    ours = {"normcupy.call_site": f"{_IMPORT} {_FORMAT}"}
+    config.unsafe_marked_cacheable_functions = config.unsafe_marked_cacheable_functions | ours

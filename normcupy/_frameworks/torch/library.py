@@ -7,7 +7,6 @@ outer forward mode takes what that returns for a constant.
 
 import contextlib
 import functools
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ import torch
 
 from normcupy._base.layout import Result
 from normcupy._frameworks.registry import adapter_for
-from normcupy._frameworks.torch import decomposed, onnx, private, refusals, storage, tangents
+from normcupy._frameworks.torch import decomposed, onnx, private, statistics, storage, tangents
 from normcupy._frameworks.torch import overlap as overlap  # registers its own operator
 from normcupy._frameworks.torch.checks import check_storages, checked_results
 from normcupy._frameworks.torch.gradients import records_gradient, rule_for
@@ -43,7 +42,7 @@ def _compute(op: Op, *arguments: Any) -> list[torch.Tensor]:
 
 def _offer_to_inductor(op: Op) -> None:
     """Inductor takes seconds to import, so this waits until it is loaded and traces the op."""
-    if private.PRESENT and "torch._inductor.compile_fx" in sys.modules:
+    if private.PRESENT and private.is_inductor_loaded():
         with contextlib.suppress(ImportError):
             from normcupy._frameworks.torch import inductor
 
@@ -89,7 +88,7 @@ def _check_varied(op: Op, varies: Iterable[Any]) -> None:
     """Refuses a derivative with respect to statistics. `varies` has a flag for each input."""
     varied = {name for name, each in zip(op.inputs, varies, strict=False) if each}
     if varied.intersection(op.saved_statistics):
-        raise NotImplementedError(refusals.GIVEN_STATISTICS)
+        raise NotImplementedError(statistics.NO_DERIVATIVE)
 
 
 def _wrap_autograd(op: Op, key: str) -> None:
@@ -101,7 +100,7 @@ def _wrap_autograd(op: Op, key: str) -> None:
     def kernel(keys: Any, *arguments: Any) -> Any:
         x, tensors = arguments[0], [each for each in arguments[:-1] if each is not None]
         if tangents.are_possible(x) and any(map(tangents.is_dual, tensors)):
-            refusals.check_not_inductor()
+            tangents.check_not_inductor()
             _check_varied(op, (t is not None and tangents.is_dual(t) for t in arguments[:-1]))
             return _decomposed(op, *arguments)
         if type(x) is not torch.Tensor and onnx.takes(op):  # a program that was exported before

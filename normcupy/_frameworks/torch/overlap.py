@@ -97,7 +97,7 @@ def _check_at_start(tracer: Any, op: Op, given: Arrays) -> None:
     also writes a changed input back whole, so no part of that input may overlap another.
     """
     viewed = _inputs_viewed(tracer.graph, given)
-    if not any(private.may_have_been_written(given[name]) for name in viewed):
+    if private.PRESENT and not any(private.may_have_been_written(given[n]) for n in viewed):
         return
     # Operands of one storage have been checked already, so one stands for all, an output if any.
     ranked = sorted(viewed, key=lambda name: name in op.outputs)

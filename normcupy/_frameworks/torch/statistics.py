@@ -14,6 +14,10 @@ from normcupy._frameworks.torch.gradients import records_gradient
 from normcupy._ops.base import Arrays, Names, Op, by_name
 
 _NAMES = ("mean", "rstd")
+NO_DERIVATIVE = (
+    "a backward function that is given its statistics has no second derivative or jvp, "
+    "since it cannot tell how they depend on x; differentiate the forward function twice"
+)
 
 
 def _among(results: Arrays) -> Arrays:

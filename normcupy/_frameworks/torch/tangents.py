@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from normcupy._frameworks.torch import storage
+from normcupy._frameworks.torch import private, storage
 
 
 class Found(Exception):
@@ -32,6 +32,16 @@ def is_dual(tensor: torch.Tensor) -> bool:
 def is_hidden_dual(tensor: Any) -> bool:
     """Whether it is a plain tensor with a tangent that `are_possible` and the eager guards miss."""
     return storage.is_plain(tensor) and not _in_dual_level(tensor) and is_dual(tensor)
+
+
+def check_not_inductor() -> None:
+    """Refuses a dual tensor in Inductor's code. Its kernels ignore tangents, and may overwrite our
+    result while the result keeps its old tangent."""
+    if not torch.compiler.is_compiling() and private.is_called_by_inductor():
+        raise NotImplementedError(
+            "code that Inductor compiled has no forward mode (jvp) for dual tensors; "
+            "compile a function that calls torch.func.jvp, or call this one uncompiled"
+        )
 
 
 class _Probe(torch.autograd.Function):

@@ -25,8 +25,15 @@ from torch.jit import ScriptModule
 
 from normcupy._frameworks.torch import private
 from normcupy.torch import _modules
-from normcupy.torch._patch import candidates, subclass
-from normcupy.torch._patch.choose import Chooser, varying_ints
+from normcupy.torch._patch import subclass
+from normcupy.torch._patch.choose import (
+    EXPERTS,
+    Chooser,
+    Kind,
+    kind_of,
+    varying_ints,
+    why_gate_is_unused,
+)
 from normcupy.torch._patch.report import WAITING, Notices, PatchReport, Reporter
 
 Patterns = str | Iterable[str] | None
@@ -94,7 +101,7 @@ def _missing_from_torch() -> str | None:
 class _Choice(NamedTuple):
     name: str
     module: nn.Module
-    kind: candidates.Kind | None
+    kind: Kind | None
     is_part: bool  # of another choice, so that it is captured only while that one is not
 
 
@@ -134,7 +141,7 @@ class _Plan:
         if module in self._seen or module in self._excluded or isinstance(module, ScriptModule):
             return
         self._seen.add(module)
-        kind = candidates.kind(module)
+        kind = kind_of(module)
         method = kind.method if kind else "forward"
         is_block = method == "forward" and self._is_block(module, parent, is_part)
         if module in self._included and (kind or is_block):
@@ -220,7 +227,7 @@ def patch(
     for name, module, kind, is_part in plan.choices:
         if name in report.left or (is_part and blocks):
             continue
-        if kind and kind.method == "_apply_gate" and (why := candidates.why_gate_is_unused(module)):
+        if kind is EXPERTS and (why := why_gate_is_unused(module)):
             report.left[name] = why  # but it may be switched on later
         else:
             report.replaced[name] = WAITING

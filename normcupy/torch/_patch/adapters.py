@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from normcupy.torch._patch import hooks
-from normcupy.torch._patch.internals import Outcome, Refusal
+from normcupy._frameworks.torch.private.capture import children_of, shallow_copy
+from normcupy.torch._patch.frame import Outcome
+from normcupy.torch._patch.gaps import Refusal
 
 _UNCHANGED = ("weight", "bias", "in_features", "out_features", "base_layer", "forward")
 
@@ -20,7 +21,7 @@ class NamesAreSeen(Refusal):
 
 
 def is_lora_layer(module: Any) -> bool:
-    return type(module).__module__ == "peft.tuners.lora.layer" and "lora_A" in module._modules
+    return type(module).__module__ == "peft.tuners.lora.layer" and "lora_A" in children_of(module)
 
 
 def active_names(module: nn.Module) -> frozenset[str]:
@@ -44,10 +45,11 @@ def rename(layer: Any) -> None:
     for key, value in own.items():
         if type(value) is dict and value and key[0] != "_" and key != "kwargs":
             own[key] = renamed(value)
-    for key, child in layer._modules.items():
-        if type(child) is nn.ModuleDict and child._modules:
-            layer._modules[key] = duplicate = hooks.shallow_copy(child)
-            vars(duplicate)["_modules"] = renamed(child._modules)
+    for key, child in children_of(layer).items():
+        if type(child) is nn.ModuleDict and children_of(child):
+            children_of(layer)[key] = duplicate = shallow_copy(child)
+            duplicate.clear()
+            children_of(duplicate).update(renamed(children_of(child)))
 
 
 def check_use(package: str, operation: str, detail: Any) -> None:

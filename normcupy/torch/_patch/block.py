@@ -9,10 +9,10 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from normcupy._frameworks.torch.private.capture import frame_callback
 from normcupy.torch._patch.capture import CaptureFailed
 from normcupy.torch._patch.family import Family, Member
-from normcupy.torch._patch.internals import frame_callback
-from normcupy.torch._patch.report import Reporter
+from normcupy.torch._patch.report import Cause, Reporter
 from normcupy.torch._patch.stages import Stages
 
 
@@ -59,7 +59,7 @@ class Block:
             raise
 
     def _run_in_parts(
-        self, module: nn.Module, args: Any, kwargs: Any, reason: str, cause: str | None
+        self, module: nn.Module, args: Any, kwargs: Any, reason: str, cause: Cause
     ) -> Any:
         forward, reporter = self._member.forward(), self._member.reporter
         fused: tuple[str, ...] = ()
@@ -72,6 +72,6 @@ class Block:
             result = forward(module, *args, **kwargs)
         if fused:
             reporter.ran(fused, tuple(text for graph in graphs for text in graph.left), False)
-        elif reason:
+        elif cause is not Cause.FIRST_PASS:
             reporter.left(reason, cause)
         return result

@@ -12,9 +12,13 @@ from torch import nn
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointError
 
-from normcupy.torch._patch import adapters, gaps, internals, kv_cache
-from normcupy.torch._patch.internals import Outcome, Refusal
+from normcupy._frameworks.torch.private.capture import STEP_TO_MEMBER
+from normcupy.torch._patch import adapters, gaps, kv_cache
+from normcupy.torch._patch.frame import Frame, Outcome
+from normcupy.torch._patch.gaps import Refusal
+from normcupy.torch._patch.report import Cause
 from normcupy.torch._rewrite import rewrite
+from normcupy.torch._rewrite.graph.calls import name_of, spelling_of
 from normcupy.torch._rewrite.graph.tensors import example
 from normcupy.torch._rewrite.passes.higher_order import higher_order_name
 
@@ -40,8 +44,7 @@ _code_of = operator.attrgetter("__code__")
 class CaptureFailed(Exception):
     """Nothing of the module has run. The message says why, and what to do about it."""
 
-    def __init__(self, reason: str, cause: str | None = None) -> None:
-        """The `cause` is "hooks", "cap" or "code", or None if it passes with the call."""
+    def __init__(self, reason: str, cause: Cause = Cause.THIS_CALL) -> None:
         super().__init__(reason)
         self.cause = cause
         self.forget: Callable[[], Any] | None = None  # lets such a call be tried again
@@ -57,10 +60,6 @@ class Options(NamedTuple):
     # It may give a function, which is called before each run of the graph.
     prepare: Callable[[torch.fx.Graph], Callable[[], None] | None] | None = None
     decide: Callable[[Any], bool] | None = None
-
-
-def name_of(node: Node) -> str:
-    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
 
 
 def _settle_conditions(node: Node) -> None:
@@ -79,13 +78,13 @@ def _settle_conditions(node: Node) -> None:
 
 def _hide_number(node: Node) -> Callable[[], None] | None:
     """Puts this call's value in place of a symbolic float. Gives what puts the symbol back."""
-    place, keyword = _ANY_NUMBER.get(name_of(node), (None, ""))
+    place, keyword = _ANY_NUMBER.get(name_of(node) or "", (None, ""))
     if place is not None and place < len(node.args):
         given, update = node.args[place], lambda value: node.update_arg(place, value)
     else:
         given, update = node.kwargs.get(keyword), lambda v: node.update_kwarg(keyword, v)
     number = example(given) if isinstance(given, Node) else None
-    if not isinstance(number, torch.SymFloat) or (value := internals.hint(number)) is None:
+    if not isinstance(number, torch.SymFloat) or (value := number.node.hint) is None:
         return None
     if name_of(node) == "dropout" and not 0 < number < 1:  # it may then return its argument
         return None
@@ -96,7 +95,7 @@ def _hide_number(node: Node) -> Callable[[], None] | None:
 def _method_of(node: Node) -> str | None:
     """The name of the tensor's method that this node calls, if any."""
     is_operator = getattr(node.target, "__module__", None) == "_operator"
-    name = f"__{name_of(node).rstrip('_')}__" if is_operator else name_of(node)
+    name = f"__{spelling_of(node).rstrip('_')}__" if is_operator else spelling_of(node)
     return name if is_operator or node.op == "call_method" else None
 
 
@@ -109,7 +108,7 @@ def _require_torchs_own(node: Node) -> None:
     if method or any(each is function for module in _OPS for each in vars(module).values()):
         code = function.__code__
         raise Refusal(
-            f"torch's {method or name_of(node)} has been replaced ({code.co_filename}:"
+            f"torch's {method or spelling_of(node)} has been replaced ({code.co_filename}:"
             f"{code.co_firstlineno}). To capture it whole, call that function by its own name."
         )
 
@@ -232,7 +231,7 @@ def _summary(error: BaseException) -> str:
 def _readable(guard: str) -> str:
     """A failed guard, with the module's attributes spelled as its own code spells them."""
     condition, *comments = guard.partition("\n")[0].split(" #")
-    condition = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", condition)
+    condition = STEP_TO_MEMBER.sub(r".\1", condition)
     condition = condition.partition(". Guard failed on a parameter")[0]  # and Dynamo's advice
     condition = re.sub(r"\bmodule\.", "self.", condition)
     condition = re.sub(r"___check_type_id\((.*), \d+\), type=", r"type(\1) is ", condition)
@@ -251,16 +250,16 @@ class Graph:
         trace = _Trace(call["module"], options, views)
         symbolic = ",".join(rf".*\.{each}$" for each in sorted(options.symbolic))
         try:
-            self._frame = internals.Frame(name, [*call.values()], trace, symbolic, options.lean)
+            self._frame = Frame(name, [*call.values()], trace, symbolic, options.lean)
             self._inputs, self._graph = trace.inputs, trace.rewritten.run
             self.run = self._frame.calling(self._graph)
             self._frame.guards_hold(call)  # so that a torch that has changed them fails here
         except (kv_cache.CannotImitate, adapters.NamesAreSeen):
             raise
         except Refusal as refusal:
-            raise CaptureFailed(str(refusal), "code") from None
+            raise CaptureFailed(str(refusal), Cause.CODE) from None
         except Exception as error:
-            raise CaptureFailed(_summary(error), "code") from None
+            raise CaptureFailed(_summary(error), Cause.CODE) from None
         self.fused, self.left = tuple(trace.rewritten.fused), tuple(trace.rewritten.left)
         self._code = trace.code
 

@@ -14,7 +14,8 @@ from typing import Any
 from torch import nn
 from torch.utils.checkpoint import CheckpointError
 
-from normcupy.torch._patch import internals, subclass
+from normcupy._frameworks.torch.private import capture as private
+from normcupy.torch._patch import subclass
 
 _NOTES = "normcupy_notes"
 
@@ -58,13 +59,13 @@ def current_pass(pack_hook: Any) -> FirstPass | LaterPass | None:
     """Each pass has a hook of its own, which keeps the answer."""
     if notes := getattr(pack_hook, _NOTES, None):
         return notes
-    if not (found := internals.checkpoint_pass(pack_hook)):
+    if not (found := private.checkpoint_pass(pack_hook)):
         return None
     checkpoint, is_later = found
     if is_later:
         notes = LaterPass(getattr(checkpoint, _NOTES, None))
     else:
         setattr(checkpoint, _NOTES, notes := FirstPass())
-        internals.before_recomputing(checkpoint, notes.require_same_patch)
+        private.before_recomputing(checkpoint, notes.require_same_patch)
     setattr(pack_hook, _NOTES, notes)
     return notes

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from normcupy._frameworks.torch.private import is_intercepted
-from normcupy.torch._patch import adapters, checkpoints, hooks, internals, kv_cache
+from normcupy._frameworks.torch.private import has_mode, is_intercepted, saved_tensor_hooks
+from normcupy._frameworks.torch.private.capture import all_modules_have_hooks
+from normcupy.torch._patch import adapters, checkpoints, frame, hooks, kv_cache
 from normcupy.torch._patch.capture import CaptureFailed, Graph, Options
-from normcupy.torch._patch.internals import has_mode, saved_tensor_hooks
-from normcupy.torch._patch.report import Reporter
+from normcupy.torch._patch.report import Cause, Reporter
 
 _MOST_GRAPHS = 64  # of a family
 _MOST_ALIKE = 12  # of those, for one kind of call
@@ -94,9 +94,9 @@ class Family:
         # Other threads may be reading these two, so they are replaced and never changed.
         self._graphs: dict[Graph, _Kind] = {}  # oldest first
         self._disguise = _Disguise()
-        self._failures: dict[_Kind, tuple[str, str | None]] = {}
+        self._failures: dict[_Kind, tuple[str, Cause]] = {}
         self._adapters: set[frozenset[str]] | None = set()  # so far; None if names must be kept
-        weakref.finalize(self, internals.forget_sizes, self._name).atexit = False
+        weakref.finalize(self, frame.forget_sizes, self._name).atexit = False
 
     def run(
         self,
@@ -108,7 +108,7 @@ class Family:
     ) -> tuple[Graph, Any]:
         """The graph that ran, and its result. `module` is the `owner`, or a copy of it."""
         try:
-            saving = saved_tensor_hooks(True)
+            saving = saved_tensor_hooks()
             notes = saving and checkpoints.current_pass(saving[0])
         except (AttributeError, TypeError, ValueError) as error:  # in both passes alike
             reason = f"this torch's checkpoints cannot be followed ({error}). Upgrade normcupy."
@@ -121,11 +121,11 @@ class Family:
             raise CaptureFailed(member.obstacle)
         if has_mode():
             raise CaptureFailed(_INTERCEPTED)
-        if hooks.all_have_hooks():
+        if all_modules_have_hooks():
             raise CaptureFailed(
                 "every module has hooks, from register_module_forward_hook or its like. "
                 "Remove them to capture it.",
-                "hooks",
+                Cause.HOOKS,
             )
         while True:
             disguise = self._disguise
@@ -146,7 +146,7 @@ class Family:
         self, how: Any, member: Member, module: nn.Module, args: Sequence[Any], kwargs: Any
     ) -> tuple[Graph, Any]:
         if how is None:
-            raise CaptureFailed("")  # the first pass has given the reason
+            raise CaptureFailed("the checkpoint's first pass ran its own code.", Cause.FIRST_PASS)
         graph, disguise = how
         call, given, views = disguise.put_on(member, module, args, kwargs)
         try:
@@ -176,16 +176,16 @@ class Family:
         module = call["module"]
         kind = _kind_of_call(module, call["args"], call["kwargs"])
         failure = self._failures.get(kind)
-        if failure and failure[1] != "cap":
+        if failure and failure[1] is not Cause.LIMIT:
             raise CaptureFailed(*failure)
         if reason := hooks.interference(module, member.called):
             if not (found := hooks.paths_to(module, hooks.has_collector) - disguise.collectors):
-                raise CaptureFailed(reason, "hooks")
+                raise CaptureFailed(reason, Cause.HOOKS)
             self._disguise = disguise._replace(collectors=disguise.collectors | found)
             return None
         if failure and all(graph.is_alive() for graph in self._graphs):
             raise CaptureFailed(*failure)
-        with internals.compiling:
+        with frame.compiling:
             # Another thread may have been at work while this one waited.
             if disguise is not self._disguise or failure is not self._failures.get(kind):
                 return None
@@ -223,7 +223,7 @@ class Family:
             raise CaptureFailed(
                 "what its code depends on keeps changing, and it has its full share of graphs. "
                 f"Last, {cause}. To capture it, keep that the same, or make it a tensor.",
-                "cap",
+                Cause.LIMIT,
             )
         # A new rank would make every size symbolic, the rows' width among them.
         given = (*call["args"], *call["kwargs"].values())

@@ -4,7 +4,6 @@ import functools
 import operator
 import os
 import random
-import re
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,26 +11,27 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource
-from torch._dynamo.variables import (
-    ConstantVariable,
-    ConstDictVariable,
-    LazyVariableTracker,
-    ListVariable,
-    UserDefinedObjectVariable,
-    VariableTracker,
-)
-from torch._dynamo.variables.misc import RandomVariable
-from torch._dynamo.variables.torch import tracing_state_functions
 from torch.fx import Node
 
+from normcupy._frameworks.torch.private.capture import (
+    MODULES_DICT,
+    AttrSource,
+    ConstantVariable,
+    ConstDictVariable,
+    GuardBuilder,
+    LazyVariableTracker,
+    ListVariable,
+    RandomVariable,
+    UserDefinedObjectVariable,
+    VariableTracker,
+    install_guard,
+    tracing_state_functions,
+)
 from normcupy.torch._rewrite.graph.effects import custom_schemas
 
 SETTLED = ("torch", "normcupy", "collections")  # packages whose code is taken to stay as it is
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _DESCRIPTOR_KINDS = ("MethodDescriptor", "WrapperDescriptor", "GetSetDescriptor")
-_TABLES = re.compile(r"(_modules|_parameters|_buffers|_hooks\w*|__dict__|kwargs)('\])?$")
 _OBJECTS = (UserDefinedObjectVariable, ListVariable, ConstDictVariable)
 # If one of torch's own ops raises one of these at all, it does so on fake tensors too.
 _RAISED_IN_A_TRACE = frozenset((
@@ -111,14 +111,14 @@ def _getenv(key: str, default: Any = None) -> Any:
 
 
 def _may_know_of_trace(frame: Any) -> bool:
-    """Whether the code that asks `is_compiling()` may be told yes. torch, and the code that all of
-    transformers' models share, then compute the same values in a way that Dynamo can trace. Any
-    other code is told no, as it is when it runs eagerly."""
+    """Whether the code that asks `is_compiling()` may be told yes. torch, the code that all of
+    transformers' models share, and its `kernels` package then compute the same values in a way that
+    Dynamo can trace. Any other code is told no, as it is when it runs eagerly."""
     while package_of(frame.f_globals) == "transformers":
         if frame.f_code.co_name not in _PASS_QUESTION_ON:
             return not frame.f_globals["__name__"].startswith("transformers.models.")
         frame = frame.parent
-    return package_of(frame.f_globals) in SETTLED
+    return package_of(frame.f_globals) in (*SETTLED, "kernels")
 
 
 def call(frame: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -278,7 +278,7 @@ def guard_writes(changed: Sequence[Any], existing: Sequence[tuple[Any, Any]]) ->
     objects: list[tuple[Any, Any]] = [
         (variable, value)
         for variable, value in existing
-        if not (isinstance(value, dict) and _TABLES.search(variable.source.name))
+        if not (isinstance(value, dict) and MODULES_DICT.search(variable.source.name))
         and isinstance(variable, _OBJECTS)
     ]
     for variable, value in objects:

@@ -1,25 +1,16 @@
 """Hooks and wrappers within a module, which a graph of it would skip."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as every
+
+from normcupy._frameworks.torch.private import capture as private
+from normcupy._frameworks.torch.private.capture import children_of, forward_hooks_of, shallow_copy
 
 Paths = frozenset[tuple[str, ...]]  # to modules within one
 
-TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _COLLECTOR = "install_output_capuring_hook.<locals>.output_capturing_hook"  # transformers' spelling
-
-
-def all_have_hooks() -> bool:
-    return bool(
-        every._global_forward_hooks
-        or every._global_forward_pre_hooks
-        or every._global_backward_hooks
-        or every._global_backward_pre_hooks
-    )
 
 
 def _is_wrapped(module: nn.Module) -> bool:
@@ -32,9 +23,10 @@ def _is_wrapped(module: nn.Module) -> bool:
 def only_moves_inputs(module: Any) -> bool:
     """Whether its wrapper is accelerate's, with nothing to do but move the inputs to a device."""
     hook: Any = vars(module).get("_hf_hook")
+    own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
     return (
         type(hook).__name__ == "AlignDevicesHook"
-        and not (module._parameters or module._buffers or hook.io_same_device or hook.no_grad)
+        and not (own or hook.io_same_device or hook.no_grad)
         and getattr(module._old_forward, "__func__", None) is type(module).forward
     )
 
@@ -48,11 +40,11 @@ def _place(function: Any) -> str:
 def interference(module: nn.Module, called: Collection[str] = (), prefix: str = "") -> str | None:
     """Dynamo would run such code once, on fake tensors, and replay only some of its effects. The
     children that are `called` are not traced."""
-    for name, child in module._modules.items():
+    for name, child in children_of(module).items():
         if child is None or name in called:
             continue
         own = prefix + name
-        if hooks := [hook for table in TABLES for hook in getattr(child, table).values()]:
+        if hooks := private.hooks_of(child):
             return (
                 f"its {own} has hooks ({_place(hooks[0])}). "
                 "To capture it whole, remove them or put them on the whole."
@@ -62,18 +54,11 @@ def interference(module: nn.Module, called: Collection[str] = (), prefix: str = 
                 f"something else has replaced the forward of its {own} ({_place(child.forward)}). "
                 "To capture it whole, remove that wrapper."
             )
-        if child._compiled_call_impl is not None:
+        if private.is_compiled(child):
             return f"its {own} is compiled already. To capture it whole, do not compile that."
         if reason := interference(child, (), f"{own}."):
             return reason
     return None
-
-
-def shallow_copy(module: nn.Module) -> Any:
-    """It shares all with the module, but for its table of children."""
-    duplicate = object.__new__(type(module))
-    vars(duplicate).update(vars(module), _modules={**module._modules})
-    return duplicate
 
 
 def paths_to(module: nn.Module, is_wanted: Callable[[nn.Module], bool]) -> Paths:
@@ -87,7 +72,7 @@ def with_changes(module: nn.Module, paths: Paths, change: Callable[[Any], None])
     for path in paths:
         own: Any = ()
         for name in path:
-            children, own = copies[own]._modules, (*own, name)
+            children, own = children_of(copies[own]), (*own, name)
             if children.get(name) is None:
                 break
             if own not in copies:
@@ -111,10 +96,10 @@ def _is_idle(hook: Any) -> bool:
 
 
 def has_collector(module: nn.Module) -> bool:
-    return any(map(_is_collector, module._forward_hooks.values()))
+    return any(map(_is_collector, forward_hooks_of(module).values()))
 
 
 def drop_idle(module: Any) -> None:
     """Takes from a copy the hooks that would do nothing in this call."""
-    if all(map(_is_idle, module._forward_hooks.values())):
-        vars(module)["_forward_hooks"] = OrderedDict()
+    if all(map(_is_idle, forward_hooks_of(module).values())):
+        private.drop_forward_hooks(module)

@@ -14,7 +14,9 @@ from typing import Any
 
 import torch
 
-from normcupy.torch._patch.internals import Outcome, Refusal
+from normcupy._frameworks.torch.private.capture import mark_static_address
+from normcupy.torch._patch.frame import Outcome
+from normcupy.torch._patch.gaps import Refusal
 
 _USUAL = {torch.Tensor, tuple, bool, int, float, str, type(None)}
 _CONTAINERS = {list, dict}
@@ -72,7 +74,7 @@ class _ListView(View):
         if self._was_empty and getattr(self.own, "is_compileable", False):
             for value in vars(self.own).values():
                 if isinstance(value, torch.Tensor):
-                    torch._dynamo.mark_static_address(value)
+                    mark_static_address(value)
 
 
 class _DictView(View):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import enum
 import logging
 import re
 import threading
@@ -12,10 +13,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 WAITING = "captured at its first call"
-_WITHIN = "captured within "
 _FIRST_NOTICE, _BETWEEN_NOTICES = 2.0, 10.0  # seconds of compiling
 _MOST_NAMES = 4  # in one line of a report
 _log = logging.getLogger("normcupy")
+
+
+class Cause(enum.Enum):
+    """Why a module runs its own code."""
+
+    THIS_CALL = enum.auto()  # Something about this call is in the way, and the next may do better.
+    FIRST_PASS = enum.auto()  # A checkpoint's first pass did, and has reported why.
+    HOOKS = enum.auto()
+    LIMIT = enum.auto()  # It has as many graphs as it may.
+    CODE = enum.auto()  # Its code cannot be captured.
 
 
 def _ranges(numbers: Sequence[int]) -> str:
@@ -65,6 +75,8 @@ class PatchReport:
     graphs: int = field(default=0, init=False, compare=False)
     _classes: dict[str, str] = field(default_factory=dict, init=False, compare=False)  # in order
     _blocks: list[str] = field(default_factory=list, init=False, compare=False)
+    # These modules' entries only point to the captured module around them.
+    _within: set[str] = field(default_factory=set, init=False, compare=False)
     # The calls of each graph, which is known by its regions.
     _runs: Counter[tuple[str, ...]] = field(default_factory=Counter, init=False, compare=False)
 
@@ -103,7 +115,7 @@ class PatchReport:
 
     def __repr__(self) -> str:
         replaced = {**self.replaced}
-        fused = {k: v for k, v in replaced.items() if v != WAITING and not v.startswith(_WITHIN)}
+        fused = {k: v for k, v in replaced.items() if v != WAITING and k not in self._within}
         lines = [
             self._heading(),
             *self._section("Fused:", fused),
@@ -124,7 +136,7 @@ class Notices:
     """What has been logged about one model."""
 
     def __init__(self) -> None:
-        self.warned: set[str] = set()
+        self.warned: set[Cause] = set()
         self._seconds, self._next_notice, self._graphs = 0.0, _FIRST_NOTICE, 0
 
     @contextlib.contextmanager
@@ -182,22 +194,25 @@ class Reporter:
             for entries in (report.left, report.unfused):
                 entries.pop(part, None)
             if self._lists_parts:
-                report.replaced[part] = f"{_WITHIN}{name or 'the model'}"
+                report.replaced[part] = f"captured within {name or 'the model'}"
+                report._within.add(part)
             else:
                 report.replaced.pop(part, None)
         report.left.pop(name, None)
+        report._within.discard(name)
         report.replaced[name] = text
         if left:
             report.unfused[name] = tuple(dict.fromkeys(left))
         else:
             report.unfused.pop(name, None)
 
-    def left(self, reason: str, cause: str | None) -> None:
+    def left(self, reason: str, cause: Cause) -> None:
         """A lasting `cause` that costs a module its capture is logged once for the model."""
         self._report.replaced.pop(self._name, None)
         self._report.unfused.pop(self._name, None)
         self._report.left[self._name] = f"not captured: {reason}"
-        if cause and (self._was_captured or cause == "cap") and cause not in self._notices.warned:
+        is_loss = cause is Cause.LIMIT or (self._was_captured and cause is not Cause.THIS_CALL)
+        if is_loss and cause not in self._notices.warned:
             self._notices.warned.add(cause)
             _log.warning(
                 "normcupy no longer captures %s whole, so less of it is fused: %s "

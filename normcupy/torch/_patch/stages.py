@@ -13,7 +13,6 @@ random numbers that the stages drew.
 
 import functools
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,15 +20,26 @@ import torch
 from torch import nn
 from torch.fx import Node
 
-from normcupy.torch._patch import hooks, internals
-from normcupy.torch._patch.capture import CaptureFailed, Graph, Options, name_of
+from normcupy._frameworks.torch.private import capture as private
+from normcupy._frameworks.torch.private import version_of
+from normcupy._frameworks.torch.private.capture import children_of
+from normcupy.torch._patch import hooks
+from normcupy.torch._patch.capture import CaptureFailed, Graph, Options
 from normcupy.torch._patch.family import Family, Member
-from normcupy.torch._patch.internals import Outcome, Refusal
-from normcupy.torch._rewrite.graph.tensors import example
+from normcupy.torch._patch.frame import Outcome
+from normcupy.torch._patch.gaps import Refusal
+from normcupy.torch._patch.report import Cause
+from normcupy.torch._rewrite.graph.aliases import storages_of
+from normcupy.torch._rewrite.graph.calls import aten_tags, spelling_of
+from normcupy.torch._rewrite.graph.effects import NUMBERS
+from normcupy.torch._rewrite.graph.tensors import example, is_plain, tensors_in
 
 _REASON = "its code does more than compute between the calls of its children"
 _MOST_BRANCHES = 4  # in one call, since each takes a graph
-_NO_HOOKS = (*hooks.TABLES, "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs")
+# These functions draw random numbers, though not all of them have an ATen op of the same name.
+_DROPOUTS = (
+    "dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout",
+)  # fmt: skip
 
 
 class _Pause(BaseException):
@@ -110,22 +120,22 @@ def _work_behind(nodes: Iterable[Node]) -> set[Node]:
         if (node := pending.pop()) not in found:
             found.add(node)
             pending += node.all_input_nodes
-    numbers = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
-    return {n for n in found if n.op.startswith("call") and not isinstance(example(n), numbers)}
+    return {
+        n
+        for n in found
+        if n.op.startswith("call") and not isinstance(example(n), (*NUMBERS, torch.Size))
+    }
 
 
 def _is_random(node: Node) -> bool:
-    if "dropout" in name_of(node):
+    name = spelling_of(node)
+    if name in _DROPOUTS:
         return [*node.args[2:], node.kwargs.get("training")][0] is not False
-    packet = getattr(torch.ops.aten, name_of(node), None)
-    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
-    is_seeded = any(torch.Tag.nondeterministic_seeded in each.tags for each in overloads)
-    return is_seeded or name_of(node) == "gumbel_softmax"
+    return name == "gumbel_softmax" or torch.Tag.nondeterministic_seeded in aten_tags(name)
 
 
-def _storages(nodes: Iterable[Node]) -> set[Any]:
-    values = map(example, nodes)
-    return {each.untyped_storage() for each in values if isinstance(each, torch.Tensor)}
+def _memory(nodes: Iterable[Node]) -> set[Any]:
+    return set().union(*map(storages_of, nodes))
 
 
 def _keep_own_work(graph: torch.fx.Graph) -> Callable[[], None] | None:
@@ -145,14 +155,15 @@ def _keep_own_work(graph: torch.fx.Graph) -> Callable[[], None] | None:
     work, own = _work_behind(graph.nodes), _work_behind(graph.output_node().all_input_nodes)
     postponed = work - done - decided - own
     values = [example(node) for node in work]
-    inputs = _storages(graph.find_nodes(op="placeholder"))
+    inputs = _memory(graph.find_nodes(op="placeholder"))
     if (
         any(each is None for each in values)  # as a switch of mode or an assignment has
-        or any(isinstance(each, torch.Tensor) and internals.was_written(each) for each in values)
-        or not _storages(own & done) <= inputs  # a view is no work
+        or not all(map(is_plain, tensors_in([*map(example, graph.nodes)])))
+        or any(isinstance(each, torch.Tensor) and version_of(each) for each in values)
+        or not _memory(own & done) <= inputs  # a view is no work
         or any(map(_is_random, work - done if branches else postponed))
         # The child may update its argument in place.
-        or _storages(given) & _storages(n for each in postponed for n in each.all_input_nodes)
+        or _memory(given) & _memory(n for each in postponed for n in each.all_input_nodes)
     ):
         raise Refusal(_REASON)
     for node in reversed(graph.nodes):
@@ -167,9 +178,9 @@ def _keep_own_work(graph: torch.fx.Graph) -> Callable[[], None] | None:
 
 def _stand_in(child: nn.Module, forward: Callable[..., Any]) -> Any:
     """It has the child's class and attributes, and `forward` in place of a call with hooks."""
-    duplicate = hooks.shallow_copy(child)
-    vars(duplicate).update({table: OrderedDict() for table in _NO_HOOKS}, forward=forward)
-    vars(duplicate).pop("_compiled_call_impl", None)
+    duplicate = private.shallow_copy(child)
+    private.call_forward_directly(duplicate)
+    vars(duplicate)["forward"] = forward
     return duplicate
 
 
@@ -202,7 +213,7 @@ class Stages:
         """The graphs that ran, and the result. It raises CaptureFailed only before any effect."""
         member = Member(lambda: _until_next_call, whole.reporter, None)
         member.key = whole.key
-        member.called = [name for name, child in module._modules.items() if _has_weights(child)]
+        member.called = [name for name, child in children_of(module).items() if _has_weights(child)]
         member.obstacle, arguments = self._obstacle, (whole.forward(), args, kwargs)
         graphs: list[Graph] = []
         results: list[Any] = []
@@ -216,7 +227,7 @@ class Stages:
             except CaptureFailed as failure:
                 if not calls:
                     raise
-                is_lasting = failure.cause == "code"
+                is_lasting = failure.cause is Cause.CODE
                 break
             graphs.append(graph)
             generators, member.latest = _latest.generators, None
@@ -243,11 +254,11 @@ class Stages:
 
 def _view(module: nn.Module, member: Member) -> Any:
     """A copy of the module, whose calls of children with weights go to a tape."""
-    view = hooks.shallow_copy(module)
-    for name, child in module._modules.items():
+    view = private.shallow_copy(module)
+    for name, child in children_of(module).items():
         if child is not None:
             is_called = name in member.called
-            view._modules[name] = (
+            children_of(view)[name] = (
                 _stand_in(child, _traced_call(name)) if is_called else _unwrapped(child)
             )
     return view
@@ -257,9 +268,9 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     """Its input comes from a sibling, and so is on the right device already."""
     if not hooks.only_moves_inputs(module):
         return module
-    duplicate = hooks.shallow_copy(module)
+    duplicate = private.shallow_copy(module)
     del vars(duplicate)["forward"]
-    duplicate._modules.update({k: _unwrapped(v) for k, v in module._modules.items() if v})
+    children_of(duplicate).update({k: _unwrapped(v) for k, v in children_of(module).items() if v})
     return duplicate
 
 
@@ -267,7 +278,7 @@ def _finish(module: nn.Module, view: Any, member: Member, calls: list[_Call], ca
     """Runs the module's own code on the view. Once the results are used up, the view shares the
     module's attributes, so that what the code reads and sets from there on is the module's."""
     forward, args, kwargs = call
-    stand_ins = {name: view._modules[name] for name in member.called}
+    stand_ins = {name: children_of(view)[name] for name in member.called}
     drawn = [each.generators for each in calls if each.generators]
     now = _Generators({device for each in drawn for device in each.devices}) if drawn else None
 

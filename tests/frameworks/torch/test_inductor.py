@@ -1,10 +1,12 @@
 """Inductor's generated code calls our launchers directly."""
 
 import time
+import uuid
 
 import pytest
 import torch
 from cases import CASES
+from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
@@ -12,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch_calls import assert_same, assert_trains_alike, case, run_python
 
 import normcupy as nc
-from normcupy._frameworks.torch import call_site
+from normcupy._frameworks.torch import call_site, inductor
 from normcupy._ops import ROW_NORM
 
 
@@ -119,6 +121,21 @@ def test_empty_negated_and_freed_inputs(device):
     site = call_site.call_site("row_norm", ROW_NORM.encode(ROW_NORM.make_options(), ()), ("x", "y"))
     site((), (torch._neg_view(x), y))
     assert_same(y, rms(-x))
+
+
+@config.patch(fx_graph_cache=True)
+def test_cached_code_is_not_used_once_the_generated_call_has_changed(device, monkeypatch):
+    def misses():
+        torch.compiler.reset()
+        counters.clear()
+        assert_same(torch.compile(nc.rms_norm)(x, eps=0), torch.rms_norm(x, [8], None, 0))
+        return counters["inductor"]["fxgraph_cache_miss"]
+
+    x = torch.randn(5, 8, device=device)
+    misses()
+    assert misses() == 0
+    monkeypatch.setattr(inductor, "_FORMAT", uuid.uuid4().int)
+    assert misses() == 1
 
 
 def test_a_dispatch_mode_still_sees_the_operator(device):

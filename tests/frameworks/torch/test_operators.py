@@ -1,6 +1,7 @@
 """The registered operators: transforms of traced programs, and life without private names."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -96,17 +97,64 @@ def test_calls_are_right_without_any_one_private_name(device):
     assert run_python(script).split() == list(names)
 
 
-def test_private_names_are_in_one_file_and_all_checked():
+def is_hidden(name):
+    return bool(re.fullmatch(r"_[A-Za-z]\w*", name))
+
+
+def hidden_names(tree):
+    """The private names that a file takes from torch, reads as attributes, or spells as strings."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                parts = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
+                yield from (
+                    f"torch:{each}" for each in parts if parts[0] == "torch" and is_hidden(each)
+                )
+        elif isinstance(node, ast.Attribute) and is_hidden(node.attr):
+            if ast.unparse(node).startswith("torch."):
+                yield f"torch:{node.attr}"
+            elif ast.unparse(node.value) != "self":
+                yield node.attr
+        elif isinstance(node, ast.Constant) and re.fullmatch(
+            r"(torch\.)?_[A-Za-z][\w.]*", str(node.value)
+        ):
+            yield node.value
+
+
+def torchs_names():
+    module, tensor = torch.nn.Linear(1, 1), torch.ones(1)
+    owners = (torch, torch._C, torch.compiler, torch.nn.modules.module, torch.autograd.Function)
+    return {
+        name
+        for owner in (*owners, module, tensor, torch.ops.aten.add.Tensor, torch.autograd.forward_ad)
+        for name in dir(owner)
+    }
+
+
+@pytest.mark.no_gpu
+def test_private_names_are_in_one_package():
+    home, known = Path(private.__file__).parent, torchs_names()
+    found = {
+        (path.name, name)
+        for path in home.parents[2].rglob("*.py")
+        if path.parent != home
+        for name in hidden_names(ast.parse(path.read_text()))
+        if name in known or name.startswith(("torch", "_dynamo", "_checkpoint"))
+    }
+    assert {name for _, name in found} <= {"_P", "_classes"}, found  # which are also names of ours
+    planted = "import torch._dynamo; from torch import _C; torch.a._b; m._modules; f('_version')"
+    expected = {"torch:_dynamo", "torch:_C", "torch:_b", "_modules", "_version"}
+    assert set(hidden_names(ast.parse(planted))) == expected
+    assert {"_modules", "_version"} <= known
+
+
+@pytest.mark.no_gpu
+def test_every_private_name_that_a_call_uses_is_checked():
     listed = {part for name in private.NAMES for part in name.split(".")}
     listed |= {"_cuda_getCurrentRawStream", "_torchdynamo_disable"}  # one that is set, not read
-    for path in Path(private.__file__).parent.rglob("*.py"):
-        used = {
-            node.attr
-            for node in ast.walk(ast.parse(path.read_text()))
-            if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != "self"
-        }
-        hidden = {name for name in used if name[0] == "_" and name[1] != "_"} - {"_replace"}
-        assert hidden <= (listed if path.name == "private.py" else set()), path.name
+    tree = ast.parse(Path(private.__file__).read_text())
+    used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    assert set(filter(is_hidden, used)) <= listed
 
 
 @pytest.mark.no_gpu

@@ -26,7 +26,8 @@ from patching import (
 from torch import nn
 
 import normcupy.torch as nct
-from normcupy.torch._patch import capture, family, internals
+from normcupy._frameworks.torch import private
+from normcupy.torch._patch import capture, family
 
 
 def test_compiling_leaves_other_threads_alone(device, monkeypatch):
@@ -246,11 +247,12 @@ def test_graphs_that_serve_only_once_count_toward_the_limit(monkeypatch):
 @pytest.mark.parametrize("when", ["import", "trace", "afterwards"])
 def test_a_torch_that_lacks_a_private_name_runs_the_models_own_code(monkeypatch, when):
     if when == "import":
-        for name in ("block", "capture", "internals"):
-            monkeypatch.delitem(sys.modules, f"normcupy.torch._patch.{name}", raising=False)
+        for name in ("torch._patch.block", "_frameworks.torch.private.capture"):
+            monkeypatch.delitem(sys.modules, f"normcupy.{name}", raising=False)
         monkeypatch.delattr(torch._dynamo.utils, "CleanupManager")
     else:
-        monkeypatch.setattr(internals, "_root_frame" if when == "trace" else "CleanupManager", 0)
+        name = "translator_of" if when == "trace" else "CleanupManager"
+        monkeypatch.setattr(private.capture, name, 0)
     model, plain, report = trio(Stack(1))
     assert torch.equal(model(x := torch.randn(2, 16)), plain(x))
     assert report.left

@@ -8,10 +8,10 @@ from normcupy._formula import graph
 from normcupy.torch._rewrite.fusion.dataflow import Dataflow, inputs_of
 from normcupy.torch._rewrite.fusion.kernels import strides_in, transposed_axis
 from normcupy.torch._rewrite.fusion.lowering import Piece
-from normcupy.torch._rewrite.graph.calls import name_of
+from normcupy.torch._rewrite.graph.calls import COPIES, name_of
 from normcupy.torch._rewrite.graph.sizes import all_same, hint, is_static, same
 from normcupy.torch._rewrite.graph.tensors import float_meta, is_large, meta
-from normcupy.torch._rewrite.ops.arithmetic import COPIES, Arithmetic
+from normcupy.torch._rewrite.ops.arithmetic import Arithmetic
 from normcupy.torch._rewrite.ops.movement import MOVEMENT, SPLITS, Joined, Moved, Padded
 from normcupy.torch._rewrite.ops.operations import Light, Operation, shares_memory, sources
 

@@ -4,27 +4,24 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor
 from torch.fx import Graph, Node
 
-from normcupy.torch._rewrite.graph.calls import located
+from normcupy._frameworks.torch.private import graphs
+from normcupy.torch._rewrite.graph.calls import aten_tags, located, spelling_of
 from normcupy.torch._rewrite.graph.effects import effect_of
 from normcupy.torch._rewrite.graph.tensors import example, float_meta, is_plain, tensors_in
 
 _AUTOGRAD_METHODS = ("requires_grad_", "detach_", "register_hook", "retain_grad", "backward")
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, graphs.FakeTensor)
 
 
 def _changes_metadata(node: Node) -> bool:
     """Whether a node changes a tensor's shape or autograd state in place. Dynamo records a tensor's
     metadata only once, so the record would be wrong before such a node."""
-    target = getattr(node.target, "overloadpacket", node.target)
-    name = target if isinstance(target, str) else getattr(target, "__name__", "")
-    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") and name[0] != "_" else None
-    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
-    is_view = any(torch.Tag.inplace_view in each.tags for each in overloads)
+    name = spelling_of(node)
+    is_view = name.endswith("_") and name[0] != "_" and torch.Tag.inplace_view in aten_tags(name)
     has_out = node.kwargs.get("out") is not None
-    return is_view or has_out or name in (*_AUTOGRAD_METHODS, "setattr", "_set_data")
+    return is_view or has_out or name in (*_AUTOGRAD_METHODS, "setattr", graphs.SET_DATA)
 
 
 def why_left(graph: Graph) -> str | None:
@@ -33,7 +30,7 @@ def why_left(graph: Graph) -> str | None:
         home = getattr(node.target, "__module__", None) or ""
         if node.op.startswith("call") and _changes_metadata(node):
             return located(node, "it changes a tensor's shape or autograd state in place")
-        is_transform = "functorch" in home and not isinstance(node.target, torch._ops.OperatorBase)
+        is_transform = "functorch" in home and not isinstance(node.target, graphs.OperatorBase)
         is_forward_mode = node.op.startswith("call") and "_dual" in str(node.target)
         if is_transform or is_forward_mode or "forward_ad" in home:
             return located(node, "it uses torch.func or forward mode")
@@ -44,7 +41,7 @@ def why_left(graph: Graph) -> str | None:
     return None
 
 
-def _storages(node: Node) -> set[Any]:
+def storages_of(node: Node) -> set[Any]:
     if own := float_meta(node):
         return {own.storage}
     return {each.untyped_storage() for each in tensors_in(example(node)) if is_plain(each)}
@@ -78,7 +75,9 @@ class Aliases:
             shared = () if is_number else effect_of(node).aliases
             roots = frozenset[Any]().union(*map(self._roots_of, shared))
             # A pass may give a node's metadata new storage, which a split's fake parts would lack.
-            self._roots[node] = roots | _storages(node) if float_meta(node) or not roots else roots
+            self._roots[node] = (
+                roots | storages_of(node) if float_meta(node) or not roots else roots
+            )
         return self._roots[node]
 
     def sharers(self, node: Node) -> list[Node]:
@@ -97,8 +96,7 @@ class Aliases:
 
     def is_buffer(self, node: Node) -> bool:
         """Dynamo marks a module's buffers, as it does its parameters, as static inputs."""
-        marks = (each.meta.get("tensor_dict", {}) for each in self._inputs_sharing(node))
-        is_static = any(each.get("_dynamo_static_input_type") for each in marks)
+        is_static = any(map(graphs.is_static_input, self._inputs_sharing(node)))
         return is_static and not self.is_parameter(node)
 
     def is_returned(self, node: Node) -> bool:

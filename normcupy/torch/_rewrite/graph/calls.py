@@ -10,9 +10,10 @@ import torch
 from torch.fx import Graph, Node
 from torch.nn import functional
 
+from normcupy._frameworks.torch.private import graphs
 from normcupy.torch._rewrite.graph.tensors import TensorMeta, meta, set_meta
 
-_OWNERS = (operator, torch, functional, torch.linalg, torch._C._nn)
+_OWNERS = (operator, torch, functional, torch.linalg, graphs.nn_builtins)
 NAMES: dict[Any, str] = {
     function: name
     for owner in _OWNERS
@@ -37,6 +38,9 @@ _SYNONYMS = {
 }
 CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 PRODUCTS = ("linear", "matmul", "bmm", "mm", "scaled_dot_product_attention", *CONVOLUTIONS)
+_FLOAT_CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "double")
+CASTS = (*_FLOAT_CASTS, "bool", "int", "long")
+COPIES = (*_FLOAT_CASTS, "clone", "contiguous")  # These may copy floats to floats.
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
@@ -47,6 +51,20 @@ def name_of(node: Any) -> str | None:
         return None
     name = node.target if isinstance(node.target, str) else NAMES.get(node.target)
     return name and _SYNONYMS.get(name, name)
+
+
+def spelling_of(node: Node) -> str:
+    """Gives the name that a node's target gives itself. Unlike `name_of`, it proves nothing about
+    the target, so use it only in messages and to rule things out."""
+    target = getattr(node.target, "overloadpacket", node.target)
+    return target if isinstance(target, str) else getattr(target, "__name__", "")
+
+
+def aten_tags(name: str) -> set[torch.Tag]:
+    """Gives the tags of all overloads of the ATen op with this name, if there is one."""
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = packet.overloads() if isinstance(packet, graphs.OpOverloadPacket) else ()
+    return {tag for each in overloads for tag in getattr(packet, each).tags}
 
 
 def keywords(node: Node) -> dict[str, Any]:
@@ -65,13 +83,12 @@ def located(node: Node, reason: str) -> str:
     """Adds the node's name, and the model's file and line, to a reason for leaving it."""
     frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
     place = f" at {PurePath(frames[-1][0]).name}:{frames[-1][1]}" if frames else ""
-    return f"{name_of(node) or getattr(node.target, '__name__', node.target)}{place}: {reason}"
+    return f"{name_of(node) or spelling_of(node) or node.target}{place}: {reason}"
 
 
 def copy_node(graph: Graph, node: Node, argument: Callable[[Node], Node]) -> Node:
     new = graph.node_copy(node, argument)
-    if hasattr(node, "_dynamo_source"):  # AOTAutograd recognises parameters by it.
-        new._dynamo_source = node._dynamo_source
+    graphs.copy_source(node, new)
     return new
 
 

@@ -14,11 +14,12 @@ import torch
 from torch.fx import Node, map_arg
 from torch.nn import functional
 
-from normcupy.torch._rewrite.graph.calls import NAMES, name_of
+from normcupy._frameworks.torch.private import graphs
+from normcupy.torch._rewrite.graph.calls import CASTS, NAMES, name_of
 from normcupy.torch._rewrite.graph.tensors import example, float_meta, is_plain, tensors_in
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Kind(enum.Enum):
@@ -63,7 +64,7 @@ _TABLE = {
 
         dim is_contiguous item numel size stride sym_float sym_int sym_max sym_min sym_not
     """,
-    Kind.VIEW: """
+    Kind.VIEW: f"""
         as_strided broadcast_to chunk contiguous detach diagonal expand expand_as flatten getitem
         movedim narrow permute reshape reshape_as select split split_with_sizes squeeze t
         tensor_split transpose unbind unflatten unfold unsqueeze view view_as view_as_complex
@@ -71,7 +72,7 @@ _TABLE = {
 
         alpha_dropout dropout dropout1d dropout2d dropout3d
 
-        bfloat16 bool double float half int long to type type_as
+        {" ".join(CASTS)}
     """,
     Kind.ANY_VIEW: "broadcast_tensors einsum meshgrid",
     Kind.UPDATE: """
@@ -81,7 +82,6 @@ _TABLE = {
     """,
 }
 TORCH_KINDS = {name: kind for kind, names in _TABLE.items() for name in names.split()}
-CASTS = ("bfloat16", "bool", "double", "float", "half", "int", "long", "to", "type", "type_as")
 _VIEW_ATTRIBUTES = ("T", "mT", "real", "imag")
 _CHECKS = re.compile(r"(_assert|_check|_log_api_usage|sym_constrain)(_|$)")
 _INTEGERS = (torch.int32, torch.int64, torch.bool)
@@ -124,7 +124,7 @@ def _bound(node: Node) -> dict[str, Any]:
 def _is_about_numbers(node: Node) -> bool:
     is_check = bool(_CHECKS.match(getattr(node.target, "__name__", "")))
     takes_tensor = any(map(holds_tensor, node.all_input_nodes))
-    return not takes_tensor and (isinstance(example(node), _NUMBERS) or is_check)
+    return not takes_tensor and (isinstance(example(node), NUMBERS) or is_check)
 
 
 def _converts(node: Node) -> bool:
@@ -138,11 +138,11 @@ def _converts(node: Node) -> bool:
 
 def custom_schemas(target: Any) -> list[Any]:
     """Gives the schemas that a call of a registered op outside ATen may have."""
-    if isinstance(target, torch._ops.OpOverloadPacket):
+    if isinstance(target, graphs.OpOverloadPacket):
         overloads = [getattr(target, each) for each in target.overloads()]
     else:
-        overloads = [target] if isinstance(target, torch._ops.OpOverload) else []
-    return [each._schema for each in overloads if each.namespace != "aten"]
+        overloads = [target] if isinstance(target, graphs.OpOverload) else []
+    return [graphs.schema_of(each) for each in overloads if each.namespace != "aten"]
 
 
 def _may_be_returned(argument: Node, node: Node) -> bool:
@@ -160,11 +160,11 @@ def kind_of(node: Node) -> Kind:
         return Kind.FRESH
     if schemas := custom_schemas(target):  # torch.library requires them to declare their writes.
         return Kind.UNKNOWN if any(each.is_mutable for each in schemas) else Kind.ANY_VIEW
-    if target is torch._grouped_mm:
+    if graphs.is_grouped_mm(target):
         return Kind.FRESH
-    if isinstance(target, torch._ops.OpOverload):
-        is_out = any(each.is_out for each in target._schema.arguments)
-        name = None if is_out else target._opname.removeprefix("sym_")
+    if isinstance(target, graphs.OpOverload):
+        is_out = any(each.is_out for each in graphs.schema_of(target).arguments)
+        name = None if is_out else graphs.name_of_op(target).removeprefix("sym_")
     if name == "getattr":
         is_view = node.args[1] in _VIEW_ATTRIBUTES or not holds_tensor(node)
         return Kind.VIEW if is_view else Kind.UNKNOWN

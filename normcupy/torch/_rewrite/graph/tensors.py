@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses import FakeTensor
 from torch.fx import Graph, Node
 
 from normcupy._base.dtypes import FLOATS, ITEMSIZE, dtype_name
 from normcupy._base.layout import Shape, dense_strides
+from normcupy._frameworks.torch.private.graphs import FakeTensor
 from normcupy.torch._rewrite.graph import sizes
 from normcupy.torch._rewrite.graph.sizes import Size
 

@@ -233,7 +233,6 @@ def copy(input: Any, result: TensorMeta) -> Arithmetic:
 
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
-COPIES = ("to", "type", "type_as", "float", "half", "bfloat16", "double", "clone", "contiguous")
 ARITHMETIC: dict[str, Callable[..., Arithmetic | None]] = {
     "add": lambda input, other, *, alpha=1: _step(
         lambda a, b, c: _sum(a, _scaled(c, b)), input, other, _number(alpha)

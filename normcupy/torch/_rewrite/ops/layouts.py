@@ -84,11 +84,17 @@ def _stand_in(node: Node) -> Any:
     return torch.fx.node.map_aggregate(example(node), sizes.hint)
 
 
-def is_mispredicted(node: Node, operands: list[Node], interpolates: bool) -> bool:
+def is_mispredicted(node: Node, operands: list[Node], is_arithmetic: bool) -> bool:
     """Whether a light op's real strides differ from the traced ones. It runs the op to find out,
-    but only where they can differ: some operand is not row-major, and the op interpolates or its
-    first operand does not decide the layout."""
-    own, given = meta(node), [*map(meta, operands)]
+    but only where they can differ: some operand is not row-major, and the op interpolates or is
+    arithmetic whose first operand does not decide the layout."""
+    name, own, given = name_of(node), meta(node), [*map(meta, operands)]
+    # torch gives such a stack's axes of length 1 strides that change its memory format.
+    if name == "stack":
+        return own.is_channels_last
+    interpolates = name == "interpolate"
+    if not interpolates and not (is_arithmetic and len(operands) > 1):
+        return False
     if all(each.is_row_major for each in given):
         return False
     if not interpolates and _decides_layout(given[0], own):

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.fx import Graph, Node, map_arg
 
-from normcupy.torch._rewrite.graph.calls import keywords, name_of
+from normcupy.torch._rewrite.graph.calls import COPIES, keywords, name_of
 from normcupy.torch._rewrite.graph.effects import effect_of, holds_tensor
 from normcupy.torch._rewrite.graph.tensors import TensorMeta, example, float_meta, meta
-from normcupy.torch._rewrite.ops.arithmetic import ARITHMETIC, COPIES, Arithmetic, copy
+from normcupy.torch._rewrite.ops.arithmetic import ARITHMETIC, Arithmetic, copy
 from normcupy.torch._rewrite.ops.layouts import is_mispredicted
 from normcupy.torch._rewrite.ops.movement import (
     MOVEMENT,
@@ -97,13 +97,8 @@ def light_nodes(graph: Graph) -> dict[Node, Operation]:
     left to torch."""
     light = {}
     for node in graph.nodes:
-        # torch gives such a stack's axes of length 1 strides that change its memory format.
-        if name_of(node) == "stack" and float_meta(node) and meta(node).is_channels_last:
-            continue
         if operation := operation_of(node):
             operands = [each for each in sources(operation) if each in node.all_input_nodes]
-            interpolates = name_of(node) == "interpolate"
-            is_suspect = interpolates or (isinstance(operation, Arithmetic) and len(operands) > 1)
-            if not (is_suspect and is_mispredicted(node, operands, interpolates)):
+            if not is_mispredicted(node, operands, isinstance(operation, Arithmetic)):
                 light[node] = operation
     return light

@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
+from normcupy._frameworks.torch.private import graphs
 from normcupy.torch._rewrite.graph.calls import located
 from normcupy.torch._rewrite.graph.tensors import tensors_in
 
@@ -22,7 +23,7 @@ def _checkpointed(node: Node, body: GraphModule, run: Callable[..., Any]) -> Cal
     """Gives a function that runs the body under a checkpoint. Dynamo traced it as one that is not
     reentrant, whichever kind the model asks for."""
     options: dict[str, Any] = {**node.kwargs, "use_reentrant": False}
-    if context_fn := body.meta.get("_checkpoint_context_fn"):
+    if context_fn := graphs.checkpoint_context(body):
         options["context_fn"] = context_fn
 
     def checkpointed(*arguments: Any) -> Any:
@@ -61,7 +62,7 @@ def _differentiable_once(node: Node) -> Callable[..., Any]:
 
 
 def higher_order_name(node: Node) -> str | None:
-    return node.target.name() if isinstance(node.target, torch._ops.HigherOrderOperator) else None
+    return node.target.name() if isinstance(node.target, graphs.HigherOrderOperator) else None
 
 
 def lower_higher_order_ops(module: GraphModule, function_of: Body) -> None:

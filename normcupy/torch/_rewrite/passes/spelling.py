@@ -10,9 +10,8 @@ from torch.fx import Graph, Node, Proxy, map_arg
 
 from normcupy._base.dtypes import arithmetic_dtype
 from normcupy.torch._rewrite.graph import sizes
-from normcupy.torch._rewrite.graph.calls import insert, insert_traced, name_of, replace
+from normcupy.torch._rewrite.graph.calls import CASTS, insert, insert_traced, name_of, replace
 from normcupy.torch._rewrite.graph.effects import (
-    CASTS,
     Kind,
     declared,
     holds_tensor,

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from normcupy._frameworks.torch.private import version_of
+
 Witnesses = Sequence[tuple[torch.Tensor, int]]
 _MODIFIED = "modified by an inplace operation"
 _REMEDY = (
@@ -21,14 +23,14 @@ _NOTHING = torch.empty(0, device="cpu")
 
 def witnesses_of(tensors: Iterable[torch.Tensor]) -> Witnesses:
     """Pairs each version with a tensor that shares the version counter, but not the memory."""
-    found = [(each.detach(), each._version) for each in tensors if not each.is_inference()]
+    found = [(each.detach(), version_of(each)) for each in tensors if not each.is_inference()]
     for witness, _ in found:
         witness.data = _NOTHING
     return found
 
 
 def check(witnesses: Witnesses) -> None:
-    if any(witness._version != version for witness, version in witnesses):
+    if any(version_of(witness) != version for witness, version in witnesses):
         raise RuntimeError(
             f"one of the variables needed for gradient computation has been {_MODIFIED}. {_REMEDY}"
         )

@@ -8,7 +8,6 @@ small kernel's launch.
 
 import contextlib
 import functools
-import inspect
 import random
 import re
 import threading
@@ -19,32 +18,13 @@ from typing import Any, NamedTuple, Protocol
 from unittest import mock
 
 import torch
-import torch._dynamo
-from torch._C import _get_torch_function_state, _len_torch_dispatch_stack, _set_torch_function_state  # type: ignore[attr-defined]
-from torch._C._autograd import _top_saved_tensors_default_hooks as saved_tensor_hooks
-from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
-from torch._C._dynamo.eval_frame import get_eval_frame_callback as frame_callback
-from torch._dynamo import pgo
-from torch._dynamo.comptime import comptime
-from torch._dynamo.guards import CheckFunctionManager, get_guard_fail_reason_helper
-from torch._dynamo.utils import CleanupManager
-from torch._dynamo.variables import (
-    NestedUserFunctionVariable,
-    TensorVariable,
-    UnspecializedNNModuleVariable,
-    UserDefinedObjectVariable,
-    UserFunctionVariable,
-    VariableTracker,
-)
-from torch._dynamo.variables.functions import _spec_cache
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule, Node
 
+from normcupy._frameworks.torch.private import capture as private
+from normcupy._frameworks.torch.private.capture import cache_entries, comptime
 from normcupy.torch._patch import gaps
 from normcupy.torch._patch.gaps import Refusal, value_of
-
-__all__ = ["Refusal", "frame_callback", "saved_tensor_hooks"]
 
 _SETTINGS = {
     # By default Dynamo trusts that hooks, a parameter's dtype and strides, the ties between
@@ -60,15 +40,13 @@ _SETTINGS = {
     "record_runtime_overhead": False,
     "suppress_errors": False,
 }
-# Dynamo names a child's forward like this. A graph checks those itself, for less.
-_FORWARD = re.compile(r"forward|type\(module(\._modules\['\w+'\])*\)(\.__mro__\[\d+\])?\.forward")
 _BRANCH = re.compile(r"POP_JUMP.*_IF_(TRUE|FALSE)")
 _OWN_GLOBALS = ("is_dynamo_compiling", "comptime", "_begin", "_end", "_start")
-_INLINED = (UserFunctionVariable, NestedUserFunctionVariable, UnspecializedNNModuleVariable)
-_CHECKPOINT_HOOKS = {
-    "_checkpoint_hook.__init__.<locals>.pack_hook": "frame",
-    "_recomputation_hook.__init__.<locals>.pack_hook": "target_frame_ref",
-}
+_INLINED = (
+    private.UserFunctionVariable,
+    private.NestedUserFunctionVariable,
+    private.UnspecializedNNModuleVariable,
+)
 compiling = threading.RLock()  # Dynamo's settings are shared between threads
 
 
@@ -128,8 +106,10 @@ def _watch(frame: Any, observer: Observer) -> None:
         if looks and taken[1] == 1 and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             gaps.guard_missing_attribute(frame, variable, instruction.argval)
         branches = observer.decide and _BRANCH.fullmatch(instruction.opname)
-        if branches and isinstance(variable.realize(), TensorVariable):
-            frame.call_function(VariableTracker.build(frame, observer.decide), [variable], {})
+        if branches and isinstance(variable.realize(), private.TensorVariable):
+            frame.call_function(
+                private.VariableTracker.build(frame, observer.decide), [variable], {}
+            )
             return frame.stack.pop()
         return variable
 
@@ -152,12 +132,8 @@ def _watch(frame: Any, observer: Observer) -> None:
         frame.pop = pop
 
 
-def _root_frame(context: Any) -> Any:
-    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-
-
 def _begin(context: Any) -> None:
-    observer, output, graph = _observers[-1], _root_frame(context).output, context.graph()
+    observer, output, graph = _observers[-1], private.translator_of(context).output, context.graph()
 
     def create_node(*args: Any, **kwargs: Any) -> Node:
         observer.node_added(node := type(graph).create_node(graph, *args, **kwargs))
@@ -167,7 +143,7 @@ def _begin(context: Any) -> None:
 
     def push_tx(frame: Any) -> None:
         type(output).push_tx(output, frame)
-        if isinstance(inlined := getattr(frame, "funcvar", None), UserFunctionVariable):
+        if isinstance(inlined := getattr(frame, "funcvar", None), private.UserFunctionVariable):
             output.normcupy_inlined.append(inlined.fn)
         _watch(frame, observer)
 
@@ -176,18 +152,18 @@ def _begin(context: Any) -> None:
 
 
 def _end(context: Any) -> None:
-    frame = _root_frame(context)
+    frame = private.translator_of(context)
     output, effects = frame.output, frame.output.side_effects
     gaps.guard_descriptors(output)
     gaps.guard_constants(output)
     kept: list[Any] = []
-    stored = [*effects.store_attr_mutations.values(), *effects._get_modified_vars()]
-    VariableTracker.visit(kept.append, (frame.symbolic_locals["result"], stored))
+    stored = [*effects.store_attr_mutations.values(), *private.modified_variables(effects)]
+    private.VariableTracker.visit(kept.append, (frame.symbolic_locals["result"], stored))
     objects = {id(each): each for each in effects.keepalive}
     existing = [(v, objects.get(key)) for key, v in effects.id_to_variable.items() if v.source]
     changed = [value for variable, value in existing if effects.is_modified(variable)]
     for variable, value in existing:
-        if isinstance(variable, UserDefinedObjectVariable):
+        if isinstance(variable, private.UserDefinedObjectVariable):
             gaps.guard_bound_methods(variable.source, value, output.normcupy_inlined)
     gaps.guard_writes(changed, existing)
     _observers[-1].traced(
@@ -232,13 +208,13 @@ def _backend(module: GraphModule, inputs: Any) -> Callable[..., Any]:
 def _is_needed(guard: Any) -> bool:
     """torch's own modules and Python's builtins are taken to stay as they are."""
     # A hook that takes keywords is in the plain table too, and backward hooks need gradients.
-    idle = ["_hooks_with_kwargs"]
+    idle = [*private.KEYWORD_HOOKS]
     if not torch.is_grad_enabled():
-        idle += ["_backward_hooks", "_backward_pre_hooks"]
+        idle += private.BACKWARD_HOOKS
     if guard.name.endswith((*idle,)) and guard.has_value and not guard.value:
         return False
     if not guard.is_global or not guard.has_value:
-        return not _FORWARD.fullmatch(guard.name)
+        return not private.CHILDS_FORWARD.fullmatch(guard.name)
     if isinstance(guard.value, types.ModuleType):
         return guard.value.__name__.partition(".")[0] != "torch"
     return not guard.name.startswith(("G['__builtins", *(f"G['{n}']" for n in _OWN_GLOBALS)))
@@ -263,7 +239,7 @@ def _sparing_other_threads() -> Iterator[None]:
             (torch.random, "set_rng_state"),
             (torch.cuda, "set_rng_state"),
             (random, "setstate"),
-            (torch.compiler, "_compile_session_context"),
+            (torch.compiler, private.COMPILE_SESSION),
         ):
             if hasattr(owner, name):
                 stack.enter_context(mock.patch.object(owner, name, elsewhere(getattr(owner, name))))
@@ -273,13 +249,13 @@ def _sparing_other_threads() -> Iterator[None]:
 def _release(code: types.CodeType, guards: Any) -> None:
     """Dynamo's cache is in a cycle that Python cannot collect, and each object that a guard knows
     by its address holds on to all the guards."""
-    reset_code(code)
+    private.reset_code(code)
     for finalizer in [*weakref.finalize._registry]:  # type: ignore[attr-defined]
         _, callback, *_ = finalizer.peek() or (None, None)
         if isinstance(callback, functools.partial):
             owner = getattr(callback.func, "__self__", None)
             if (
-                isinstance(owner, CheckFunctionManager)
+                isinstance(owner, private.CheckFunctionManager)
                 and vars(owner).get("guard_manager") is guards
             ):
                 finalizer.detach()
@@ -300,43 +276,45 @@ class Frame:
         entry = types.FunctionType(code, {each: globals()[each] for each in names})
         sources = ",".join(filter(None, (torch.compiler.config.dynamic_sources, symbolic)))
         keep = (lambda guards: [*map(_is_needed, guards)]) if lean else None
-        _spec_cache.clear()  # of functions' signatures, which their code may have outdated
+        private.signature_cache.clear()  # A function's code may have been replaced.
         _observers.append(observer)
         try:
             with (
-                torch._dynamo.config.patch(_SETTINGS),
+                private.config.patch(_SETTINGS),
                 torch.compiler.config.patch(dynamic_sources=sources),  # type: ignore[attr-defined]
                 _sparing_other_threads(),
                 contextlib.suppress(_Compiled),
             ):
-                optimize = torch._dynamo.optimize(_backend, nopython=True, guard_filter_fn=keep)
+                optimize = private.optimize(_backend, nopython=True, guard_filter_fn=keep)
                 optimize(entry)(*arguments)
         finally:
             _observers.pop()
             while _fakes:
                 _fakes.pop().clear()
-        (cached,) = _debug_get_cache_entry_list(code)
+        (cached,) = cache_entries(code)
         self._entry, self._code, self._globals = code, cached.code, entry.__globals__
         self._guards: Any = cached.guard_manager
         # The globals die with this frame. Dynamo's own tidying of them fails as Python exits.
-        CleanupManager.instance.get(cached.code, []).clear()
-        self._torch_function = _get_torch_function_state()
+        private.CleanupManager.instance.get(cached.code, []).clear()
+        self._torch_function = private.torch_function_state()
         self._check: Callable[[dict[str, Any]], bool] = self._guards.root.check
         weakref.finalize(self, _release, code, self._guards).atexit = False
 
     def is_alive(self) -> bool:
         """`torch.compiler.reset` ends a frame."""
-        return bool(_debug_get_cache_entry_list(self._entry))
+        return bool(cache_entries(self._entry))
 
     def guards_hold(self, arguments: dict[str, Any]) -> bool:
         """Dynamo replaces its entry's guards when an object that they know by address dies."""
-        entries = _debug_get_cache_entry_list(self._entry)
+        entries = cache_entries(self._entry)
         if not entries or entries[0].guard_manager is not self._guards:
             return False
         try:
             return self._check(arguments)
-        except RuntimeError:  # from a nested tensor, and with __torch_function__ still switched off
-            _set_torch_function_state(self._torch_function)  # as an earlier guard has found it
+        except RuntimeError:
+            # A nested tensor makes a guard raise, which leaves __torch_function__ switched off.
+            # An earlier guard has checked that its state was the one that we traced with.
+            private.set_torch_function_state(self._torch_function)
             return False
 
     def calling(self, graph: Callable[..., Any]) -> Callable[..., Any]:
@@ -346,52 +324,17 @@ class Frame:
         return types.FunctionType(self._code, {**self._globals, name: graph})
 
     def failed_guard(self, arguments: dict[str, Any]) -> str:
-        state = _get_torch_function_state()
+        state = private.torch_function_state()
         try:
-            reason = get_guard_fail_reason_helper(self._guards, arguments, None, None)
+            reason = private.get_guard_fail_reason_helper(self._guards, arguments, None, None)
         except Exception as error:  # it evaluates the guards that might have failed
             reason = str(error)
-        _set_torch_function_state(state)
+        private.set_torch_function_state(state)
         return reason.removeprefix("None: ")
 
 
 def forget_sizes(prefix: str) -> None:
     """Drops what Dynamo remembers of the frames whose names start so."""
-    known = pgo.get_code_state()
+    known = private.get_code_state()
     for key in [each for each in [*known] if each.name.startswith(prefix)]:
         known.pop(key, None)
-
-
-def hint(number: torch.SymFloat) -> float | None:
-    """Its value in the call that is being traced. Asking adds no guard."""
-    return number.node.hint
-
-
-def was_written(tensor: torch.Tensor) -> bool:
-    return tensor._version > 0
-
-
-def has_mode() -> bool:
-    """Whether a dispatch mode or forward mode is active. The guards on tensors tell of tracers and
-    transforms, but not of these."""
-    return _len_torch_dispatch_stack() > 0 or forward_ad._current_level >= 0
-
-
-def checkpoint_pass(pack_hook: Any) -> tuple[Any, bool] | None:
-    """If this hook is a non-reentrant checkpoint's, the object that its passes share, and whether
-    this pass is a later one."""
-    if (name := _CHECKPOINT_HOOKS.get(getattr(pack_hook, "__qualname__", ""))) is None:
-        return None
-    function = inspect.unwrap(pack_hook)
-    found = function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
-    return (found, False) if name == "frame" else (found(), True)
-
-
-def before_recomputing(checkpoint: Any, check: Callable[[], None]) -> None:
-    recompute = checkpoint.recompute_fn
-
-    def checked(*args: Any) -> None:
-        check()
-        recompute(*args)
-
-    checkpoint.recompute_fn = checked

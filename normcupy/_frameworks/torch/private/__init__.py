@@ -1,11 +1,16 @@
-"""The private names of torch's that calling an op uses. They only save time.
+"""Every private name of torch's that normcupy uses is in this package.
 
-If one is missing, `PRESENT` is false and nothing else here may be used. Every call then goes by its
-registered operator, which needs only torch's public names.
+This module has those that a call of an op uses, which only save time. If one is missing, `PRESENT`
+is false, and every call goes by its registered operator. Only `dynamo_state`, `is_inductor_loaded`
+and `is_called_by_inductor` may be used then.
 
-Importing Dynamo takes seconds, so `dynamo_state` checks its own names, whatever `PRESENT` says.
+The other modules are imported when they are needed, since Dynamo and Inductor take seconds to load.
+Importing one checks its names. `graphs` serves the rewriter, `capture` serves `patch`, and
+`inductor` serves our lowering.
 """
 
+import sys
+import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
@@ -16,6 +21,7 @@ import torch
 from normcupy._base.code_builder import CodeBuilder
 
 NAMES = (
+    "_C.TensorBase._version",
     "_C._FunctionBase.apply",
     "_C._FunctionBase.materialize_grads",
     "_C._FunctionBase.to_save",
@@ -30,7 +36,6 @@ NAMES = (
     "_C._increment_version",
     "_C._len_torch_dispatch_stack",
     "DispatchKeySet.raw_repr",
-    "Tensor._version",
     "_addmm_activation",
     "_foreach_copy_",
     "_fused_sdp_choice",
@@ -79,16 +84,35 @@ def dynamo_state() -> DynamoState | None:
         return None
 
 
+def is_inductor_loaded() -> bool:
+    return "torch._inductor.compile_fx" in sys.modules
+
+
+def is_called_by_inductor() -> bool:
+    """Whether Inductor's code is on the stack. Nothing else tells its calls from other code's."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(module.startswith("torch._inductor") for module in modules)
+
+
+def has_mode() -> bool:
+    """Whether a dispatch mode or forward mode is active. Guards on tensors notice tracers and
+    transforms, but not these."""
+    return _C._len_torch_dispatch_stack() > 0 or torch.autograd.forward_ad._current_level >= 0
+
+
 def is_intercepted() -> bool:
     """Whether a tracer, transform, dispatch mode or forward mode is active and must see each op."""
-    added_keys = _C._dispatch_tls_local_include_set() - _USUAL_KEYS
-    in_forward_mode = torch.autograd.forward_ad._current_level >= 0
-    return bool(added_keys.raw_repr() or _C._len_torch_dispatch_stack() or in_forward_mode)
+    return has_mode() or bool((_C._dispatch_tls_local_include_set() - _USUAL_KEYS).raw_repr())
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Counts the updates in place of a tensor and its views. It must be no inference tensor."""
+    return tensor._version
 
 
 def may_have_been_written(tensor: torch.Tensor) -> bool:
     """Whether torch's ops may have updated the tensor. An inference tensor keeps no count."""
-    return not PRESENT or tensor.is_inference() or tensor._version > 0
+    return tensor.is_inference() or version_of(tensor) > 0
 
 
 def is_under_torch_func() -> bool:
@@ -112,7 +136,7 @@ def tensor_guards(*tensors: torch.Tensor) -> Callable[..., bool]:
 
 
 def write_eager_guard(code: CodeBuilder) -> None:
-    """Guards what `is_intercepted` checks, except the dispatch keys, which `tensor_guards` has."""
+    """Writes `not has_mode()` as a guard. `tensor_guards` has the rest of `is_intercepted`."""
     modes = code.bind("dispatch_modes", _C._len_torch_dispatch_stack)
     forward_ad = code.bind("forward_ad", torch.autograd.forward_ad)
     code.require(f"not {modes}() and {forward_ad}._current_level < 0")
