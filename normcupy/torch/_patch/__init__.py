@@ -1,13 +1,14 @@
 """`patch` and `unpatch`.
 
-`choose` and `candidates` find the modules to capture, and `subclass` gives each a stand-in, a
-`block`. Like modules are a `family`, which runs the first of its graphs whose guards hold. If none
-does, Dynamo traces another (`capture`, `internals`, `gaps`), and `_rewrite` rewrites it.
+`choose` finds the modules to capture. `subclass` routes each one's calls to a stand-in, which is a
+`block.Block`. Modules with the same classes and shapes form a `family`, which runs the first of its
+graphs whose guards hold. If none does, `capture` makes another: `frame` has Dynamo trace the code,
+`gaps` adds the guards that Dynamo lacks, and `_rewrite` fuses the graph.
 
-The rest keeps a capture in real use. `kv_cache` lets layers share a graph though each has its own
-entry in a cache, and `adapters` does so for LoRA adapters. `hooks` finds what a graph would skip,
-`stages` fuses around hooked projections, and `checkpoints` makes a second pass repeat the first.
-`report` tells the user.
+The other files handle what real models do. `kv_cache` lets layers share a graph though each has its
+own entry in a cache, and `adapters` does so for LoRA adapters. `hooks` finds hooks that a graph
+would skip, and `stages` fuses the code between projections that have them. `checkpoints` makes a
+checkpoint's second pass repeat its first. `report` tells the user what happened.
 """
 
 import difflib
@@ -28,9 +29,9 @@ from normcupy.torch import _modules
 from normcupy.torch._patch import subclass
 from normcupy.torch._patch.choose import (
     EXPERTS,
+    Candidate,
     Chooser,
-    Kind,
-    kind_of,
+    candidate_of,
     varying_ints,
     why_gate_is_unused,
 )
@@ -50,7 +51,8 @@ def _require_module(model: object) -> None:
 
 
 def _matching(model: nn.Module, patterns: Patterns, argument: str) -> set[nn.Module]:
-    """The modules that a pattern names, by any of their names, and all within those."""
+    """Gives the modules that a pattern matches, by any of their names, and all modules within
+    them."""
     listed = (
         [*patterns] if isinstance(patterns, Iterable) and not isinstance(patterns, str) else None
     )
@@ -101,12 +103,13 @@ def _missing_from_torch() -> str | None:
 class _Choice(NamedTuple):
     name: str
     module: nn.Module
-    kind: Kind | None
-    is_part: bool  # of another choice, so that it is captured only while that one is not
+    kind: Candidate | None
+    # A part lies within another choice, and is captured only while that one runs its own code.
+    is_part: bool
 
 
 class _Plan:
-    """The modules to capture, by family, and why others are left."""
+    """A plan holds the modules to capture, by family, and the reasons why others are left."""
 
     def __init__(
         self, model: nn.Module, included: set[nn.Module], excluded: set[nn.Module], blocks: bool
@@ -141,7 +144,7 @@ class _Plan:
         if module in self._seen or module in self._excluded or isinstance(module, ScriptModule):
             return
         self._seen.add(module)
-        kind = kind_of(module)
+        kind = candidate_of(module)
         method = kind.method if kind else "forward"
         is_block = method == "forward" and self._is_block(module, parent, is_part)
         if module in self._included and (kind or is_block):
@@ -153,7 +156,8 @@ class _Plan:
             else:
                 key: Hashable = self._chooser.signature(module)
                 if parent is not None and next(module.parameters(), None) is None:
-                    # Only its place tells its width, which must not become a symbol.
+                    # A module with no weights shows its width only by where it is. Modules of two
+                    # widths must not share a family, or Dynamo would make the width symbolic.
                     key = key, self._chooser.signature(parent), name.rpartition(".")[2]
                 self.choices.append(choice := _Choice(name, module, kind, is_part))
                 self.families[key].append(choice)
@@ -171,8 +175,11 @@ def _install(alike: list[_Choice], report: PatchReport, notices: Notices, blocks
 
     symbolic, indices = varying_ints([each.module for each in alike])
     title = type(alike[0].module).__name__
-    # A layer with a cache is called for each token, so there the guards' time counts most.
-    family, stages = Family(title, Options(symbolic, lean=indices[0] is not None)), Stages(title)
+    # A layer with a cache is called for each token, so there the time of its guards counts most.
+    family, stages = (
+        Family(title, Options(symbolic, drops_guards=indices[0] is not None)),
+        Stages(title),
+    )
     for (name, module, kind, _), index in zip(alike, indices, strict=True):
         method = kind.method if kind else "forward"
         block = Block(
@@ -185,7 +192,7 @@ def _install(alike: list[_Choice], report: PatchReport, notices: Notices, blocks
         )
         try:
             subclass.install(module, block)
-        except Exception as error:  # from a stranger's __init_subclass__ or metaclass
+        except Exception as error:  # The class may have an __init_subclass__ or a metaclass.
             report.left[name] = f"subclassing it raised {type(error).__name__}: {error}"
 
 
@@ -228,7 +235,8 @@ def patch(
         if name in report.left or (is_part and blocks):
             continue
         if kind is EXPERTS and (why := why_gate_is_unused(module)):
-            report.left[name] = why  # but it may be switched on later
+            # It is patched all the same, since the implementation may be changed later.
+            report.left[name] = why
         else:
             report.replaced[name] = WAITING
     named = {*report.left, *(choice.name for choice in plan.choices)}

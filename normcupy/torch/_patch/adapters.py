@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from normcupy._frameworks.torch.private.capture import children_of, shallow_copy
-from normcupy.torch._patch.frame import Outcome
+from normcupy.torch._patch.frame import TraceSummary
 from normcupy.torch._patch.gaps import Refusal
 
 _UNCHANGED = ("weight", "bias", "in_features", "out_features", "base_layer", "forward")
@@ -30,7 +30,8 @@ def active_names(module: nn.Module) -> frozenset[str]:
 
 
 def rename(layer: Any) -> None:
-    """Changes a copy. A merged adapter, and variants such as DoRA, keep their names."""
+    """Gives the active adapters fixed names, in a copy of a layer. A layer with a merged adapter,
+    or with a variant such as DoRA, is left as it is."""
     if not is_lora_layer(layer) or layer.merged_adapters or layer.lora_embedding_A:
         return
     own = vars(layer)
@@ -53,12 +54,13 @@ def rename(layer: Any) -> None:
 
 
 def check_use(package: str, operation: str, detail: Any) -> None:
-    """The code of that `package` uses a renamed layer."""
+    """Refuses a use of a renamed layer that could see the names. `package` is that of the code that
+    uses it."""
     looks_in = operation in ("LOAD_ATTR", "LOAD_METHOD", "CALL") and detail not in _UNCHANGED
     if looks_in and detail is not isinstance and package not in ("peft", "torch"):
         raise NamesAreSeen
 
 
-def check_trace(outcome: Outcome) -> None:
-    if any(isinstance(each, nn.Module) for each in (*outcome.changed, *outcome.kept)):
+def check_trace(summary: TraceSummary) -> None:
+    if any(isinstance(each, nn.Module) for each in (*summary.changed, *summary.kept)):
         raise NamesAreSeen

@@ -1,4 +1,4 @@
-"""What stands in for a captured module's method."""
+"""The stand-in that runs in place of a captured module's method."""
 
 import contextlib
 import copy
@@ -17,8 +17,8 @@ from normcupy.torch._patch.stages import Stages
 
 
 class Block:
-    """It runs the module as one graph, or else in stages, or else as its own code. In that case
-    the parts of the module that have stand-ins of their own get their turn."""
+    """A block runs its module as one graph if it can, or else in stages, or else as the module's
+    own code. That code then calls the module's parts, which may have stand-ins of their own."""
 
     def __init__(
         self,
@@ -33,29 +33,30 @@ class Block:
         self._member = Member(functools.partial(getattr, original, method), reporter, index)
 
     def __deepcopy__(self, memo: Any) -> "Block":
-        """A copy shares the graphs, but not the report."""
+        """Gives a copy that shares the graphs, but not the report."""
         duplicate = copy.copy(self)
         duplicate._member = member = copy.copy(self._member)
         member.reporter = member.reporter.without_report()
         return duplicate
 
     def run(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """The method's result, or NotImplemented where torch.compile is at work on the caller."""
+        """Gives the method's result, or NotImplemented if torch.compile is tracing the caller."""
         if is_dynamo_compiling() or frame_callback() is not None:
             return NotImplemented
         member = self._member
         try:
             graph, result = self._family.run(member, module, module, args, kwargs)
         except CaptureFailed as error:
-            reason, cause, forget = str(error), error.cause, error.forget
+            reason, cause, allow_retry = str(error), error.cause, error.allow_retry
         else:
             member.reporter.ran(graph.fused, graph.left)
             return result
         try:
             return self._run_in_parts(module, args, kwargs, reason, cause)
         except Exception:
-            if forget:  # the input was at fault, and not the code
-                forget()
+            # The module's own code fails on this input too, so a later call may yet be captured.
+            if allow_retry:
+                allow_retry()
             raise
 
     def _run_in_parts(

@@ -1,4 +1,4 @@
-"""One graph of a module: what Dynamo may trace into it, and when it may be run."""
+"""Captures one graph of a module, and says which later calls it may serve."""
 
 import itertools
 import operator
@@ -14,7 +14,7 @@ from torch.utils.checkpoint import CheckpointError
 
 from normcupy._frameworks.torch.private.capture import STEP_TO_MEMBER
 from normcupy.torch._patch import adapters, gaps, kv_cache
-from normcupy.torch._patch.frame import Frame, Outcome
+from normcupy.torch._patch.frame import Frame, TraceSummary
 from normcupy.torch._patch.gaps import Refusal
 from normcupy.torch._patch.report import Cause
 from normcupy.torch._rewrite import rewrite
@@ -22,7 +22,7 @@ from normcupy.torch._rewrite.graph.calls import name_of, spelling_of
 from normcupy.torch._rewrite.graph.tensors import example
 from normcupy.torch._rewrite.passes.higher_order import higher_order_name
 
-_MOST_NODES = 4000  # several times a VAE decoder's
+_MOST_NODES = 4000  # This is several times as many as a VAE's decoder has.
 _PARTS = "Its parts are captured separately, so nothing need be done."
 _HIGHER_ORDER = {
     "tag_activation_checkpoint": f"it checkpoints its parts. {_PARTS}",
@@ -30,7 +30,7 @@ _HIGHER_ORDER = {
 }
 # torch fixes a symbolic float that it is given for one of these arguments, though the results'
 # shapes and layouts do not depend on it. Each is named by its place and by its keyword.
-_ANY_NUMBER = {
+_FLOAT_ARGUMENTS = {
     "bernoulli": (1, "p"),
     "bernoulli_": (1, "p"),
     "dropout": (1, "p"),
@@ -42,28 +42,33 @@ _code_of = operator.attrgetter("__code__")
 
 
 class CaptureFailed(Exception):
-    """Nothing of the module has run. The message says why, and what to do about it."""
+    """A call cannot run a graph, and none of the module's code has run yet. The message says why,
+    and what to do about it."""
 
     def __init__(self, reason: str, cause: Cause = Cause.THIS_CALL) -> None:
         super().__init__(reason)
         self.cause = cause
-        self.forget: Callable[[], Any] | None = None  # lets such a call be tried again
+        # Calling this lets a later call of the same kind try to compile again.
+        self.allow_retry: Callable[[], Any] | None = None
 
 
 class Options(NamedTuple):
-    """How the graphs of one family are made."""
+    """These options apply to all the graphs of one family."""
 
-    symbolic: frozenset[str] = frozenset()  # the names of int attributes that are not compiled in
-    lean: bool = False
+    # These int attributes are inputs of a graph, and are not compiled in.
+    symbolic: frozenset[str] = frozenset()
+    drops_guards: bool = False  # Compiling takes longer, and drops guards that are not needed.
     renames_adapters: bool = False
-    check: Callable[[Outcome], None] | None = None
-    # It may give a function, which is called before each run of the graph.
+    check: Callable[[TraceSummary], None] | None = None  # This may refuse a finished trace.
+    # This edits a graph before it is rewritten. If it gives a function, that is called before each
+    # run.
     prepare: Callable[[torch.fx.Graph], Callable[[], None] | None] | None = None
-    decide: Callable[[Any], bool] | None = None
+    on_branch: Callable[[Any], bool] | None = None  # See `frame.Observer`.
 
 
-def _settle_conditions(node: Node) -> None:
-    """torch's functions refuse a symbolic bool, as in `is_causal=length > 1`."""
+def _specialize_bools(node: Node) -> None:
+    """Replaces each symbolic bool that a torch function is given by its guarded value. torch
+    refuses one, as in `is_causal=length > 1`."""
 
     def settled(argument: Node) -> Any:
         value = example(argument)
@@ -76,9 +81,11 @@ def _settle_conditions(node: Node) -> None:
         node.args, node.kwargs = torch.fx.map_arg((node.args, node.kwargs), settled)
 
 
-def _hide_number(node: Node) -> Callable[[], None] | None:
-    """Puts this call's value in place of a symbolic float. Gives what puts the symbol back."""
-    place, keyword = _ANY_NUMBER.get(name_of(node) or "", (None, ""))
+def _hide_symbolic_float(node: Node) -> Callable[[], None] | None:
+    """Replaces a symbolic float by its present value while Dynamo runs the node, so that torch does
+    not compile that value in. It gives a function that puts the symbol back, or None if it changed
+    nothing."""
+    place, keyword = _FLOAT_ARGUMENTS.get(name_of(node) or "", (None, ""))
     if place is not None and place < len(node.args):
         given, update = node.args[place], lambda value: node.update_arg(place, value)
     else:
@@ -93,17 +100,18 @@ def _hide_number(node: Node) -> Callable[[], None] | None:
 
 
 def _method_of(node: Node) -> str | None:
-    """The name of the tensor's method that this node calls, if any."""
+    """Names the tensor method that this node calls, if any."""
     is_operator = getattr(node.target, "__module__", None) == "_operator"
     name = f"__{spelling_of(node).rstrip('_')}__" if is_operator else spelling_of(node)
     return name if is_operator or node.op == "call_method" else None
 
 
 def _require_torchs_own(node: Node) -> None:
-    """The rewriter goes by an op's name, which a stranger's function may have taken."""
+    """Refuses a function or method of torch's that other code has replaced, since the rewriter
+    would take it for the original."""
     method = _method_of(node)
     function = getattr(torch.Tensor, method, None) if method else node.target
-    if type(function) is not FunctionType or gaps.package_of(function.__globals__) in gaps.SETTLED:
+    if type(function) is not FunctionType or gaps.package_of(function.__globals__) in gaps.TRUSTED:
         return
     if method or any(each is function for module in _OPS for each in vars(module).values()):
         code = function.__code__
@@ -113,8 +121,9 @@ def _require_torchs_own(node: Node) -> None:
         )
 
 
-def _described(value: Any) -> Any:
-    """A tensor's dtype, device, need of a gradient and sizes. A symbolic size is its formula."""
+def _tensor_metadata(value: Any) -> Any:
+    """Gives a tensor's dtype, device, `requires_grad` and sizes, with symbolic sizes as text.
+    Anything else gives None."""
     if not isinstance(value, torch.Tensor) or value.is_nested:
         return None
     sizes = [size if isinstance(size, int) else str(size) for size in value.shape]
@@ -122,19 +131,20 @@ def _described(value: Any) -> Any:
 
 
 class _Code:
-    """The code that a graph was traced from. Dynamo does not notice every function whose code is
-    swapped, as a notebook's autoreload does, nor a class that gets another method or constant."""
+    """This is a record of the code that a graph was traced from. Dynamo does not notice every
+    function whose code is swapped, as a notebook's autoreload does, nor a class that gets another
+    method or constant."""
 
-    def __init__(self, module: nn.Module, outcome: Outcome, methods: set[str]) -> None:
+    def __init__(self, module: nn.Module, summary: TraceSummary, methods: set[str]) -> None:
         self._functions = [
             each
-            for each in outcome.functions
-            if (each.__module__ or "").partition(".")[0] not in gaps.SETTLED
+            for each in summary.functions
+            if (each.__module__ or "").partition(".")[0] not in gaps.TRUSTED
         ]
-        inlined, found = {*map(id, self._functions)}, dict.fromkeys(outcome.constants)
+        inlined, found = {*map(id, self._functions)}, dict.fromkeys(summary.constants)
         found |= {(torch.Tensor, name): None for name in methods}
         found |= {(type(each), "__call__"): None for each in module.modules() if each is not module}
-        for kind in {*map(type, (*module.modules(), *(value for _, value in outcome.read)))}:
+        for kind in {*map(type, (*module.modules(), *(value for _, value in summary.read)))}:
             for base in kind.__mro__:
                 for name, value in vars(base).items():
                     if isinstance(value, classmethod | staticmethod | property):
@@ -151,7 +161,7 @@ class _Code:
 
 
 class _Trace:
-    """The observer of one trace, which keeps what its graph needs."""
+    """This observer checks one trace, rewrites its graph, and keeps the results."""
 
     def __init__(self, module: nn.Module, options: Options, views: Sequence[kv_cache.View]) -> None:
         self.watched: tuple[type, ...] = (kv_cache.View,) if views else ()
@@ -160,7 +170,7 @@ class _Trace:
         self._module, self._options, self._views = module, options, views
         self._restore: Callable[[], None] | None = None
         self._methods: set[str] = set()
-        self.decide = options.decide
+        self.on_branch = options.on_branch
 
     def node_added(self, node: Node) -> None:
         if self._restore is not None:
@@ -172,10 +182,10 @@ class _Trace:
             raise Refusal(reason)
         if node.op.startswith("call"):
             _require_torchs_own(node)
-            _settle_conditions(node)
+            _specialize_bools(node)
             if (method := _method_of(node)) and hasattr(torch.Tensor, method):
                 self._methods.add(method)
-        self._restore = _hide_number(node) if node.op.startswith("call") else None
+        self._restore = _hide_symbolic_float(node) if node.op.startswith("call") else None
 
     def used(self, value: Any, package: str, operation: str, detail: Any) -> None:
         if isinstance(value, kv_cache.View):
@@ -183,18 +193,20 @@ class _Trace:
         else:
             adapters.check_use(package, operation, detail)
 
-    def traced(self, outcome: Outcome) -> None:
-        kv_cache.check_trace(self._views, outcome)
+    def traced(self, summary: TraceSummary) -> None:
+        kv_cache.check_trace(self._views, summary)
         if self._options.renames_adapters:
-            adapters.check_trace(outcome)
+            adapters.check_trace(summary)
         if self._options.check is not None:
-            self._options.check(outcome)
-        self.code = _Code(self._module, outcome, self._methods)
+            self._options.check(summary)
+        self.code = _Code(self._module, summary, self._methods)
 
     def rewrite(self, module: GraphModule) -> None:
         before = self._options.prepare(module.graph) if self._options.prepare else None
         module.recompile()
-        self.inputs = [_described(example(n)) for n in module.graph.find_nodes(op="placeholder")]
+        self.inputs = [
+            _tensor_metadata(example(n)) for n in module.graph.find_nodes(op="placeholder")
+        ]
         self.rewritten = found = rewrite(module)
         if before is not None:
 
@@ -207,7 +219,7 @@ class _Trace:
             raise Refusal(f"nothing in it fuses ({'; '.join(dict.fromkeys(found.left))}). {_PARTS}")
 
 
-def _summary(error: BaseException) -> str:
+def _reason_for(error: BaseException) -> str:
     inner = getattr(error, "inner_exception", None)
     first_line = str(inner or error).strip().partition("\n")[0][:200].rstrip(".")
     if inner:
@@ -229,7 +241,8 @@ def _summary(error: BaseException) -> str:
 
 
 def _readable(guard: str) -> str:
-    """A failed guard, with the module's attributes spelled as its own code spells them."""
+    """Rewords a failed guard for the user, with the module's attributes spelled as in its own
+    code."""
     condition, *comments = guard.partition("\n")[0].split(" #")
     condition = STEP_TO_MEMBER.sub(r".\1", condition)
     condition = condition.partition(". Guard failed on a parameter")[0]  # and Dynamo's advice
@@ -241,45 +254,49 @@ def _readable(guard: str) -> str:
 
 
 class Graph:
-    """`run(forward, module, args, kwargs)` does what `forward` would, if the graph `suits`."""
+    """A graph is one compiled form of a module's call. For a call that it `accepts`, `run(forward,
+    module, args, kwargs)` does what `forward` would."""
 
     def __init__(
         self, name: str, call: dict[str, Any], options: Options, views: Sequence[kv_cache.View]
     ) -> None:
-        """`call` has the arguments of `run`, by name and in order."""
+        """Traces a call, given as the arguments of `run` by name and in order. None of the module's
+        code runs."""
         trace = _Trace(call["module"], options, views)
         symbolic = ",".join(rf".*\.{each}$" for each in sorted(options.symbolic))
         try:
-            self._frame = Frame(name, [*call.values()], trace, symbolic, options.lean)
+            self._frame = Frame(name, [*call.values()], trace, symbolic, options.drops_guards)
             self._inputs, self._graph = trace.inputs, trace.rewritten.run
             self.run = self._frame.calling(self._graph)
-            self._frame.guards_hold(call)  # so that a torch that has changed them fails here
+            # If torch has changed how guards are called, this fails now and not in a later call.
+            self._frame.guards_hold(call)
         except (kv_cache.CannotImitate, adapters.NamesAreSeen):
             raise
         except Refusal as refusal:
             raise CaptureFailed(str(refusal), Cause.CODE) from None
         except Exception as error:
-            raise CaptureFailed(_summary(error), Cause.CODE) from None
+            raise CaptureFailed(_reason_for(error), Cause.CODE) from None
         self.fused, self.left = tuple(trace.rewritten.fused), tuple(trace.rewritten.left)
         self._code = trace.code
 
     def is_alive(self) -> bool:
         return self._frame.is_alive()
 
-    def suits(self, call: dict[str, Any]) -> bool:
+    def accepts(self, call: dict[str, Any]) -> bool:
         return self._frame.guards_hold(call) and self._code.is_unchanged()
 
-    def why_unsuited(self, call: dict[str, Any]) -> str:
+    def why_rejected(self, call: dict[str, Any]) -> str:
         if not self._code.is_unchanged():
             return "its code has been edited or replaced"
         return f"this check failed: {_readable(self._frame.failed_guard(call))}"
 
     def run_again(self, *arguments: Any) -> Any:
-        """For a checkpoint's second pass, whatever hooks or modes have come since the first."""
+        """Runs the graph for a checkpoint's second pass, although its guards fail. Hooks or modes
+        that came after the first pass are ignored, but the tensors must be like those traced."""
 
         def checked(*inputs: Any) -> Any:
             symbols: dict[str, int] = {}
-            for traced, given in zip(self._inputs, map(_described, inputs), strict=True):
+            for traced, given in zip(self._inputs, map(_tensor_metadata, inputs), strict=True):
                 if traced and given and len(traced[3]) == len(given[3]):
                     pairs = zip(traced[3], given[3], strict=True)
                     sizes = [a if type(a) is int else symbols.setdefault(a, b) for a, b in pairs]

@@ -21,8 +21,9 @@ _NOTES = "normcupy_notes"
 
 
 class FirstPass:
-    """What each call ran: a graph and how, or None for the module's own code. Calls are filed under
-    a key that a module shares with its copies, since each pass may make copies of its own."""
+    """A first pass notes what each call ran: a graph with its substitutions, or None for the
+    module's own code. Calls are filed under a key that a module shares with its copies, since each
+    pass may make copies of its own."""
 
     def __init__(self) -> None:
         self.calls: dict[object, list[Any]] = defaultdict(list)
@@ -51,12 +52,14 @@ class LaterPass:
         self._calls: dict[object, Iterator[Any]] = {key: iter(each) for key, each in calls.items()}
 
     def next_call(self, key: object) -> Any:
-        """A module that was patched after the first pass ran its own code there."""
+        """Gives what this module's next call ran in the first pass. A module that was patched after
+        that pass ran its own code there."""
         return next(self._calls.get(key, iter(())), None)
 
 
 def current_pass(pack_hook: Any) -> FirstPass | LaterPass | None:
-    """Each pass has a hook of its own, which keeps the answer."""
+    """Gives the notes of the pass that has this pack hook, or None if the hook is no checkpoint's.
+    Each pass has a hook of its own, so the notes are kept on it."""
     if notes := getattr(pack_hook, _NOTES, None):
         return notes
     if not (found := private.checkpoint_pass(pack_hook)):

@@ -1,7 +1,9 @@
-"""Which modules to capture, from the shape of the module tree alone.
+"""Chooses the modules to capture, from their names, their children and their shapes. Nothing here
+decides what a module computes.
 
-A larger block lets more fuse, but Dynamo traces every repeat within it, while like blocks that are
-captured apart share one trace. So a module is taken whole only if little in it repeats.
+Single modules are chosen if they seem to hold a norm or a gate, and blocks if they are repeated. A
+larger block lets more fuse. But Dynamo traces every repeat within a block, while like blocks that
+are captured apart share one trace. So a module is taken whole only if little in it repeats.
 """
 
 import inspect
@@ -12,25 +14,27 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-_MOST_MODULES = 200  # in a block that holds other blocks
-_MOST_REPEATS = 2.5  # its modules, over those left if like blocks within it counted once
+_MOST_MODULES = 200  # A block that holds other blocks may have this many modules.
+# It may also have this many times the modules that it would have if its like blocks counted once.
+_MOST_REPEATS = 2.5
 _STACKS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-_FEWEST_ALIKE = 3  # of a module's children, for it to be a stack whatever its class
+_FEWEST_ALIKE = 3  # A module with this many like children is a stack of blocks, whatever its class.
 _INDEX = re.compile(r"_?(layer|block)_?(idx|id|index)")
 _WIDTHS = ("normalized_shape", "num_groups", "num_channels")
 
 
-class Kind(NamedTuple):
-    method: str  # the one to capture
-    has_stages: bool  # whether something may fuse in it while it cannot be captured whole
+class Candidate(NamedTuple):
+    method: str  # This is the method to capture.
+    has_stages: bool  # Whether to try stages when the module cannot be captured whole.
 
 
-EXPERTS, _STAGED = Kind("_apply_gate", True), Kind("forward", True)
-_WHOLE = Kind("forward", False)
+EXPERTS, _STAGED = Candidate("_apply_gate", True), Candidate("forward", True)
+_WHOLE = Candidate("forward", False)
 
 
 def why_gate_is_unused(experts: Any) -> str | None:
-    """transformers picks an experts' forward by name, and only some of them call the gate."""
+    """Says why these experts will not call their gate, if that is so. transformers has several
+    implementations of their forward, and only some call it."""
     chosen = getattr(getattr(experts, "config", None), "_experts_implementation", None) or "eager"
     if chosen == "eager":
         calls = "_apply_gate" in inspect.unwrap(type(experts).forward).__code__.co_names
@@ -63,7 +67,8 @@ def _is_resnet_block(children: dict[str, Any]) -> bool:
 
 
 def _ends_with_group_norm(module: nn.Module) -> bool:
-    """As a VAE's encoder and decoder do, with an activation and a convolution after it."""
+    """Whether its last children are a GroupNorm, an activation and a convolution, as in a VAE's
+    encoder and decoder."""
     last = [*module.children()][-3:]
     return (
         len(last) == 3
@@ -76,7 +81,7 @@ def _ends_with_group_norm(module: nn.Module) -> bool:
 
 
 def _is_whole_model(module: nn.Module) -> bool:
-    """One of the model classes of transformers or diffusers."""
+    """Whether it is one of the model classes of transformers or diffusers."""
     return hasattr(type(module), "save_pretrained")
 
 
@@ -85,7 +90,8 @@ def _is_projection(module: nn.Module) -> bool:
 
 
 def _is_gated_mlp(module: nn.Module) -> bool:
-    """Only projections, dropout and an activation, with widths that a gate would explain."""
+    """Whether it holds only projections, dropout and an activation, with widths that a gate would
+    explain."""
     projections: list[Any] = [child for child in module.children() if _is_projection(child)]
     rest = [c for c in module.children() if not (_is_projection(c) or isinstance(c, nn.Dropout))]
     name = type(module).__name__.lower()
@@ -106,14 +112,16 @@ def _is_gated_mlp(module: nn.Module) -> bool:
 
 
 def _has_gate(module: nn.Module) -> bool:
-    """A GLU with convolutions or with no projection, or experts that keep theirs as parameters."""
+    """Whether it is named as a GLU, or is a set of experts that keeps its gate projection as a
+    parameter."""
     kind = type(module)
     named = re.search("GLU|Glu(?![a-z])", kind.__name__)
     ours_or_torchs = kind.__module__.partition(".")[0] in ("normcupy", "torch")
     return bool(named and not ours_or_torchs) or "gate_up_proj" in _parameters(module)
 
 
-def kind_of(module: nn.Module) -> Kind | None:
+def candidate_of(module: nn.Module) -> Candidate | None:
+    """Says how to capture a single module, or gives None if it seems to hold no norm or gate."""
     if hasattr(type(module), "_apply_gate"):
         return EXPERTS
     if _is_resnet_block(_children(module)) or _ends_with_group_norm(module):
@@ -126,16 +134,21 @@ def kind_of(module: nn.Module) -> Kind | None:
 
 
 class _Tree(NamedTuple):
-    signature: Hashable  # equal for modules of the same classes and parameter shapes
+    """These are counts of a module and all modules within it."""
+
+    signature: Hashable  # This is equal for modules with the same classes and parameter shapes.
     size: int
-    blocks: dict[Hashable, int]  # the kinds of block within it, and what tracing each adds
-    rest: int  # its modules that are in no such block
+    # For each kind of block within it, this is how many modules tracing one adds.
+    blocks: dict[Hashable, int]
+    rest: int  # This counts its modules that are in no such block.
     norms: int
     convolutions: int
     projections: int
 
 
 class Chooser:
+    """A chooser finds the blocks of one model. It measures each module once."""
+
     def __init__(self) -> None:
         self._trees: dict[nn.Module, _Tree] = {}
         self._siblings: dict[nn.Module, Counter[Hashable]] = {}
@@ -186,12 +199,13 @@ class Chooser:
         return self._tree(module).signature
 
     def is_worth_capturing(self, module: nn.Module, parent: nn.Module | None) -> bool:
-        """Of a module that is called from code which is not captured."""
+        """Whether to capture the module whole, given that its caller is not captured."""
         tree, stacked = self._tree(module), self.is_stacked(module, parent)
         if (
             tree.size == 1
             or type(module).forward is nn.Module.forward
-            or _is_projection(module)  # with an adapter or a parametrisation
+            # A projection has children if it has an adapter or a parametrisation.
+            or _is_projection(module)
             # A library's whole models build masks another way when compiled, which is slower.
             or (_is_whole_model(module) and not stacked)
         ):
@@ -205,7 +219,8 @@ class Chooser:
         return tree.size <= min(_MOST_MODULES, _MOST_REPEATS * distinct)
 
     def has_glue(self, module: nn.Module, parent: nn.Module | None) -> bool:
-        """Whether it is likely to repay a capture outside any block. A plain MLP is not."""
+        """Whether the module is likely to repay a capture outside any block. An MLP with no norm
+        and no convolution is not."""
         tree = self._tree(module)
         has_glue = bool(tree.norms or tree.convolutions)
         return has_glue or parent is None or self.is_stacked(module, parent)
@@ -221,10 +236,11 @@ def _ints(module: nn.Module) -> dict[tuple[str, str], int]:
 
 
 def varying_ints(alike: Sequence[nn.Module]) -> tuple[frozenset[str], list[int | None]]:
-    """The names of the int attributes that count like modules, and each one's index in a cache.
+    """Gives the names of the int attributes that differ from layer to layer, such as `layer_idx`,
+    and each module's likely index in a cache.
 
-    An int with two values is compiled in, since it is often a size or chooses a way through the
-    code. Nothing is wrong if a module asks for another entry of a cache: that only takes graphs.
+    An int with only two values is compiled in, since it is often a size or chooses a branch. A
+    wrong guess of the index costs more graphs, but gives no wrong result.
     """
     found = [*map(_ints, alike)]
     counts = Counter(key for key, _ in {item for each in found for item in each.items()})

@@ -1,4 +1,4 @@
-"""The graphs that like modules share: which one a call runs, and when another is compiled."""
+"""The graphs that like modules share. A family finds the one for a call, or compiles another."""
 
 import itertools
 import weakref
@@ -14,9 +14,11 @@ from normcupy.torch._patch import adapters, checkpoints, frame, hooks, kv_cache
 from normcupy.torch._patch.capture import CaptureFailed, Graph, Options
 from normcupy.torch._patch.report import Cause, Reporter
 
-_MOST_GRAPHS = 64  # of a family
-_MOST_ALIKE = 12  # of those, for one kind of call
-_FEW_ADAPTERS = 2  # that get graphs of their own, which cost the host less in each call
+_MOST_GRAPHS = 64  # A family may have this many graphs.
+_MOST_ALIKE = 12  # This many of them may be for one kind of call.
+# This many LoRA adapters get graphs of their own, which cost the host less in each call than
+# renaming does.
+_FEW_ADAPTERS = 2
 _INTERCEPTED = (
     "a tracer, a torch.func transform or a dispatch mode was active, and must see every op. "
     "Calls without one are captured."
@@ -24,53 +26,58 @@ _INTERCEPTED = (
 _numbers = itertools.count()
 
 
-def _outline(value: Any) -> Any:
-    """What of an argument is likely to choose a way through the code."""
+def _traits(value: Any) -> Any:
+    """Gives the traits of an argument that are likely to choose a branch of the code."""
     if isinstance(value, torch.Tensor):
         ones = None if value.is_nested else tuple(size == 1 for size in value.shape)
         return type(value), value.dtype, value.device, value.requires_grad, ones
     if type(value) is tuple:
-        return tuple(map(_outline, value))
+        return tuple(map(_traits, value))
     return value if isinstance(value, bool) else type(value)
 
 
-class _Kind(NamedTuple):
+class _CallKind(NamedTuple):
     modes: tuple[bool, ...]
     arguments: Hashable
 
 
-def _kind_of_call(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> _Kind:
+def _kind_of_call(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> _CallKind:
     modes = (
         module.training,
         torch.is_grad_enabled(),
         *map(torch.is_autocast_enabled, ("cpu", "cuda")),
     )
-    return _Kind(modes, (tuple(kwargs), _outline((*args, *kwargs.values()))))
+    return _CallKind(modes, (tuple(kwargs), _traits((*args, *kwargs.values()))))
 
 
 class Member:
-    """One module's part in its family. It holds no module, and so serves shallow copies too."""
+    """A member is one module's state in its family. It refers to no module, and so serves shallow
+    copies too."""
 
     def __init__(self, forward: Callable[[], Any], reporter: Reporter, index: int | None) -> None:
-        self.forward, self.reporter = forward, reporter  # `forward` gives the function to trace
-        self.index = index  # of its entry in a cache
-        self.key = object()  # in a checkpoint's notes
-        self.called: Collection[str] = ()  # the children that are called and not traced
+        self.forward, self.reporter = forward, reporter  # `forward()` gives the function to trace.
+        self.index = index  # This is the index of its entry in a cache.
+        self.key = object()  # A checkpoint's notes know the module by this.
+        self.called: Collection[str] = ()  # These children are called, and not traced.
         self.latest: Graph | None = None
-        self.obstacle: str | None = None  # why its next call must run its own code
+        # If set, this says why its next call must run its own code.
+        self.obstacle: str | None = None
 
 
-class _Disguise(NamedTuple):
-    """How a family's calls are shown to its graphs, so that more calls look alike."""
+class _Substitutions(NamedTuple):
+    """A family makes these substitutions in each call, so that more calls can share a graph."""
 
-    without_views: frozenset[Any] = frozenset()  # the names of those containers in a cache
-    collectors: hooks.Paths = frozenset()  # to modules with hooks that are mostly idle
-    adapters: hooks.Paths = frozenset()  # to LoRA layers
+    # These name the containers in a cache that get no view.
+    without_views: frozenset[Any] = frozenset()
+    # These lead to modules with transformers' output hooks, which are hidden while idle.
+    collectors: hooks.Paths = frozenset()
+    adapters: hooks.Paths = frozenset()  # These lead to the LoRA layers to rename.
 
-    def put_on(
+    def apply(
         self, member: Member, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[dict[str, Any], nn.Module, Sequence[kv_cache.View]]:
-        """The call that guards see, the module that a graph runs on, and the views to close."""
+        """Gives the call that guards see, the module that a graph runs on, and the cache's views,
+        which the caller must close."""
         if self.adapters:
             module = hooks.with_changes(module, self.adapters, adapters.rename)
         guarded = module
@@ -92,10 +99,12 @@ class Family:
     def __init__(self, name: str, options: Options) -> None:
         self._options, self._name = options, f"{name}_{next(_numbers)}_"
         # Other threads may be reading these two, so they are replaced and never changed.
-        self._graphs: dict[Graph, _Kind] = {}  # oldest first
-        self._disguise = _Disguise()
-        self._failures: dict[_Kind, tuple[str, Cause]] = {}
-        self._adapters: set[frozenset[str]] | None = set()  # so far; None if names must be kept
+        self._graphs: dict[Graph, _CallKind] = {}  # The oldest comes first.
+        self._substitutions = _Substitutions()
+        self._failures: dict[_CallKind, tuple[str, Cause]] = {}
+        # These are the sets of active LoRA adapters seen so far. It is None once a trace has shown
+        # that they must keep their names.
+        self._adapters: set[frozenset[str]] | None = set()
         weakref.finalize(self, frame.forget_sizes, self._name).atexit = False
 
     def run(
@@ -106,11 +115,13 @@ class Family:
         args: Sequence[Any],
         kwargs: dict[str, Any],
     ) -> tuple[Graph, Any]:
-        """The graph that ran, and its result. `module` is the `owner`, or a copy of it."""
+        """Runs a call, and gives the graph that ran and its result. `module` is `owner`, or a copy
+        of it."""
         try:
             saving = saved_tensor_hooks()
             notes = saving and checkpoints.current_pass(saving[0])
-        except (AttributeError, TypeError, ValueError) as error:  # in both passes alike
+        # Both passes fail here, and so run the same code.
+        except (AttributeError, TypeError, ValueError) as error:
             reason = f"this torch's checkpoints cannot be followed ({error}). Upgrade normcupy."
             raise CaptureFailed(reason) from None
         if notes:
@@ -128,14 +139,14 @@ class Family:
                 Cause.HOOKS,
             )
         while True:
-            disguise = self._disguise
-            call, given, views = disguise.put_on(member, module, args, kwargs)
+            substitutions = self._substitutions
+            call, given, views = substitutions.apply(member, module, args, kwargs)
             try:
                 if graph := self._find(member, call) or self._compile(
-                    member, call, views, disguise
+                    member, call, views, substitutions
                 ):
                     if notes and isinstance(notes, checkpoints.FirstPass):
-                        notes.note_graph(member.key, owner, (graph, disguise))
+                        notes.note_graph(member.key, owner, (graph, substitutions))
                     member.latest = graph
                     return graph, graph.run(call["forward"], given, call["args"], call["kwargs"])
             finally:
@@ -147,10 +158,10 @@ class Family:
     ) -> tuple[Graph, Any]:
         if how is None:
             raise CaptureFailed("the checkpoint's first pass ran its own code.", Cause.FIRST_PASS)
-        graph, disguise = how
-        call, given, views = disguise.put_on(member, module, args, kwargs)
+        graph, substitutions = how
+        call, given, views = substitutions.apply(member, module, args, kwargs)
         try:
-            run = graph.run if graph.suits(call) else graph.run_again
+            run = graph.run if graph.accepts(call) else graph.run_again
             return graph, run(call["forward"], given, call["args"], call["kwargs"])
         finally:
             for view in views:
@@ -160,17 +171,22 @@ class Family:
         # With gradients the order is fixed, so that a call that another library's checkpoint
         # repeats finds the same graph.
         latest = None if torch.is_grad_enabled() else member.latest
-        if latest is not None and latest.suits(call):
+        if latest is not None and latest.accepts(call):
             return latest
         for graph in self._graphs:
-            if graph is not latest and graph.suits(call):
+            if graph is not latest and graph.accepts(call):
                 return graph
         return None
 
     def _compile(
-        self, member: Member, call: dict[str, Any], views: Sequence[Any], disguise: _Disguise
+        self,
+        member: Member,
+        call: dict[str, Any],
+        views: Sequence[Any],
+        substitutions: _Substitutions,
     ) -> Graph | None:
-        """It gives None if the call must be disguised anew."""
+        """Compiles a graph for the call. It gives None if the family's state has changed, and the
+        caller must then make its substitutions anew."""
         if is_intercepted():
             raise CaptureFailed(_INTERCEPTED)
         module = call["module"]
@@ -178,16 +194,20 @@ class Family:
         failure = self._failures.get(kind)
         if failure and failure[1] is not Cause.LIMIT:
             raise CaptureFailed(*failure)
-        if reason := hooks.interference(module, member.called):
-            if not (found := hooks.paths_to(module, hooks.has_collector) - disguise.collectors):
+        if reason := hooks.why_untraceable(module, member.called):
+            if not (
+                found := hooks.paths_to(module, hooks.has_collector) - substitutions.collectors
+            ):
                 raise CaptureFailed(reason, Cause.HOOKS)
-            self._disguise = disguise._replace(collectors=disguise.collectors | found)
+            self._substitutions = substitutions._replace(
+                collectors=substitutions.collectors | found
+            )
             return None
         if failure and all(graph.is_alive() for graph in self._graphs):
             raise CaptureFailed(*failure)
         with frame.compiling:
             # Another thread may have been at work while this one waited.
-            if disguise is not self._disguise or failure is not self._failures.get(kind):
+            if substitutions is not self._substitutions or failure is not self._failures.get(kind):
                 return None
             self._failures.pop(kind, None)
             if graph := self._find(member, call):
@@ -195,40 +215,46 @@ class Family:
             if self._adapters is not None and not member.called:
                 self._adapters |= {adapters.active_names(module)} - {frozenset()}
                 layers = hooks.paths_to(module, adapters.is_lora_layer)
-                if len(self._adapters) > _FEW_ADAPTERS and layers - disguise.adapters:
-                    self._disguise = disguise._replace(adapters=disguise.adapters | layers)
+                if len(self._adapters) > _FEW_ADAPTERS and layers - substitutions.adapters:
+                    self._substitutions = substitutions._replace(
+                        adapters=substitutions.adapters | layers
+                    )
                     return None
             try:
                 graph = self._add_graph(member, call, views, kind)
             except kv_cache.CannotImitate as refusal:
-                refused = disguise.without_views | {refusal.args[0]}
-                self._disguise = disguise._replace(without_views=refused)
+                refused = substitutions.without_views | {refusal.args[0]}
+                self._substitutions = substitutions._replace(without_views=refused)
             except adapters.NamesAreSeen:
-                self._adapters, self._disguise = None, disguise._replace(adapters=frozenset())
+                self._adapters, self._substitutions = (
+                    None,
+                    substitutions._replace(adapters=frozenset()),
+                )
             except CaptureFailed as error:
                 self._failures[kind] = str(error), error.cause
-                error.forget = lambda: self._failures.pop(kind, None)
+                error.allow_retry = lambda: self._failures.pop(kind, None)
                 raise
             return graph
 
     def _add_graph(
-        self, member: Member, call: dict[str, Any], views: Sequence[Any], kind: _Kind
+        self, member: Member, call: dict[str, Any], views: Sequence[Any], kind: _CallKind
     ) -> Graph:
         self._graphs = {graph: each for graph, each in self._graphs.items() if graph.is_alive()}
         alike = [graph for graph, each in self._graphs.items() if each == kind]
         same_modes = [graph for graph, each in self._graphs.items() if each.modes == kind.modes]
         nearest = [None, *self._graphs, *same_modes, *alike][-1]
-        cause = nearest.why_unsuited(call) if nearest else None
+        cause = nearest.why_rejected(call) if nearest else None
         if len(self._graphs) >= _MOST_GRAPHS or len(alike) >= _MOST_ALIKE:
             raise CaptureFailed(
                 "what its code depends on keeps changing, and it has its full share of graphs. "
                 f"Last, {cause}. To capture it, keep that the same, or make it a tensor.",
                 Cause.LIMIT,
             )
-        # A new rank would make every size symbolic, the rows' width among them.
+        # Each rank gets a name of its own. Under one name, a new rank would make Dynamo treat every
+        # size as symbolic, even the rows' width.
         given = (*call["args"], *call["kwargs"].values())
         rank = next((each.ndim for each in given if isinstance(each, torch.Tensor)), 0)
-        options = self._options._replace(renames_adapters=bool(self._disguise.adapters))
+        options = self._options._replace(renames_adapters=bool(self._substitutions.adapters))
         with member.reporter.compiling(cause):
             graph = Graph(f"{self._name}{rank}d", call, options, views)
         self._graphs = {**self._graphs, graph: kind}

@@ -1,9 +1,9 @@
-"""With `gaps`, every private name of Dynamo's and autograd's that capturing uses.
+"""Has Dynamo compile one call, and then runs the result without Dynamo.
 
 Dynamo compiles a fresh copy of one small function for each graph. We take the guards and the new
-code from its cache and call both ourselves. So its recompile limit never applies, its settings are
-ours only while it traces, and a call skips `torch.compile`'s wrappers, which cost as much as a
-small kernel's launch.
+code from its cache and call both ourselves. So its recompile limit never applies, our settings hold
+only while it traces, and a call skips `torch.compile`'s wrappers, which cost as much as a small
+kernel's launch.
 """
 
 import contextlib
@@ -35,8 +35,8 @@ _SETTINGS = {
     "skip_no_tensor_aliasing_guards_on_parameters": False,
     "skip_guards_on_constant_func_defaults": False,
     "skip_fsdp_guards": False,
-    "rewrite_assert_with_torch_assert": False,  # which would raise another kind of error
-    "optimize_ddp": False,  # autograd sees each op, so DDP overlaps its transfers as ever
+    "rewrite_assert_with_torch_assert": False,  # The rewritten one raises another error.
+    "optimize_ddp": False,  # Autograd sees each op, so DDP needs no split to overlap transfers.
     "record_runtime_overhead": False,
     "suppress_errors": False,
 }
@@ -47,57 +47,63 @@ _INLINED = (
     private.NestedUserFunctionVariable,
     private.UnspecializedNNModuleVariable,
 )
-compiling = threading.RLock()  # Dynamo's settings are shared between threads
+compiling = threading.RLock()  # Threads share Dynamo's settings, so they compile in turn.
 
 
 class _Compiled(BaseException):
-    """Ends the call that compiled a graph, before any of the traced code has run."""
+    """This ends the call that compiled a graph, before any of the traced code has run."""
 
 
-class Outcome(NamedTuple):
-    """What a trace found, apart from its graph."""
+class TraceSummary(NamedTuple):
+    """A summary holds what a trace found, apart from its graph."""
 
-    functions: list[types.FunctionType]  # all that were inlined
-    constants: list[tuple[type, str]]  # each class attribute that the code may have read as one
-    read: list[tuple[str, Any]]  # each object that was looked into, with the way to it
-    changed: list[Any]  # the objects that existed before, and that the code changes
-    kept: list[Any]  # the objects that it returns or stores
+    functions: list[types.FunctionType]  # These are all the functions that were traced.
+    constants: list[tuple[type, str]]  # The code may have read these class attributes as constants.
+    # The code looked into these objects. Each comes with the expression that reaches it.
+    read: list[tuple[str, Any]]
+    changed: list[Any]  # The code changes these objects, which existed before.
+    kept: list[Any]  # The code returns or stores these objects.
 
 
 class Observer(Protocol):
-    """Follows a trace. Any method may raise a Refusal."""
+    """An observer follows a trace. Any of its methods may end it with a Refusal."""
 
     watched: tuple[type, ...]
-    decide: Callable[[Any], bool] | None  # is traced where the code branches on a tensor
+    # Where the code branches on a tensor, a call of this on the tensor is traced instead.
+    on_branch: Callable[[Any], bool] | None
 
     def node_added(self, node: Node) -> None:
-        """Dynamo then runs the node on fake tensors, and comes here next with another node."""
+        """Is called with each new node, before Dynamo runs it on fake tensors."""
 
     def used(self, value: Any, package: str, operation: str, detail: Any) -> None:
-        """Code of that package consumes an instance of a watched class, by that instruction."""
+        """Is called when code of that package uses an instance of a watched class. `operation`
+        names the bytecode instruction. `detail` is its argument, or the function of a call, or the
+        operand's place in a STORE_SUBSCR."""
 
-    def traced(self, outcome: Outcome) -> None: ...
+    def traced(self, summary: TraceSummary) -> None: ...
 
     def rewrite(self, module: GraphModule) -> None: ...
 
 
-_observers: list[Observer] = []  # the last is that of the trace in progress
-_fakes: list[list[Any]] = []  # its inputs, which would stay in a cycle that Python cannot collect
+_observers: list[Observer] = []  # The last is that of the trace in progress.
+# These are its fake inputs. We clear them, since they are in a cycle that Python cannot collect.
+_fakes: list[list[Any]] = []
 
 
 def _watch(frame: Any, observer: Observer) -> None:
-    """Tells the observer of each use of a watched object, other than passing it on to Python. It
-    also fills the gaps that lie in single instructions."""
+    """Hooks the translator of one traced function. The observer hears of each use of a watched
+    object, except as an argument of a function that is traced in turn. `gaps` sees the instructions
+    that need more guards."""
     package = gaps.package_of(frame.f_globals)
     looks = gaps.looks_for_attributes(frame)
-    taken: list[Any] = [None, 0]  # an instruction, and how many operands it has popped
+    taken: list[Any] = [None, 0]  # This holds an instruction, and how many operands it has popped.
 
     def pop() -> Any:
         variable, instruction = frame.stack.pop(), frame.current_instruction
         taken[:] = instruction, (taken[1] + 1 if taken[0] is instruction else 1)
         if isinstance(value := value_of(variable), observer.watched):
             name = instruction.opname
-            if name == "BINARY_OP" and instruction.arg == 26:  # as Python 3.14 spells it
+            if name == "BINARY_OP" and instruction.arg == 26:  # Python 3.14 spells a subscript so.
                 name = "BINARY_SUBSCR"
             # A method's look-up pops what it found too, and `call_function` sees every call.
             if not name.startswith("CALL") and not (name.startswith("LOAD") and taken[1] > 1):
@@ -105,10 +111,10 @@ def _watch(frame: Any, observer: Observer) -> None:
                 observer.used(value, package, name, detail)
         if looks and taken[1] == 1 and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             gaps.guard_missing_attribute(frame, variable, instruction.argval)
-        branches = observer.decide and _BRANCH.fullmatch(instruction.opname)
+        branches = observer.on_branch and _BRANCH.fullmatch(instruction.opname)
         if branches and isinstance(variable.realize(), private.TensorVariable):
             frame.call_function(
-                private.VariableTracker.build(frame, observer.decide), [variable], {}
+                private.VariableTracker.build(frame, observer.on_branch), [variable], {}
             )
             return frame.stack.pop()
         return variable
@@ -128,7 +134,7 @@ def _watch(frame: Any, observer: Observer) -> None:
         gaps.call(frame, function, args, kwargs)
 
     frame.popn, frame.call_function = popn, call_function
-    if observer.watched or observer.decide or looks:
+    if observer.watched or observer.on_branch or looks:
         frame.pop = pop
 
 
@@ -167,7 +173,7 @@ def _end(context: Any) -> None:
             gaps.guard_bound_methods(variable.source, value, output.normcupy_inlined)
     gaps.guard_writes(changed, existing)
     _observers[-1].traced(
-        Outcome(
+        TraceSummary(
             [*dict.fromkeys(output.normcupy_inlined)],
             gaps.class_constants(output),
             [(variable.source.name, value) for variable, value in existing],
@@ -179,7 +185,8 @@ def _end(context: Any) -> None:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _start() -> None:
-    """Dynamo would call no backend for an empty graph, and would run the code at once."""
+    """Puts one node in every graph. For an empty graph, Dynamo would call no backend and would run
+    the code at once."""
 
 
 def _entry(forward: Any, module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -197,7 +204,8 @@ def _stop(*inputs: Any) -> None:
 
 
 def _backend(module: GraphModule, inputs: Any) -> Callable[..., Any]:
-    """Dynamo keeps every backend for ever, so there is only this one."""
+    """Hands a graph to the current observer. All traces share this backend, since Dynamo keeps each
+    backend for ever."""
     vars(module.graph).pop("create_node", None)
     for node in module.graph.find_nodes(op="call_function", target=_start):
         module.graph.erase_node(node)
@@ -206,8 +214,10 @@ def _backend(module: GraphModule, inputs: Any) -> Callable[..., Any]:
 
 
 def _is_needed(guard: Any) -> bool:
-    """torch's own modules and Python's builtins are taken to stay as they are."""
-    # A hook that takes keywords is in the plain table too, and backward hooks need gradients.
+    """Whether to keep a guard. torch's own modules and Python's builtins are taken to stay as they
+    are, and `capture` checks the children's forwards at less cost."""
+    # Some guards on empty tables of hooks are not needed. A hook that takes keywords is in the
+    # plain table too, and backward hooks do nothing without gradients.
     idle = [*private.KEYWORD_HOOKS]
     if not torch.is_grad_enabled():
         idle += private.BACKWARD_HOOKS
@@ -221,9 +231,10 @@ def _is_needed(guard: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _sparing_other_threads() -> Iterator[None]:
-    """After a trace, Dynamo rewinds the process's random generators, though it drew nothing from
-    them. During one, it tells every thread that it is being compiled."""
+def _isolated_from_other_threads() -> Iterator[None]:
+    """Keeps a trace from disturbing other threads. Dynamo would rewind the process's random
+    generators afterwards, though it draws nothing from them. It would also make `is_compiling()`
+    true in every thread."""
     thread = threading.get_ident()
 
     def elsewhere(function: Any) -> Any:
@@ -247,8 +258,8 @@ def _sparing_other_threads() -> Iterator[None]:
 
 
 def _release(code: types.CodeType, guards: Any) -> None:
-    """Dynamo's cache is in a cycle that Python cannot collect, and each object that a guard knows
-    by its address holds on to all the guards."""
+    """Frees a frame's code and guards. Dynamo's cache is in a cycle that Python cannot collect, and
+    each object that a guard knows by its address holds on to all the guards."""
     private.reset_code(code)
     for finalizer in [*weakref.finalize._registry]:  # type: ignore[attr-defined]
         _, callback, *_ = finalizer.peek() or (None, None)
@@ -262,27 +273,34 @@ def _release(code: types.CodeType, guards: Any) -> None:
 
 
 class Frame:
-    """A call of `forward(module, *args, **kwargs)`, compiled."""
+    """A frame is a compiled call of `forward(module, *args, **kwargs)`."""
 
     def __init__(
-        self, name: str, arguments: Sequence[Any], observer: Observer, symbolic: str, lean: bool
+        self,
+        name: str,
+        arguments: Sequence[Any],
+        observer: Observer,
+        symbolic: str,
+        drops_guards: bool,
     ) -> None:
-        """Dynamo makes a size symbolic once it has seen two values of it under one `name`, and an
-        int at once if `symbolic` matches its source. A `lean` frame takes longer to compile, and
-        has fewer guards. The caller holds `compiling`."""
+        """Compiles a call. The caller must hold `compiling`.
+
+        Dynamo makes a size symbolic once it has seen two values of it under one `name`. It makes an
+        int symbolic at once if the pattern `symbolic` matches the expression that reads it.
+        """
         # Dynamo stores what it compiles in the function's globals.
         names = ("__name__", "__builtins__", "Refusal", *_OWN_GLOBALS)
         code = _entry.__code__.replace(co_name=name)
         entry = types.FunctionType(code, {each: globals()[each] for each in names})
         sources = ",".join(filter(None, (torch.compiler.config.dynamic_sources, symbolic)))
-        keep = (lambda guards: [*map(_is_needed, guards)]) if lean else None
+        keep = (lambda guards: [*map(_is_needed, guards)]) if drops_guards else None
         private.signature_cache.clear()  # A function's code may have been replaced.
         _observers.append(observer)
         try:
             with (
                 private.config.patch(_SETTINGS),
                 torch.compiler.config.patch(dynamic_sources=sources),  # type: ignore[attr-defined]
-                _sparing_other_threads(),
+                _isolated_from_other_threads(),
                 contextlib.suppress(_Compiled),
             ):
                 optimize = private.optimize(_backend, nopython=True, guard_filter_fn=keep)
@@ -301,11 +319,12 @@ class Frame:
         weakref.finalize(self, _release, code, self._guards).atexit = False
 
     def is_alive(self) -> bool:
-        """`torch.compiler.reset` ends a frame."""
+        """Whether Dynamo still holds the frame. `torch.compiler.reset` drops it."""
         return bool(cache_entries(self._entry))
 
     def guards_hold(self, arguments: dict[str, Any]) -> bool:
-        """Dynamo replaces its entry's guards when an object that they know by address dies."""
+        """Whether the frame may run this call. It may not once an object that its guards know by
+        address has died, which Dynamo marks by replacing them."""
         entries = cache_entries(self._entry)
         if not entries or entries[0].guard_manager is not self._guards:
             return False
@@ -318,8 +337,8 @@ class Frame:
             return False
 
     def calling(self, graph: Callable[..., Any]) -> Callable[..., Any]:
-        """The compiled code, which fetches the graph's inputs, calls it, and then makes the
-        changes that the traced code would have made. It checks nothing."""
+        """Gives the compiled code as a function that checks no guards. It fetches the graph's
+        inputs, calls `graph`, and then makes the changes that the traced code would have made."""
         (name,) = (each for each in self._code.co_names if each.startswith("__compiled_fn"))
         return types.FunctionType(self._code, {**self._globals, name: graph})
 
@@ -327,7 +346,7 @@ class Frame:
         state = private.torch_function_state()
         try:
             reason = private.get_guard_fail_reason_helper(self._guards, arguments, None, None)
-        except Exception as error:  # it evaluates the guards that might have failed
+        except Exception as error:  # Dynamo evaluates guards to explain them, which may raise.
             reason = str(error)
         private.set_torch_function_state(state)
         return reason.removeprefix("None: ")

@@ -1,4 +1,5 @@
-"""Where Dynamo's graph would differ from the code. Each gap gets a guard, or ends the trace."""
+"""Closes the gaps where Dynamo's graph would differ from the code. Each gets a guard, or ends the
+trace."""
 
 import functools
 import operator
@@ -29,7 +30,8 @@ from normcupy._frameworks.torch.private.capture import (
 )
 from normcupy.torch._rewrite.graph.effects import custom_schemas
 
-SETTLED = ("torch", "normcupy", "collections")  # packages whose code is taken to stay as it is
+# The code of these packages is taken to stay as it is, and needs none of these guards.
+TRUSTED = ("torch", "normcupy", "collections")
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _DESCRIPTOR_KINDS = ("MethodDescriptor", "WrapperDescriptor", "GetSetDescriptor")
 _OBJECTS = (UserDefinedObjectVariable, ListVariable, ConstDictVariable)
@@ -44,11 +46,12 @@ _PASS_QUESTION_ON = ("is_torchdynamo_compiling", "is_tracing")
 
 
 class Refusal(BaseException):
-    """Ends a trace. It is no Exception, so that Dynamo does not take it for the traced code's."""
+    """A refusal ends a trace. It is no Exception, so that Dynamo does not take it for an error of
+    the traced code."""
 
 
 def value_of(variable: Any) -> Any:
-    """The object that a variable of Dynamo's stands for. Looking adds no guard."""
+    """Gives the object that a variable of Dynamo's stands for, and adds no guard."""
     if isinstance(variable, LazyVariableTracker):
         if not variable.is_realized():
             return variable.peek_value()
@@ -57,7 +60,7 @@ def value_of(variable: Any) -> Any:
 
 
 def package_of(names: dict[str, Any]) -> str:
-    """Of the code that has these globals."""
+    """Names the package of the code that has these globals."""
     return names.get("__name__", "").partition(".")[0]
 
 
@@ -75,14 +78,14 @@ def _require(source: Any, condition: str) -> None:
 
 
 def looks_for_attributes(frame: Any) -> bool:
-    """Whether this code could go on without an attribute that it asks for."""
+    """Whether this code could carry on after finding that an attribute is missing."""
     could = frame.f_code.co_exceptiontable or "__dict__" in frame.f_code.co_names
-    return bool(could) and package_of(frame.f_globals) not in SETTLED
+    return bool(could) and package_of(frame.f_globals) not in TRUSTED
 
 
 def guard_missing_attribute(frame: Any, variable: Any, name: str) -> None:
-    """Dynamo has no guard on one whose AttributeError is caught, nor on a key that the code looks
-    for in a module's `__dict__`."""
+    """Guards that a missing attribute stays missing. Dynamo does not if the code catches the
+    AttributeError, or looks for the key in a module's `__dict__`."""
     owner, source = value_of(variable), variable.source
     if owner is None or source is None:
         return
@@ -101,12 +104,13 @@ def _guard_built_in(frame: Any, function: Any, args: Sequence[Any]) -> None:
         guard_distinct(*args)
     elif function in (getattr, hasattr) and type(module := value_of(args[0])) is types.ModuleType:
         name = value_of(args[1].realize())
-        if type(name) is str and package_of(vars(module)) not in SETTLED:
+        if type(name) is str and package_of(vars(module)) not in TRUSTED:
             guard_missing_attribute(frame, args[0], name)
 
 
 def _getenv(key: str, default: Any = None) -> Any:
-    """Dynamo has no guard on the globals that the standard library's functions read."""
+    """Stands in for `os.getenv`, since Dynamo has no guard on the globals that the standard
+    library's functions read."""
     return os.environ.get(key, default)
 
 
@@ -118,12 +122,12 @@ def _may_know_of_trace(frame: Any) -> bool:
         if frame.f_code.co_name not in _PASS_QUESTION_ON:
             return not frame.f_globals["__name__"].startswith("transformers.models.")
         frame = frame.parent
-    return package_of(frame.f_globals) in (*SETTLED, "kernels")
+    return package_of(frame.f_globals) in (*TRUSTED, "kernels")
 
 
 def call(frame: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    """Traces a call. Dynamo would draw other random numbers than the code's, and would run a cached
-    function anew in each call."""
+    """Traces a call, or refuses one that a graph would make differently. A graph would draw other
+    random numbers from Python and NumPy, and would run a cached function anew each time."""
     known = vars(function.realize())
     generator = getattr(value_of(function), "__self__", None) or known.get("obj")
     if isinstance(generator, LazyVariableTracker) and generator.is_realized():
@@ -177,18 +181,18 @@ def _catches(frame: Any, handler: Any, node: Node) -> bool:
         if instruction.opname == "CHECK_EXC_MATCH":
             if not names <= _never_raised_by(node):
                 return True
-            place = frame.indexof[frame.instructions[place].target]  # the next clause
+            place = frame.indexof[frame.instructions[place].target]  # Go to the next clause.
         elif instruction.opname.startswith("LOAD_"):
             names.add(instruction.argval)
         elif instruction.opname not in ("BUILD_TUPLE", "NOP"):
-            return instruction.opname == "POP_TOP"  # as a bare `except` starts
+            return instruction.opname == "POP_TOP"  # A bare `except` starts so.
 
 
 def require_no_handler(frame: Any, node: Node) -> None:
-    """An op is being traced. A graph has no `except` for the errors that it may raise later."""
+    """Refuses an op whose errors the code catches, since a graph has no `except` clauses."""
     while frame is not None:
         entry = frame.current_instruction.exn_tab_entry
-        while entry and package_of(frame.f_globals) not in SETTLED:
+        while entry and package_of(frame.f_globals) not in TRUSTED:
             if entry.target.opname == "PUSH_EXC_INFO" and _catches(frame, entry.target, node):
                 raise Refusal(
                     f"it catches the errors of a torch op, at {_place(frame)}. "
@@ -204,14 +208,15 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def _is_torchs_setting(builder: Any, source: Any) -> bool:
-    """Such as a convolution's stride, which is not worth the time of a second guard."""
+    """Whether a value is a setting of one of torch's own modules, such as a convolution's stride.
+    Those are not worth the time of a second guard."""
     while source := getattr(source, "base", None):
         if isinstance(owner := builder.get(source), nn.Module):
             return type(owner).__module__.startswith("torch.nn.")
     return False
 
 
-def _spelled_alike(builder: Any, guard: Any) -> None:
+def _guard_repr(builder: Any, guard: Any) -> None:
     value = builder.get(guard)
     leaves = [*_leaves(value)] if type(value) in (tuple, list) else []
     if any(type(each) in (list, set) for each in leaves):
@@ -227,14 +232,16 @@ def _spelled_alike(builder: Any, guard: Any) -> None:
 
 
 def guard_constants(output: Any) -> None:
-    """Dynamo compares constants with `==`, so -0.0 passes for 0.0, and (1.0,) for (1,)."""
+    """Guards the exact form of constants. Dynamo compares them with `==`, so -0.0 passes for 0.0,
+    and (1.0,) for (1,)."""
     for guard in [*output.guards]:
         if guard.create_fn_name() in ("CONSTANT_MATCH", "EQUALS_MATCH"):
-            install_guard(guard.originating_source.make_guard(_spelled_alike))
+            install_guard(guard.originating_source.make_guard(_guard_repr))
 
 
 def guard_missing_key(frame: Any, table: Any, key: Any) -> None:
-    """torch 2.11 has no guard on a key whose KeyError the code catches, as `os.environ` does."""
+    """Guards that a missing key stays missing. torch 2.11 does not if the code catches the
+    KeyError, as `os.environ` does."""
     table, key = table.realize(), key.realize()
     is_known = isinstance(table, ConstDictVariable) and isinstance(key, ConstantVariable)
     if is_known and table.source and key not in table:
@@ -242,7 +249,8 @@ def guard_missing_key(frame: Any, table: Any, key: Any) -> None:
 
 
 def guard_descriptors(output: Any) -> None:
-    """Dynamo has no guard on which method of a built-in class it found, such as `Tensor.relu`."""
+    """Guards which method of a built-in class the code found, such as `Tensor.relu`. Dynamo does
+    not."""
     for source, variable in output.variable_tracker_cache.items():
         is_descriptor = type(variable).__name__.removesuffix("Variable").endswith(_DESCRIPTOR_KINDS)
         if (
@@ -252,7 +260,8 @@ def guard_descriptors(output: Any) -> None:
 
 
 def guard_bound_methods(source: Any, owner: Any, inlined: Sequence[Any]) -> None:
-    """torch 2.11 has no guard on which method an attribute holds, as in `self.act = self.swish`."""
+    """Guards which method an attribute holds, as in `self.act = self.swish`. torch 2.11 does
+    not."""
     for name, value in getattr(owner, "__dict__", {}).items():
         if type(value) is types.MethodType and any(value.__func__ is each for each in inlined):
             function = AttrSource(AttrSource(source, name), "__func__")
@@ -260,7 +269,7 @@ def guard_bound_methods(source: Any, owner: Any, inlined: Sequence[Any]) -> None
 
 
 def guard_distinct(first: Any, second: Any) -> None:
-    """Dynamo guards that two objects stay one, but only of tensors that they stay two."""
+    """Guards that two distinct objects stay distinct. Dynamo does so only for tensors."""
     if not (first.source and second.source and isinstance(first := first.realize(), _OBJECTS)):
         return
     if first is (second := second.realize()) or type(first) is not type(second):
@@ -272,8 +281,8 @@ def guard_distinct(first: Any, second: Any) -> None:
 
 
 def guard_writes(changed: Sequence[Any], existing: Sequence[tuple[Any, Any]]) -> None:
-    """A write to one object would reach another that is the same in a later call. A module's own
-    tables are taken to be no other's."""
+    """Guards that each object that the code changes stays distinct from the others that it reads,
+    or a write would reach them too. A module is taken not to share its own dicts."""
     written = {*map(id, changed)}
     objects: list[tuple[Any, Any]] = [
         (variable, value)
@@ -288,7 +297,8 @@ def guard_writes(changed: Sequence[Any], existing: Sequence[tuple[Any, Any]]) ->
 
 
 def class_constants(output: Any) -> list[tuple[type, str]]:
-    """torch 2.11 has no guard on a constant that the code reads from a class."""
+    """Lists the constants that the code may have read from classes, which torch 2.11 does not
+    guard."""
     codes = output.tracing_context.traced_code
     names = {n for code in codes for n in (*code.co_names, *code.co_consts) if type(n) is str}
     values = map(value_of, output.variable_tracker_cache.values())

@@ -1,4 +1,4 @@
-"""Hooks and wrappers within a module, which a graph of it would skip."""
+"""Finds the hooks and wrappers within a module, which a graph of it would skip."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -8,9 +8,10 @@ from torch import nn
 from normcupy._frameworks.torch.private import capture as private
 from normcupy._frameworks.torch.private.capture import children_of, forward_hooks_of, shallow_copy
 
-Paths = frozenset[tuple[str, ...]]  # to modules within one
+Paths = frozenset[tuple[str, ...]]  # A path names the children that lead to an inner module.
 
-_COLLECTOR = "install_output_capuring_hook.<locals>.output_capturing_hook"  # transformers' spelling
+# The misspelling is transformers' own.
+_COLLECTOR = "install_output_capuring_hook.<locals>.output_capturing_hook"
 
 
 def _is_wrapped(module: nn.Module) -> bool:
@@ -32,14 +33,17 @@ def only_moves_inputs(module: Any) -> bool:
 
 
 def _place(function: Any) -> str:
-    function = getattr(function, "func", function)  # a partial's
+    function = getattr(function, "func", function)  # A partial holds its function there.
     code = getattr(function, "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else type(function).__name__
 
 
-def interference(module: nn.Module, called: Collection[str] = (), prefix: str = "") -> str | None:
-    """Dynamo would run such code once, on fake tensors, and replay only some of its effects. The
-    children that are `called` are not traced."""
+def why_untraceable(
+    module: nn.Module, called: Collection[str] = (), prefix: str = ""
+) -> str | None:
+    """Says which hook or wrapper within the module keeps it from being captured, if any. Dynamo
+    would run such code once, on fake tensors, and replay only some of its effects. The children
+    named in `called` are not traced, so theirs do not count."""
     for name, child in children_of(module).items():
         if child is None or name in called:
             continue
@@ -56,7 +60,7 @@ def interference(module: nn.Module, called: Collection[str] = (), prefix: str = 
             )
         if private.is_compiled(child):
             return f"its {own} is compiled already. To capture it whole, do not compile that."
-        if reason := interference(child, (), f"{own}."):
+        if reason := why_untraceable(child, (), f"{own}."):
             return reason
     return None
 
@@ -67,7 +71,8 @@ def paths_to(module: nn.Module, is_wanted: Callable[[nn.Module], bool]) -> Paths
 
 
 def with_changes(module: nn.Module, paths: Paths, change: Callable[[Any], None]) -> nn.Module:
-    """A copy in which `change` has been applied to a copy of the module at each path."""
+    """Gives a shallow copy of the module, in which `change` has been applied to a copy of the
+    module at each path."""
     copies = {(): shallow_copy(module)}
     for path in paths:
         own: Any = ()
@@ -83,7 +88,8 @@ def with_changes(module: nn.Module, paths: Paths, change: Callable[[Any], None])
 
 
 def _is_collector(hook: Any) -> bool:
-    """transformers leaves these on a model once it has been asked for its hidden states."""
+    """Whether this is a hook that collects outputs for transformers, which leaves them on a model
+    once it has been asked for its hidden states."""
     return getattr(hook, "__qualname__", None) == _COLLECTOR
 
 
@@ -100,6 +106,6 @@ def has_collector(module: nn.Module) -> bool:
 
 
 def drop_idle(module: Any) -> None:
-    """Takes from a copy the hooks that would do nothing in this call."""
+    """Removes the forward hooks from a copy, if they would all do nothing in this call."""
     if all(map(_is_idle, forward_hooks_of(module).values())):
         private.drop_forward_hooks(module)

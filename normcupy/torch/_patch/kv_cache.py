@@ -15,18 +15,21 @@ from typing import Any
 import torch
 
 from normcupy._frameworks.torch.private.capture import mark_static_address
-from normcupy.torch._patch.frame import Outcome
+from normcupy.torch._patch.frame import TraceSummary
 from normcupy.torch._patch.gaps import Refusal
 
-_USUAL = {torch.Tensor, tuple, bool, int, float, str, type(None)}
+_NO_CACHE = {torch.Tensor, tuple, bool, int, float, str, type(None)}  # These types are no cache.
 _CONTAINERS = {list, dict}
-_PARTS = {"self_attention_cache", "cross_attention_cache"}  # of an encoder-decoder's cache
+# An encoder-decoder's cache holds these two.
+_PARTS = {"self_attention_cache", "cross_attention_cache"}
+# Traced code may read these attributes of a view, and use it in these instructions.
 _ATTRIBUTES = ("entries", "layer_idx", "own", "get")
 _HARMLESS = re.compile(r"BINARY_SUBSCR|STORE_FAST.*|POP_TOP|IS_OP|POP_JUMP.*_NONE|BUILD_\w*MAP")
 
 
 class CannotImitate(Refusal):
-    """Its argument is the name of the view's container."""
+    """The code uses a view in a way that only its container allows. The argument is that
+    container's name."""
 
 
 class Unsuitable(Exception):
@@ -34,13 +37,14 @@ class Unsuitable(Exception):
 
 
 class View:
-    """It stands at `place[name]`. Only traced code ever sees it."""
+    """A view replaces the container at `place[name]` while a graph runs. Only traced code ever sees
+    it."""
 
     def __init__(self, place: Any, name: Any, layer_idx: int) -> None:
         self.place, self.name, self.entries, self.layer_idx = place, name, place[name], layer_idx
 
     def refuse(self) -> Any:
-        """The trace ends where the code asks for this method."""
+        """Ends the trace. `check_use` raises as soon as the traced code looks this method up."""
         raise CannotImitate(self.name)
 
     def close(self) -> None:
@@ -116,7 +120,7 @@ def check_use(view: View, operation: str, detail: Any) -> None:
     elif operation == "CALL":
         is_imitated = detail is len and not is_dict
     elif operation == "STORE_SUBSCR":
-        is_imitated = detail == 2  # the container, and not the key or the value
+        is_imitated = detail == 2  # The second operand popped is the container.
     elif operation == "CONTAINS_OP":
         is_imitated = is_dict
     else:
@@ -125,20 +129,20 @@ def check_use(view: View, operation: str, detail: Any) -> None:
         raise CannotImitate(view.name)
 
 
-def check_trace(views: Sequence[View], outcome: Outcome) -> None:
+def check_trace(views: Sequence[View], summary: TraceSummary) -> None:
     """Refuses a view that outlives the call. It also refuses one whose container or entries the
     code reached in another way, since no guard would say in which layer the two are the same."""
     for view in views:
         entries = view.entries.values() if isinstance(view, _DictView) else view.entries
-        shared = {id(view.entries), *(id(each) for each in entries if type(each) not in _USUAL)}
-        others = (value for way, value in outcome.read if not re.search(r"\.(entries|own)\b", way))
-        if any(each is view for each in outcome.kept) or not shared.isdisjoint(map(id, others)):
+        shared = {id(view.entries), *(id(each) for each in entries if type(each) not in _NO_CACHE)}
+        others = (value for way, value in summary.read if not re.search(r"\.(entries|own)\b", way))
+        if any(each is view for each in summary.kept) or not shared.isdisjoint(map(id, others)):
             raise CannotImitate(view.name)
 
 
 def _find(place: Any, items: Any, index: int, refused: Collection[Any], views: list[View]) -> None:
     for name, value in items:
-        if (kind := type(value)) in _USUAL:
+        if (kind := type(value)) in _NO_CACHE:
             continue
         if kind is list:
             if len(value) <= index and name == "layers":
@@ -164,13 +168,14 @@ def _find(place: Any, items: Any, index: int, refused: Collection[Any], views: l
 def open_views(
     args: Sequence[Any], kwargs: dict[str, Any], index: int, refused: Collection[Any]
 ) -> tuple[Sequence[Any], dict[str, Any], list[View]]:
-    """The arguments for a graph, and the views among them, which the caller must close."""
+    """Puts views in place of the caches' containers. It gives the arguments for a graph, and the
+    views, which the caller must close."""
     views: list[View] = []
-    if not _USUAL.issuperset(map(type, args)):
+    if not _NO_CACHE.issuperset(map(type, args)):
         _find(args := [*args], enumerate(args), index, refused, views)
-    if not _USUAL.issuperset(map(type, kwargs.values())):
+    if not _NO_CACHE.issuperset(map(type, kwargs.values())):
         _find(kwargs := {**kwargs}, kwargs.items(), index, refused, views)
-    if len(views) > 1:  # a container that has two names is left as it is
+    if len(views) > 1:  # A container that has two names is left as it is.
         known = [id(view.entries) for view in views]
         views = [view for view in views if known.count(id(view.entries)) == 1]
     for view in views:

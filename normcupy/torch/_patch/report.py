@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 WAITING = "captured at its first call"
-_FIRST_NOTICE, _BETWEEN_NOTICES = 2.0, 10.0  # seconds of compiling
-_MOST_NAMES = 4  # in one line of a report
+_FIRST_NOTICE, _BETWEEN_NOTICES = 2.0, 10.0  # These are seconds spent compiling.
+_MOST_NAMES = 4  # One line of a report lists this many names.
 _log = logging.getLogger("normcupy")
 
 
@@ -36,7 +36,8 @@ def _ranges(numbers: Sequence[int]) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    """Names that differ in their first number are joined, as in `layers.[0-23].norm`."""
+    """Lists modules' names. Those that differ in their first number are joined, as in
+    `layers.[0-23].norm`."""
     groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for name in names:
         if match := re.fullmatch(r"(|.*?\.)(0|[1-9]\d*)(|\..*)", name):
@@ -73,15 +74,16 @@ class PatchReport:
     left: dict[str, str] = field(default_factory=dict)
     unfused: dict[str, tuple[str, ...]] = field(default_factory=dict, init=False, compare=False)
     graphs: int = field(default=0, init=False, compare=False)
-    _classes: dict[str, str] = field(default_factory=dict, init=False, compare=False)  # in order
+    # This has each module's class, in the model's order.
+    _classes: dict[str, str] = field(default_factory=dict, init=False, compare=False)
     _blocks: list[str] = field(default_factory=list, init=False, compare=False)
     # These modules' entries only point to the captured module around them.
     _within: set[str] = field(default_factory=set, init=False, compare=False)
-    # The calls of each graph, which is known by its regions.
+    # This counts the calls of each graph, which is known by its regions.
     _runs: Counter[tuple[str, ...]] = field(default_factory=Counter, init=False, compare=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(PatchReport()) | state)  # older pickles have fewer fields
+        vars(self).update(vars(PatchReport()) | state)  # Older pickles have fewer fields.
 
     @property
     def fused(self) -> dict[str, int]:
@@ -102,7 +104,8 @@ class PatchReport:
         return f"{text} Graphs compiled: {self.graphs}."
 
     def _section(self, title: str, entries: dict[str, str]) -> list[str]:
-        """Each text appears once, under all the modules that it is about."""
+        """Gives the lines of a section, in which each text appears once, after all the modules that
+        it is about."""
         groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
         for name in {**self._classes, **entries}:
             if name in entries:
@@ -133,7 +136,7 @@ class PatchReport:
 
 
 class Notices:
-    """What has been logged about one model."""
+    """This remembers what has been logged about one model, so that no warning is repeated."""
 
     def __init__(self) -> None:
         self.warned: set[Cause] = set()
@@ -141,7 +144,7 @@ class Notices:
 
     @contextlib.contextmanager
     def progress(self, subject: str) -> Iterator[None]:
-        """Only one graph is compiled at a time."""
+        """Logs now and then while a graph is compiled. Only one is compiled at a time."""
         start, done = time.monotonic() - self._seconds, threading.Event()
 
         def tell() -> None:
@@ -164,16 +167,18 @@ class Notices:
 
 
 class Reporter:
-    """Keeps one module's entries up to date."""
+    """A reporter keeps one module's entries in the report up to date."""
 
     def __init__(
         self, report: PatchReport, notices: Notices, name: str, kind: str, lists_parts: bool
     ) -> None:
-        """Unless it `lists_parts`, the report names a part only while its whole is not captured."""
+        """With `lists_parts`, the report goes on naming this module's parts while it is captured
+        whole."""
         self._report, self._notices, self._name = report, notices, name
         self._subject = f"{name} ({kind})" if name else kind
         self._lists_parts, self._was_captured = lists_parts, False
-        self._latest: tuple[Any, Any, str] = None, None, ""  # the regions, the reasons, the text
+        # These are the latest call's fused regions, its reasons for leaving ops, and its entry.
+        self._latest: tuple[Any, Any, str] = None, None, ""
 
     def without_report(self) -> "Reporter":
         duplicate = copy.copy(self)
@@ -207,7 +212,8 @@ class Reporter:
             report.unfused.pop(name, None)
 
     def left(self, reason: str, cause: Cause) -> None:
-        """A lasting `cause` that costs a module its capture is logged once for the model."""
+        """Notes that the module ran its own code. If it has lost its capture for good, a warning is
+        logged, once for each cause in a model."""
         self._report.replaced.pop(self._name, None)
         self._report.unfused.pop(self._name, None)
         self._report.left[self._name] = f"not captured: {reason}"
@@ -222,7 +228,8 @@ class Reporter:
 
     @contextlib.contextmanager
     def compiling(self, cause: str | None) -> Iterator[None]:
-        """The `cause` is why the graphs so far do not serve, if there are any."""
+        """Logs and counts a compile. `cause` says why the earlier graphs do not serve, if there are
+        any."""
         if cause:
             _log.info("Recompiling %s, because %s.", self._subject, cause)
         with self._notices.progress(self._subject):

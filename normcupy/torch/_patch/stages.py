@@ -1,14 +1,15 @@
-"""Fuses a gate between projections that no graph may hold, such as offloaded ones.
+"""Fuses the code between projections that no graph may hold, such as offloaded ones.
 
-The module's code is captured once for each call of a child with weights. A stage is given what the
-earlier calls returned, and gives the next call's arguments. We then make that call, with its hooks.
-So an activation that the code computes before its second projection is computed after it, where it
-fuses with the product. A branch on a tensor's values ends a stage too, and its result is a bool.
+The module's code is cut into stages at each call of a child with weights, and at each branch on a
+tensor's values. A stage is a graph. It is given what the earlier calls returned, and gives the
+arguments of the next call, which we then make with its hooks. A stage computes only what that call
+needs. So an activation that the code computes before its second projection is put off until after
+it, where it fuses with the product.
 
-A stage traces all the code before it again. That is allowed only if the code changes nothing and
-the graph repeats no work, but for what the latest branch needed. Where a stage fails, the module's
-own code starts from the top. It is given the results so far in place of those calls, and draws the
-random numbers that the stages drew.
+Each stage traces the code from the top. That is allowed only if the code has no side effects and
+the graph repeats no work, except what the latest branch needed. If a stage cannot be captured, the
+module's own code starts from the top. It is given the results so far in place of those calls, and
+draws the same random numbers as the stages did.
 """
 
 import functools
@@ -26,7 +27,7 @@ from normcupy._frameworks.torch.private.capture import children_of
 from normcupy.torch._patch import hooks
 from normcupy.torch._patch.capture import CaptureFailed, Graph, Options
 from normcupy.torch._patch.family import Family, Member
-from normcupy.torch._patch.frame import Outcome
+from normcupy.torch._patch.frame import TraceSummary
 from normcupy.torch._patch.gaps import Refusal
 from normcupy.torch._patch.report import Cause
 from normcupy.torch._rewrite.graph.aliases import storages_of
@@ -35,7 +36,7 @@ from normcupy.torch._rewrite.graph.effects import NUMBERS
 from normcupy.torch._rewrite.graph.tensors import example, is_plain, tensors_in
 
 _REASON = "its code does more than compute between the calls of its children"
-_MOST_BRANCHES = 4  # in one call, since each takes a graph
+_MOST_BRANCHES = 4  # One call may take this many branches, since each needs a graph.
 # These functions draw random numbers, though not all of them have an ATen op of the same name.
 _DROPOUTS = (
     "dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout",
@@ -47,13 +48,15 @@ class _Pause(BaseException):
 
 
 class _Tape:
+    """A tape holds the results of the calls and branches so far, and the call that comes next."""
+
     def __init__(self, results: Sequence[Any]) -> None:
         self.results, self.position = results, 0
         self.pending: Any = None
 
 
 class _Generators:
-    """The states of the host's random generator and of these devices'."""
+    """This holds the states of the host's random generator and of some devices'."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self._host = torch.get_rng_state()
@@ -66,14 +69,15 @@ class _Generators:
 
 
 class _Call(NamedTuple):
-    """Of a child."""
+    """This records a finished call of a child."""
 
     result: Any
-    generators: _Generators | None  # as the stage before it found them, if that drew from them
+    # If the stage before the call drew random numbers, these are the states that it started from.
+    generators: _Generators | None
 
 
-_tapes: list[_Tape] = []  # it holds one during a trace, and is never really changed
-_latest = threading.local()  # its `generators` are those of the stage that has just run
+_tapes: list[_Tape] = []  # This holds a tape during a trace, and is empty at all other times.
+_latest = threading.local()  # Its `generators` are those of the stage that has just run.
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -81,9 +85,10 @@ def _given_to_child(args: Any, kwargs: Any, is_pending: bool, is_branch: bool) -
     """Marks a child's arguments in the graph, or a branch's condition."""
 
 
-@functools.cache  # since Dynamo knows an instance's forward by its address
+@functools.cache  # Dynamo guards an instance's forward by its address.
 def _traced_call(name: str | None) -> Callable[..., Any]:
-    """A branch has no name."""
+    """Gives the function that is traced in place of a call of this child, or of a branch if `name`
+    is None. It returns the tape's next result, or pauses the code if there is none."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         tape = _tapes[0]
@@ -99,7 +104,8 @@ def _traced_call(name: str | None) -> Callable[..., Any]:
 
 
 def _until_next_call(module: nn.Module, forward: Any, args: Any, kwargs: Any, *results: Any) -> Any:
-    """The next call of a child, or else None and the result."""
+    """Runs the code as far as the results so far allow. It gives the next call and None, or at the
+    end None and the code's result."""
     _tapes.append(_Tape(results))
     try:
         result = forward(module, *args, **kwargs)
@@ -108,13 +114,13 @@ def _until_next_call(module: nn.Module, forward: Any, args: Any, kwargs: Any, *r
     return _tapes.pop().pending, result
 
 
-def _require_no_effects(outcome: Outcome) -> None:
-    if not all(each is _tapes for each in outcome.changed):
+def _require_no_effects(summary: TraceSummary) -> None:
+    if not all(each is _tapes for each in summary.changed):
         raise Refusal(_REASON)
 
 
-def _work_behind(nodes: Iterable[Node]) -> set[Node]:
-    """The nodes that compute tensors, among these and all that they depend on."""
+def _tensor_ancestors(nodes: Iterable[Node]) -> set[Node]:
+    """Gives the nodes that compute tensors, among these nodes and all that they depend on."""
     found, pending = set(), [*nodes]
     while pending:
         if (node := pending.pop()) not in found:
@@ -139,7 +145,9 @@ def _memory(nodes: Iterable[Node]) -> set[Any]:
 
 
 def _keep_own_work(graph: torch.fx.Graph) -> Callable[[], None] | None:
-    """Drops what earlier stages have done, and what later ones will."""
+    """Drops from a stage's graph what earlier stages have done and what later ones will do, or
+    refuses the stage if that is not safe. If the stage draws random numbers, this gives a function
+    that saves the generators' states."""
     done, decided, given, branches = set[Node](), set[Node](), list[Node](), False
     for mark in graph.find_nodes(op="call_function", target=_given_to_child):
         is_pending, is_branch = mark.args[2:]
@@ -148,19 +156,22 @@ def _keep_own_work(graph: torch.fx.Graph) -> Callable[[], None] | None:
         elif is_pending:
             given = mark.all_input_nodes
         elif is_branch:
-            decided |= _work_behind(mark.all_input_nodes)
+            decided |= _tensor_ancestors(mark.all_input_nodes)
         else:  # The child may have changed what a condition was computed from.
-            done |= decided | _work_behind(mark.all_input_nodes)
+            done |= decided | _tensor_ancestors(mark.all_input_nodes)
         graph.erase_node(mark)
-    work, own = _work_behind(graph.nodes), _work_behind(graph.output_node().all_input_nodes)
+    work, own = (
+        _tensor_ancestors(graph.nodes),
+        _tensor_ancestors(graph.output_node().all_input_nodes),
+    )
     postponed = work - done - decided - own
     values = [example(node) for node in work]
     inputs = _memory(graph.find_nodes(op="placeholder"))
     if (
-        any(each is None for each in values)  # as a switch of mode or an assignment has
+        any(each is None for each in values)  # A switch of mode or an assignment has no value.
         or not all(map(is_plain, tensors_in([*map(example, graph.nodes)])))
         or any(isinstance(each, torch.Tensor) and version_of(each) for each in values)
-        or not _memory(own & done) <= inputs  # a view is no work
+        or not _memory(own & done) <= inputs  # Only views of inputs may be repeated.
         or any(map(_is_random, work - done if branches else postponed))
         # The child may update its argument in place.
         or _memory(given) & _memory(n for each in postponed for n in each.all_input_nodes)
@@ -177,7 +188,7 @@ def _keep_own_work(graph: torch.fx.Graph) -> Callable[[], None] | None:
 
 
 def _stand_in(child: nn.Module, forward: Callable[..., Any]) -> Any:
-    """It has the child's class and attributes, and `forward` in place of a call with hooks."""
+    """Gives a copy of the child, whose call runs only this `forward`."""
     duplicate = private.shallow_copy(child)
     private.call_forward_directly(duplicate)
     vars(duplicate)["forward"] = forward
@@ -193,7 +204,7 @@ def _has_weights(child: nn.Module | None) -> bool:
 
 
 class Stages:
-    """The families of each stage, which like modules share."""
+    """This holds a family for each stage, which like modules share."""
 
     def __init__(self, name: str) -> None:
         self._name, self._families = name, dict[int, Family]()
@@ -201,7 +212,7 @@ class Stages:
 
     def _family(self, stage: int) -> Family:
         options = Options(
-            check=_require_no_effects, prepare=_keep_own_work, decide=_traced_call(None)
+            check=_require_no_effects, prepare=_keep_own_work, on_branch=_traced_call(None)
         )
         return self._families.get(stage) or self._families.setdefault(
             stage, Family(self._name, options)
@@ -210,7 +221,8 @@ class Stages:
     def run(
         self, whole: Member, module: nn.Module, args: Any, kwargs: Any
     ) -> tuple[list[Graph], Any]:
-        """The graphs that ran, and the result. It raises CaptureFailed only before any effect."""
+        """Runs the module in stages, and gives the graphs that ran and the result. It raises
+        CaptureFailed only before any child has been called."""
         member = Member(lambda: _until_next_call, whole.reporter, None)
         member.key = whole.key
         member.called = [name for name, child in children_of(module).items() if _has_weights(child)]
@@ -218,7 +230,7 @@ class Stages:
         graphs: list[Graph] = []
         results: list[Any] = []
         calls: list[_Call] = []
-        earlier = view = _view(module, member)
+        earlier = view = _taped_copy(module, member)
         while True:
             family, given = self._family(len(results)), (*arguments, *results)
             _latest.generators = None
@@ -241,19 +253,19 @@ class Stages:
             results.append(getattr(module, pending[0])(*pending[1], **pending[2]))
             calls.append(_Call(results[-1], generators))
             pending = None
-            earlier, view = view, _view(module, member)
+            earlier, view = view, _taped_copy(module, member)
             call = {"forward": _until_next_call, "module": view, "args": given, "kwargs": {}}
-            if not graph.suits(call):
+            if not graph.accepts(call):
                 member.obstacle = "a child has changed what the code read before calling it"
         results.clear()
         result = _finish(module, earlier, member, calls, arguments)
-        if is_lasting:  # and the input was not at fault
+        if is_lasting:  # The code has just run, so the fault was not in the input.
             self._obstacle = _REASON
         return graphs, result
 
 
-def _view(module: nn.Module, member: Member) -> Any:
-    """A copy of the module, whose calls of children with weights go to a tape."""
+def _taped_copy(module: nn.Module, member: Member) -> Any:
+    """Gives a copy of the module, whose calls of children with weights go to a tape."""
     view = private.shallow_copy(module)
     for name, child in children_of(module).items():
         if child is not None:
@@ -265,7 +277,8 @@ def _view(module: nn.Module, member: Member) -> Any:
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
-    """Its input comes from a sibling, and so is on the right device already."""
+    """Gives the module without accelerate's wrapper, if that only moves inputs. They come from a
+    sibling, and so are on the right device already."""
     if not hooks.only_moves_inputs(module):
         return module
     duplicate = private.shallow_copy(module)
@@ -275,8 +288,9 @@ def _unwrapped(module: nn.Module) -> nn.Module:
 
 
 def _finish(module: nn.Module, view: Any, member: Member, calls: list[_Call], call: Any) -> Any:
-    """Runs the module's own code on the view. Once the results are used up, the view shares the
-    module's attributes, so that what the code reads and sets from there on is the module's."""
+    """Runs the module's own code on its copy, `view`, with the results of `calls` in place of those
+    calls. Once they are used up, the copy shares the module's attributes, so that what the code
+    reads and sets from there on is the module's."""
     forward, args, kwargs = call
     stand_ins = {name: children_of(view)[name] for name in member.called}
     drawn = [each.generators for each in calls if each.generators]

@@ -18,14 +18,15 @@ from typing import Any, Protocol
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-_ORIGINAL = "_normcupy_original"  # on a method that `patch` made, the class that it stands in for
+# On a method that `patch` made, this attribute holds the original class.
+_ORIGINAL = "_normcupy_original"
 _STAND_IN = "_normcupy_stand_in"
 _REGISTRY = "diffusers.hooks._helpers"
 _subclasses: weakref.WeakValueDictionary[Any, type] = weakref.WeakValueDictionary()
 
 
 def unpatched(kind: type, method: str) -> type:
-    """The class whose own code this method runs."""
+    """Gives the class whose own code this method runs."""
     return getattr(getattr(kind, method), _ORIGINAL, kind)
 
 
@@ -33,12 +34,12 @@ class StandIn(Protocol):
     method: str
 
     def run(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """The method's result, or NotImplemented where its own code must run."""
+        """Gives the method's result, or NotImplemented if its own code must run."""
 
 
 class _Blank:
-    """Makes the instance that a copy starts from. That of a pickle is of the original class, so a
-    saved model needs nothing of normcupy's."""
+    """This makes the empty instance that a copy starts from. A pickle's is of the original class,
+    so that a saved model needs nothing of normcupy's."""
 
     def __init__(self, kind: type, stand_in: StandIn | None) -> None:
         self._kind, self._stand_in = kind, stand_in
@@ -54,7 +55,8 @@ class _Blank:
 
 
 def _make_subclass(original: Any, name: str) -> type:
-    # Nothing names `original`, since Dynamo cannot look into a class that `allow_in_graph` marks.
+    # The methods never name `original`, since Dynamo cannot look into a class that `allow_in_graph`
+    # has marked. They reach its code through `super`, or through `twin`, an empty subclass.
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling():
             stand_in = self.__dict__.get(_STAND_IN)
@@ -63,20 +65,23 @@ def _make_subclass(original: Any, name: str) -> type:
         return getattr(super(subclass, self), name)(*args, **kwargs)
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """The usual case. Dynamo would guard each of `method`'s variables in every call."""
+        """Does what `method` does, for the usual name. Under torch.compile, Dynamo would guard each
+        of `method`'s free variables in every call."""
         if not is_dynamo_compiling():
             stand_in = self.__dict__.get(_STAND_IN)
             if stand_in and (result := stand_in.run(self, args, kwargs)) is not NotImplemented:
                 return result
-        elif type(self) is subclass:  # guarded once for the class; `super` is for each instance
+        # Dynamo guards this once for the class, and `super` once for each instance.
+        elif type(self) is subclass:
             return twin.forward(self, *args, **kwargs)
-        if not isinstance(self, subclass):  # another library's wrapper has outlived the patch
+        if not isinstance(self, subclass):  # Another library's wrapper has outlived the patch.
             return twin.forward(self, *args, **kwargs)
         return super(subclass, self).forward(*args, **kwargs)
 
     def reduce(self: Any, protocol: int) -> Any:
         usual = original.__reduce_ex__(self, max(protocol, 2))
-        if usual[1] != (subclass,):  # another subclass is over ours, or it has its own way
+        # Another subclass is over ours, or the class has its own way of being copied.
+        if usual[1] != (subclass,):
             return usual
         state = {key: value for key, value in usual[2].items() if key != _STAND_IN}
         return _Blank(subclass, vars(self).get(_STAND_IN)), (), state
@@ -98,7 +103,8 @@ def _is_own_method(module: nn.Module, value: Any, name: str) -> bool:
 
 
 def _entry_point(module: nn.Module, name: str) -> str:
-    """accelerate's hooks wrap `forward` on the instance, and call what they have put aside."""
+    """Names the attribute through which a call reaches this method. accelerate's hooks wrap
+    `forward` on the instance, and call `_old_forward`."""
     hooked = name == "forward" and {"forward", "_hf_hook", "_old_forward"} <= vars(module).keys()
     return "_old_forward" if hooked else name
 
@@ -116,7 +122,7 @@ def _change_class(module: nn.Module, kind: type, name: str) -> None:
 
 
 class _ByOriginalClass(dict[type, Any]):
-    """A table of classes, in which ours find the entries of their originals."""
+    """In this table, our subclasses find the entries of their originals."""
 
     def _key(self, kind: Any) -> Any:
         is_ours = not super().__contains__(kind) and kind in _subclasses.values()
@@ -130,11 +136,12 @@ class _ByOriginalClass(dict[type, Any]):
 
 
 def tell_diffusers(model: nn.Module) -> None:
-    """Its step caches and its layer skipping look a block up by its exact class."""
+    """Lets diffusers find our subclasses. Its step caches and its layer skipping look a block up by
+    its exact class."""
     if _REGISTRY in sys.modules or any(
         m.__module__.startswith("diffusers.") for m in model.modules()
     ):
-        with contextlib.suppress(ImportError, AttributeError):  # older versions have none of these
+        with contextlib.suppress(ImportError, AttributeError):  # Older versions have no such table.
             registry = importlib.import_module(_REGISTRY).TransformerBlockRegistry
             registry._registry = _ByOriginalClass(registry._registry)
 
@@ -152,7 +159,8 @@ def install(module: nn.Module, stand_in: StandIn) -> None:
 
 
 def remove(module: nn.Module) -> None:
-    """Where another subclass has been put over ours, as FSDP's is, ours stays and does nothing."""
+    """Removes a module's stand-in. If another subclass has been put over ours, as FSDP's is, ours
+    stays and does nothing."""
     stand_in, kind = vars(module).pop(_STAND_IN, None), type(module)
     if stand_in and unpatched(kind, stand_in.method) is kind.__base__:
         _change_class(module, kind.__base__, stand_in.method)
