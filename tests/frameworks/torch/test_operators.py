@@ -59,7 +59,7 @@ def check(path):
         from normcupy._frameworks.torch import private
     assert not private.PRESENT
     for each in [*vars(private)]:
-        if each != "PRESENT" and not each.startswith("__"):
+        if each not in ("PRESENT", "is_called_by_inductor", "traceback") and each[:2] != "__":
             delattr(private, each)
 
     import torch_calls
