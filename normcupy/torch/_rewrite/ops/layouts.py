@@ -35,6 +35,7 @@ _ALWAYS_ROW_MAJOR = ("linear", "linear_gelu", "addmm", "mm", "bmm", "matmul")
 _FOLLOW_SOURCES = (*CONVOLUTIONS, "empty_like", "cast_together")
 _BROADCASTING = ("add", "sub", "mul", "div", "addcmul", "biased")
 _RESTORED = ("rerouted_attention", "grouped_attention")
+_CHOOSE_OWN_LAYOUT = ("scaled_dot_product_attention", "einsum")  # even for row-major operands
 
 
 def _is_row_major(node: Node) -> bool:
@@ -143,8 +144,8 @@ def _is_certain(node: Node, certain: Container[Node], light: Container[Node]) ->
     is_part = name == "getitem" and isinstance(example(node.args[0]), tuple | list)
     if node in light or is_view or is_part or name in (*_FOLLOW_SOURCES, *SPLITS):
         return True
-    is_torchs = name_of(node) is not None and "attention" not in name and name != "einsum"
-    return is_torchs and all(map(_is_row_major, (node, *sources)))
+    keeps_row_major = bool(name) and name not in _CHOOSE_OWN_LAYOUT
+    return keeps_row_major and all(map(_is_row_major, (node, *sources)))
 
 
 def certain_layouts(graph: Graph, light: Container[Node]) -> set[Node]:
