@@ -5,12 +5,14 @@ import typing as _typing
 from importlib import import_module as _import_module
 
 from normcupy import math, nn
+from normcupy._dropout import dropout
 from normcupy._explain import explain
 from normcupy._fuse.function import fuse
 from normcupy._quantizing import quantize
 from normcupy.activations import geglu, reglu, swiglu
 from normcupy.autodiff import custom_vjp, grad, stop_gradient, value_and_grad, vjp
 from normcupy.formats import FP8, INT8, MXFP8, NVFP4
+from normcupy.losses import cross_entropy, log_softmax, logsumexp, softmax
 from normcupy.norms import add_layer_norm, add_rms_norm, group_norm, l2_norm, layer_norm, rms_norm
 from normcupy.rotary import qk_norm_rope, rope
 
@@ -23,7 +25,9 @@ __all__ = [
     "NVFP4",
     "add_layer_norm",
     "add_rms_norm",
+    "cross_entropy",
     "custom_vjp",
+    "dropout",
     "explain",
     "fuse",
     "geglu",
@@ -31,6 +35,8 @@ __all__ = [
     "group_norm",
     "l2_norm",
     "layer_norm",
+    "log_softmax",
+    "logsumexp",
     "math",
     "nn",
     "qk_norm_rope",
@@ -38,6 +44,7 @@ __all__ = [
     "reglu",
     "rms_norm",
     "rope",
+    "softmax",
     "stop_gradient",
     "swiglu",
     "value_and_grad",

@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from normcupy._base.dtypes import NUMPY_DTYPES
-from normcupy._base.layout import Spec, dense_strides
+from normcupy._base.layout import Shape, Spec, dense_strides
 from normcupy._cuda import driver
 from normcupy._cuda.device import H100
 from normcupy._cuda.plan import Kernel
 from normcupy._frameworks import registry
 from normcupy._frameworks.base import Adapter, Outs
 from normcupy._fuse.caller import array_names
-from normcupy._fuse.function import StandIn
+from normcupy._fuse.results import StandIn
 from normcupy._ops import FUSED
 from normcupy._ops.base import Names, Op, by_name
 from normcupy.autodiff._transforms import is_jax
@@ -103,6 +103,12 @@ class _FakeArray(StandIn):
     def contiguous(self) -> "_FakeArray":
         dense = self.spec._replace(strides=dense_strides(self.spec.shape))
         return dataclasses.replace(self, spec=dense)
+
+    def reshape(self, shape: Shape) -> "_FakeArray":
+        """A fused function only adds and drops axes of length 1."""
+        own = iter([s for n, s in zip(self.shape, self.spec.strides, strict=True) if n != 1])
+        strides = tuple(0 if n == 1 else next(own) for n in shape)
+        return dataclasses.replace(self, spec=self.spec._replace(shape=shape, strides=strides))
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"explain follows only normcupy's own ops, and .{name} is not one")

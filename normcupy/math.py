@@ -9,7 +9,6 @@ import numpy as np
 from normcupy._base.arguments import choice
 from normcupy._base.dtypes import FLOATS
 from normcupy._formula import functions
-from normcupy._formula.graph import apply
 from normcupy._fuse.function import fuse
 from normcupy._fuse.promotion import Form, Type
 from normcupy._fuse.symbol import Symbol
@@ -17,17 +16,26 @@ from normcupy._fuse.symbol import Symbol
 __all__ = [
     "abs",
     "clip",
+    "cos",
+    "erf",
     "exp",
+    "expm1",
+    "floor",
     "gelu",
     "log",
+    "log1p",
     "maximum",
     "minimum",
     "relu",
+    "round",
     "rsqrt",
     "sigmoid",
+    "sign",
     "silu",
+    "sin",
     "softplus",
     "sqrt",
+    "square",
     "tanh",
     "where",
 ]
@@ -76,6 +84,11 @@ def _elementwise(definition: _Function) -> _Function:
 
 def _unary(x: Any, *step: str) -> Any:
     return x.unary(*step)
+
+
+def _unchanged(x: Any) -> Any:
+    x.type_of(x)
+    return x.made(x.node, x.type)
 
 
 def _some(*operands: Any) -> Symbol:
@@ -218,6 +231,118 @@ def abs(x: _Array) -> _Array:
 
 
 @_elementwise
+def sin(x: _Array) -> _Array:
+    """The sine.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.sin(np.array([0.0]))
+        array([0.])
+    """
+    return _unary(x, "sin")
+
+
+@_elementwise
+def cos(x: _Array) -> _Array:
+    """The cosine.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.cos(np.array([0.0]))
+        array([1.])
+    """
+    return _unary(x, "cos")
+
+
+@_elementwise
+def erf(x: _Array) -> _Array:
+    """The error function.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.erf(np.array([0.0, 10.0]))
+        array([0., 1.])
+    """
+    return _unary(x, "erf")
+
+
+@_elementwise
+def log1p(x: _Array) -> _Array:
+    """log(1 + x), with all its digits near 0.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.log1p(np.array([1e-20]))
+        array([1.e-20])
+    """
+    return _unary(x, "log1p")
+
+
+@_elementwise
+def expm1(x: _Array) -> _Array:
+    """exp(x) - 1, with all its digits near 0.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.expm1(np.array([1e-20]))
+        array([1.e-20])
+    """
+    return _unary(x, "expm1")
+
+
+@_elementwise
+def square(x: _Array) -> _Array:
+    """x * x.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.square(np.array([-3.0]))
+        array([9.])
+    """
+    return cast(Any, x) * x
+
+
+@_elementwise
+def sign(x: _Array) -> _Array:
+    """Gives -1, 0 or 1, and NaN for NaN. Its slope is 0.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.sign(np.array([-3.0, 0.0, 2.0]))
+        array([-1.,  0.,  1.])
+    """
+    y: Any = x
+    if not y.type.category:
+        return _unchanged(y)
+    positive = y.choose(y > 0, 1, y.magnitude())
+    return y.choose(y < 0, -1, positive).detach()
+
+
+@_elementwise
+def floor(x: _Array) -> _Array:
+    """Rounds down. Its slope is 0.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.floor(np.array([-0.5, 1.5]))
+        array([-1.,  1.])
+    """
+    return _unary(x, "floor") if cast(Any, x).type.dtype in FLOATS else _unchanged(x)
+
+
+@_elementwise
+def round(x: _Array) -> _Array:
+    """Rounds to the nearest whole number, and a tie to the even one. Its slope is 0.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> nc.math.round(np.array([0.5, 1.5, 2.6]))
+        array([0., 2., 3.])
+    """
+    return _unary(x, "rint") if cast(Any, x).type.dtype in FLOATS else _unchanged(x)
+
+
+@_elementwise
 def _choose(a: Any, b: Any, condition: Any) -> Any:
     """Implements `where`. The condition comes last, so that it does not set the result's
     framework."""
@@ -236,16 +361,6 @@ def where(condition: Any, a: Any, b: Any) -> Any:
     return _choose(a, b, condition)
 
 
-def _extreme(a: Any, b: Any, *, is_larger: bool) -> Symbol:
-    some = _some(a, b)
-    type = some.common_type(a, b)
-    if type.dtype not in FLOATS:
-        return some.choose(some.compare("less", *((a, b) if is_larger else (b, a))), b, a)
-    x, y = some.value_of(a), some.value_of(b)
-    node = apply("maximum", x, y) if is_larger else -apply("maximum", -x, -y)
-    return some.made(node, type, a, b)
-
-
 @_elementwise
 def maximum(a: Any, b: Any) -> Any:
     """Gives the larger of a and b, or NaN if either is. At a tie each gets half of the gradient.
@@ -255,7 +370,7 @@ def maximum(a: Any, b: Any) -> Any:
         >>> nc.math.maximum(np.array([1.0, 3.0]), 2.0)
         array([2., 3.])
     """
-    return _extreme(a, b, is_larger=True)
+    return _some(a, b).extreme(a, b, is_larger=True)
 
 
 @_elementwise
@@ -267,19 +382,14 @@ def minimum(a: Any, b: Any) -> Any:
         >>> nc.math.minimum(np.array([1.0, 3.0]), 2.0)
         array([1., 2.])
     """
-    return _extreme(a, b, is_larger=False)
-
-
-def _bounded(y: Symbol, bound: Any, smaller: Any, larger: Any) -> Symbol:
-    """Gives y where `smaller <= larger`, and else the bound, or NaN if y or the bound is."""
-    beyond = y.choose(y.compare("less", larger, smaller), bound, (y + bound).detach())
-    return y.choose(y.compare("less_equal", smaller, larger), y, beyond)
+    return _some(a, b).extreme(a, b, is_larger=False)
 
 
 @_elementwise
 def clip(x: _Array, low: Any = None, high: Any = None) -> _Array:
     """Clips x to bounds, either of which may be None. At a bound, x gets the whole gradient.
     A NaN in x stays NaN, and gets no gradient.
+
     Example:
         >>> import numpy as np, normcupy as nc
         >>> nc.math.clip(np.array([-9.0, 1.0, 9.0]), -2.0, 2.0)
@@ -288,8 +398,4 @@ def clip(x: _Array, low: Any = None, high: Any = None) -> _Array:
     some, y = _some(x, low, high), cast(Any, x)
     if not isinstance(y, Symbol):
         y = some.made(some.value_of(y), some.type_of(y))
-    if low is not None:
-        y = _bounded(y, low, low, y)
-    if high is not None:
-        y = _bounded(y, high, y, high)
-    return cast(_Array, y)
+    return cast(_Array, y.between(low, high))

@@ -281,7 +281,7 @@ def add_layer_norm(
 def _l2_norm(x: Symbol, axis: _Axis, eps: Symbol | float, dtype: str | None) -> Symbol:
     if x.type.dtype in INTEGERS:
         raise TypeError(f"x has dtype {x.type.dtype}; use one of {', '.join(FLOATS)}")
-    x.trace.require_non_negative("eps", eps)
+    x.trace.require_between("eps", eps, 0)
     x = x.astype("float32") if x.type.dtype == "bool" else x
     factor = norm_factor((x * x).sum(axis, keepdims=True).node, x.value_of(eps))
     y = x.made(x.node * factor, Type(x.type.dtype, ndim=x.ndim))

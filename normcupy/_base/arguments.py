@@ -1,9 +1,10 @@
 """Checks of single arguments. Each returns the value in the one form that the package uses."""
 
+import math
 import numbers
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
@@ -15,6 +16,7 @@ _FLOAT32 = np.finfo(np.float32)
 class Symbolic:
     """A value inside a formula that is being traced."""
 
+    node: Any
     detach: Callable[[], Any]
 
 
@@ -50,6 +52,21 @@ def number(name: str, value: Any, *, minimum: float | None = None) -> float:
     if float(value) == 0:
         return 0.0  # -0.0 and 0.0 are the same cache key, so they must give the same result
     return float(value)
+
+
+def number_or_array(name: str, value: Any, minimum: float, maximum: float = math.inf) -> Any:
+    """Checks a number that a formula takes. Under `jax.jit` it may be an array with no axes."""
+    if getattr(value, "ndim", None) == 0 and not isinstance(value, np.generic):
+        return value
+    checked = number(name, value)
+    if not minimum <= checked <= maximum:
+        refuse_range(name, checked, minimum, maximum)
+    return checked
+
+
+def refuse_range(name: str, value: float, minimum: float, maximum: float) -> NoReturn:
+    allowed = f"at least {minimum:g}" if maximum == math.inf else f"from {minimum:g} to {maximum:g}"
+    raise ValueError(f"{name} must be {allowed}, got {value}")
 
 
 def float_dtype(value: Any) -> str | None:

@@ -12,6 +12,7 @@ from normcupy._formula.derivative import vjp, with_saved
 from normcupy._formula.formula import Formula
 from normcupy._formula.graph import (
     ROW_WIDTH,
+    Binding,
     Node,
     Varies,
     array,
@@ -20,9 +21,6 @@ from normcupy._formula.graph import (
     number,
     pairing_of,
     rewritten,
-    rotate,
-    row_mean,
-    statistics,
 )
 from normcupy._formula.integer_sums import check_count, terms_of
 from normcupy._formula.pairs import paired_axes
@@ -38,25 +36,20 @@ def broadcast(shapes: Iterable[Shape]) -> Shape:
 
 
 def shapes_of(program: Program, shapes: Mapping[str, Shape], row: Shape) -> dict[Node, Shape]:
-    """Gives the shape of each node, from the shapes of the arrays."""
+    """Gives the shape of each node, from those of the arrays and of any counters."""
     found: dict[Node, Shape] = {}
     whole = broadcast(shapes[name] for name in program.arrays)
     for node in in_order(program.results.values()):
-        if node.op == "array":
+        if node.op == "array" or (node.op == "counter" and node.detail in shapes):
             found[node] = tuple(shapes[node.detail])
         elif node.varies != Varies.NEVER:
             shape = broadcast(found[each] for each in node.inputs if each in found)
             if node.primitive.pairs:
                 first = paired_axes(whole, row, node.detail)
                 shape = shape[:first] + whole[first:]
-            reduces = node.primitive.reduces
+            reduces = node.primitive.is_by_row
             found[node] = tuple(1 if reduces and a in row else n for a, n in enumerate(shape))
     return found
-
-
-def statistic_count(program: Program) -> int:
-    """Counts the values that each row saves. A LayerNorm has two: a mean and an rstd."""
-    return sum(2 if node.detail else 1 for node in program.reductions)
 
 
 class BoundFormula:
@@ -77,31 +70,20 @@ class BoundFormula:
         self.shape = broadcast(self._shapes.values())
         self._numbers = dict(zip(program.numbers, map(float, numbers), strict=True))
         self._numbers[ROW_WIDTH.detail] = float(self._width(self.shape))
-        self._sizes = sizes = shapes_of(program, self._shapes, row)
+        self._sizes = sizes = shapes_of(program, shapes, row)
         self._shapes |= {f"d{name}": sizes[node] for name, node in program.results.items()}
 
         new: dict[Node, Node] = {}
-        for node in in_order(program.results.values()):
+        for node in in_order([*program.results.values(), *program.statistics]):
             new[node] = self._for_this_call(node, [new[each] for each in node.inputs], sizes)
         self._results = {name: new[node] for name, node in program.results.items()}
         self.pairing = pairing_of(self._results.values())
-        found = [
-            each
-            for node in map(new.__getitem__, program.reductions)
-            for each in self._statistics_of(node)
-        ]
-        self.statistics = {f"s{place}": node for place, node in enumerate(found)}
+        self.statistics = {f"s{k}": new[node] for k, node in enumerate(program.statistics)}
         self._arrays = {f"d{name}": self._array(name) for name in program.arrays}
 
     def check_sums_in_float32(self) -> None:
         for terms in filter(None, map(terms_of, self._sizes)):
             check_count(self._width(self._sizes[terms]), self._width(self.shape))
-
-    @staticmethod
-    def _statistics_of(node: Node) -> Iterable[Node]:
-        if node.primitive.normalizes:
-            return statistics(node).values()
-        return [node if node.primitive.reduces else node.inputs[0]]
 
     def _width(self, shape: Shape) -> int:
         return math.prod(shape[axis] for axis in self.row)
@@ -118,14 +100,10 @@ class BoundFormula:
     def _for_this_call(self, node: Node, inputs: list[Node], sizes: Mapping[Node, Shape]) -> Node:
         if node.op == "array":
             return self._array(node.detail)
-        if node.op == "rope":
-            x, cos, sin, *positions = inputs
-            y = rotate(x, cos, sin, node.detail.pairing(self.shape[-1]))
-            return y * positions[0] if positions else y
-        if node.op == "row_sum" and (count := self._width(sizes[node.inputs[0]])) < self._width(
-            self.shape
-        ):  # A kernel would add each term more than once.
-            return row_mean(inputs[0]) * self._number(float(count))
+        if bind := node.primitive.bind:
+            count, width = self._width(sizes[node.inputs[0]]), self._width(self.shape)
+            copies, last = width // count if count < width else 1, self.shape[-1:] or (1,)
+            return bind(node.with_inputs(inputs), Binding(count, copies, last[0], self._number))
         if node.op == "constant" and not abs(node.detail) < 1e38:  # C++ has no literal for it.
             return self._number(node.detail)
         return node.with_inputs(inputs)

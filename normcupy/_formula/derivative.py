@@ -9,8 +9,8 @@ from normcupy._formula.graph import (
     apply,
     array,
     in_order,
+    mean_share,
     partner,
-    row_mean,
     substituted,
     where,
 )
@@ -49,9 +49,8 @@ def vjp(cotangents: Iterable[tuple[Node, Node]], arrays: Results) -> dict[str, N
                     size = apply("abs", totals[node])
                     if node.primitive.pairs:
                         size += partner(size, node.detail)
-                    term = where(
-                        (row_mean(size) if node.primitive.normalizes else size) <= 0, 0, term
-                    )
+                    size = mean_share(size) if node.primitive.reads_row else size
+                    term = where(size <= 0, 0, term)
                 add(each, term)
     return {name: totals[node] for name, node in arrays.items() if node in totals}
 

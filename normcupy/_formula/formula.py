@@ -35,6 +35,13 @@ class Formula:
     def arrays(self) -> list[Node]:
         return leaves(self.results.values(), "array")
 
+    def counters(self) -> list[str]:
+        return [node.detail for node in leaves(self.results.values(), "counter")]
+
+    def operands(self) -> list[str]:
+        """The names of the views that a kernel needs, apart from those of the results."""
+        return [*(node.detail for node in self.arrays()), *self.counters()]
+
     def streamed(self) -> list[str]:
         """The arrays that have an element of their own for each of the result's."""
         elementwise = (each.detail for each in self.arrays() if each.varies == Varies.BY_ELEMENT)

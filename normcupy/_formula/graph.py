@@ -12,6 +12,10 @@ class Varies(enum.IntEnum):
     BY_ROW = 1
     BY_ELEMENT = 2
 
+    @property
+    def is_by_element(self) -> bool:
+        return self == Varies.BY_ELEMENT
+
 
 class Pairing(NamedTuple):
     """How a flattened row's columns pair up. A column's channel is `column % period`. The channels
@@ -39,6 +43,16 @@ class Rotation(NamedTuple):
         return Pairing(1 if self.interleaved else max(int(span) // 2, 1), int(span), int(width))
 
 
+class Binding(NamedTuple):
+    """What a step may need to know of one call's shapes."""
+
+    count: Any  # how many elements of a row the step's first input has
+    # A kernel sees each of those this many times, if the input broadcasts along a part of the row.
+    copies: Any
+    last_axis: Any  # the length of the whole shape's
+    number: Callable[[float], "Node"]  # This makes a number that is passed at launch.
+
+
 class Primitive(NamedTuple):
     """All that the package knows of one kind of node. `primitives.py` has a row for each."""
 
@@ -50,6 +64,8 @@ class Primitive(NamedTuple):
     vjp: Callable[["Node", "Node"], tuple["Node | None", ...]] | None = None
     # A primitive that exists for the sake of its vjp is lowered to a node with the same value.
     lower: Callable[["Node"], "Node"] | None = None
+    # This gives the node that takes its place once a call's shapes are known.
+    bind: Callable[["Node", Binding], "Node"] | None = None
     # The vjp multiplies by no array, so it needs no guard against 0 * inf.
     passes_zero: bool = False
 
@@ -57,13 +73,18 @@ class Primitive(NamedTuple):
     text_inputs: tuple[int, ...] = ()
     # These words may follow its name in the text, and each stands for a detail.
     text_words: Mapping[str, Any] = {"": None}
+    integer_inputs: tuple[int, ...] = ()  # The inputs at these places are integers of any dtype.
     sign: str | None = None  # A listing writes this between its two inputs.
 
     # A reduction has one value for each row. This is a format string for its CUDA reducer's type.
     reducer: str | None = None
     is_record: bool = False  # The reducer gives several numbers, and a node picks each field.
     averages: bool = False  # The reducer's result is divided by the row's width.
-    normalizes: bool = False  # Each element's value depends on the statistics of its row.
+    state_numbers: int = 1  # how many numbers the reducer passes between threads
+    # A step that lowers to reductions gives the values that each row saves for the backward pass.
+    saves: Callable[["Node"], Iterable["Node"]] | None = None
+    by_row: bool = False  # It has one value for each row, though it is no reduction itself.
+    needs_place: bool = False  # Its CUDA asks which element of the row the thread is at.
     pairs: bool = False  # Its detail is a `Pairing`.
     by_element: bool = False  # It varies by element even if no input does.
     is_special: bool = False  # It takes many instructions, so a compiler keeps its value.
@@ -77,7 +98,11 @@ class Primitive(NamedTuple):
 
     @property
     def reads_row(self) -> bool:
-        return self.reduces or self.normalizes
+        return self.reduces or self.saves is not None
+
+    @property
+    def is_by_row(self) -> bool:
+        return self.reduces or self.by_row
 
 
 PRIMITIVES: dict[str, Primitive] = {}
@@ -157,6 +182,11 @@ def number(name: Any) -> Node:
     return _node("number", (), name, Varies.NEVER)
 
 
+def counter(name: str) -> Node:
+    """Makes an array that has no memory. Each element is its own row-major index."""
+    return _node("counter", (), name, Varies.BY_ELEMENT)
+
+
 def constant(value: Value) -> Node:
     return value if isinstance(value, Node) else _node("constant", (), float(value), Varies.NEVER)
 
@@ -172,7 +202,7 @@ def apply(op: str, *inputs: Value, detail: Any = None) -> Node:
     if primitive.pairs or primitive.by_element:
         varies = Varies.BY_ELEMENT
     else:
-        varies = Varies.BY_ROW if primitive.reduces else max(node.varies for node in nodes)
+        varies = Varies.BY_ROW if primitive.is_by_row else max(node.varies for node in nodes)
     return _node(op, nodes, detail, varies)
 
 
@@ -216,6 +246,16 @@ def pairing_of(roots: Iterable[Node]) -> Pairing | None:
 
 def row_mean(x: Node) -> Node:
     return apply("row_mean", x)
+
+
+def mean_share(g: Node) -> Node:
+    """Gives a row's mean of a cotangent's terms. It reduces only if they differ."""
+    return row_mean(g) if g.varies.is_by_element else g
+
+
+def row_total(g: Node) -> Node:
+    """Adds up a cotangent's terms over the whole row, however they broadcast."""
+    return mean_share(g) * ROW_WIDTH
 
 
 def normalize(x: Node, eps: Value, *, centered: bool) -> Node:

@@ -6,6 +6,7 @@ from typing import Any, Self
 from normcupy._formula.graph import Node
 
 Shape = tuple[Any, ...]
+WORD_BITS = 0xFFFFFFFF
 
 
 class Library:
@@ -20,6 +21,13 @@ class Library:
     log: Callable[..., Any]
     sqrt: Callable[..., Any]
     tanh: Callable[..., Any]
+    sin: Callable[..., Any]
+    cos: Callable[..., Any]
+    erf: Callable[..., Any]
+    log1p: Callable[..., Any]
+    expm1: Callable[..., Any]
+    floor: Callable[..., Any]
+    rint: Callable[..., Any]
     sigmoid: Callable[..., Any]
     softplus: Callable[..., Any]
     normal_cdf: Callable[..., Any]
@@ -31,6 +39,9 @@ class Library:
     rounded: Callable[..., Any]  # (x, dtype)
     as_integer: Callable[..., Any]  # (x, dtype)
     as_real: Callable[..., Any]
+    arange: Callable[..., Any]  # (count, like)
+    # This gives an integer's low 32 bits, as a number that is not negative.
+    as_word: Callable[..., Any]
 
     # This takes x and a name that all three libraries have, such as "sum" or "amax".
     reduce_rows: Callable[..., Any]
@@ -63,3 +74,13 @@ class Library:
 
     def row_mean(self, x: Any) -> Any:
         return self.reduce_rows(x, "mean")
+
+    def whole_rows(self, x: Any) -> Any:
+        """Broadcasts x along the row's axes, as a kernel sees it."""
+        shape = [self.shape[axis] if axis in self.axes else n for axis, n in enumerate(x.shape)]
+        return self.broadcast_to(x, shape, x)
+
+    def multiply_words(self, words: Any, factor: int) -> tuple[Any, Any]:
+        """Gives the high and the low word of each product."""
+        product = words * factor
+        return (product >> 32) & WORD_BITS, product & WORD_BITS

@@ -26,7 +26,7 @@ def listed(formula: Formula, labels: Mapping[str, str]) -> list[str]:
     text: dict[Node, str] = {}
     lines: list[str] = []
     for node in order:
-        if node.op == "array":
+        if node.op in ("array", "counter"):
             text[node] = labels.get(node.detail, node.detail)
         elif not node.inputs:
             text[node] = f"{formula.numbers.get(node.detail, node.detail):g}"

@@ -8,25 +8,32 @@ from functools import partial
 from typing import Any
 
 from normcupy._base.dtypes import FLOATS, INTEGERS
+from normcupy._formula import dropout, softmax
 from normcupy._formula.activations import ACTIVATIONS, value_and_slope
 from normcupy._formula.graph import (
     PRIMITIVES,
-    ROW_WIDTH,
+    Binding,
     Node,
     Pairing,
     Primitive,
     Results,
     apply,
+    counter,
     fma,
     is_first,
+    mean_share,
     partner,
     rewritten,
+    rotate,
     row_mean,
+    row_total,
     statistics,
     where,
 )
 from normcupy._formula.library import Library
 from normcupy._formula.pairs import pair_mask, partners
+
+MOST_COUNTERS = 8
 
 
 def _normalized(node: Node) -> Node:
@@ -38,6 +45,19 @@ def _normalize_vjp(x_hat: Node, g: Node) -> tuple[Node]:
     along = row_mean(g * x_hat)
     correction = fma(x_hat, along, row_mean(g)) if x_hat.detail else x_hat * along
     return (statistics(x_hat)["rstd"] * (g - correction),)
+
+
+def _bind_sum(node: Node, binding: Binding) -> Node:
+    """A kernel would add a broadcast term more than once."""
+    if binding.copies == 1:
+        return node
+    return row_mean(node.inputs[0]) * binding.number(float(binding.count))
+
+
+def _bind_rope(node: Node, binding: Binding) -> Node:
+    x, cos, sin, *positions = node.inputs
+    y = rotate(x, cos, sin, node.detail.pairing(binding.last_axis))
+    return y * positions[0] if positions else y
 
 
 def _quarter_turn(x: Node, pairing: Pairing) -> Node:
@@ -129,6 +149,18 @@ def _function(
     )
 
 
+def _step_function(name: str) -> Primitive:
+    """Makes the row of a function whose slope is 0."""
+    row = _function(name, lambda x, y, g: g, is_special=False)
+    return row._replace(vjp=lambda *_: (), passes_zero=True)
+
+
+def _of_exponentials(lower: Callable[[Node], Node], vjp: Any, **traits: Any) -> Primitive:
+    """Makes the row of a step that needs its row's shift and total."""
+    saves = softmax.shift_and_total
+    return Primitive(vjp=vjp, lower=lower, text_inputs=(1,), saves=saves, **traits)
+
+
 def _linear(
     cuda: str | None, evaluate: Callable[..., Any], vjp: Any, inputs: int = 1, **traits: Any
 ) -> Primitive:
@@ -192,6 +224,14 @@ PRIMITIVES |= {
     "normal_cdf": _function(
         "normal_cdf", lambda x, y, g: g * (apply("gaussian", x) * (1 / math.sqrt(2 * math.pi)))
     ),
+    "sin": _function("sin", lambda x, y, g: g * apply("cos", x)),
+    "cos": _function("cos", lambda x, y, g: -g * apply("sin", x)),
+    "erf": _function("erf", lambda x, y, g: g * (apply("exp", -x * x) * (2 / math.sqrt(math.pi)))),
+    "log1p": _function("log1p", lambda x, y, g: g / (x + 1)),
+    "expm1": _function("expm1", lambda x, y, g: g * apply("exp", x)),
+    "floor": _step_function("floor"),
+    "rint": _step_function("rint"),
+    "exp_of_negative": Primitive("exp_of_negative({})", lambda xp, x: xp.exp(x), is_special=True),
     "activate": Primitive(
         vjp=lambda n, g: (g * value_and_slope(n)[1],),
         lower=lambda n: value_and_slope(n)[0],
@@ -226,20 +266,36 @@ PRIMITIVES |= {
     "integer_add": _wrapping("+", operator.add),
     "integer_subtract": _wrapping("-", operator.sub),
     "integer_multiply": _wrapping("*", operator.mul),
+    "high_word": _integer(
+        "{detail}::Native(i64({}) >> 32)",
+        lambda _, x, dtype: dropout.high_word(x),
+        text_inputs=(1,),
+    ),
     "real": _linear("real({})", lambda xp, x: xp.as_real(x), lambda _: ()),
     # ---- Rows.
     "row_sum": _linear(
         None,
         lambda xp, x: xp.reduce_rows(x, "sum"),
-        lambda g: (row_mean(g) * ROW_WIDTH,),
+        lambda g: (row_total(g),),
+        bind=_bind_sum,
         reducer="RowSum<{number}>",
     ),
     "row_mean": _linear(
         None,
         lambda xp, x: xp.row_mean(x),
-        lambda g: (row_mean(g),),
+        lambda g: (mean_share(g),),
         reducer="RowSum<{number}>",
         averages=True,
+    ),
+    "row_max": Primitive(
+        evaluate=lambda xp, x: xp.reduce_rows(x, "amax"),
+        vjp=softmax.maximum_vjp,
+        text_inputs=(1,),
+        reducer="RowMax<{number}>",
+    ),
+    # It counts its input's elements in a row.
+    "row_count": Primitive(
+        bind=lambda _, binding: binding.number(float(binding.count)), text_inputs=(1,), by_row=True
     ),
     "normalize": Primitive(
         evaluate=lambda xp, *given: xp.normalize(*given),
@@ -247,7 +303,7 @@ PRIMITIVES |= {
         lower=_normalized,
         text_inputs=(2,),
         text_words={"rms": False, "layer": True},
-        normalizes=True,
+        saves=lambda node: statistics(node).values(),
         takes_number=True,
     ),
     "statistics": Primitive(
@@ -259,6 +315,59 @@ PRIMITIVES |= {
     "rstd": Primitive("{}.rstd", lambda _, both: both[1]),
     # It lets a kernel store a value of the row in each of the row's elements.
     "each_element": Primitive("{}", by_element=True),
+    # ---- Softmax. The shift has no gradient, since nothing that uses it depends on its value.
+    "exponentials": Primitive(
+        evaluate=softmax.exponentials,
+        reducer="RowExponentials<{number}>",
+        is_record=True,
+        state_numbers=2,
+    ),
+    "shift": Primitive("{}.shift", lambda _, both: both[0]),
+    "total": Primitive("{}.total", lambda _, both: both[1]),
+    "softmax": _of_exponentials(
+        softmax.probabilities, softmax.softmax_vjp, bind=softmax.bind_softmax
+    ),
+    "row_shift": _of_exponentials(
+        lambda node: softmax.shift_and_total(node)[0], lambda *_: (), by_row=True
+    ),
+    "log_total": _of_exponentials(
+        softmax.log_of_total, softmax.log_total_vjp, bind=softmax.bind_log_total, by_row=True
+    ),
+    "logsumexp": _of_exponentials(
+        softmax.log_sum_exp, softmax.log_total_vjp, bind=softmax.bind_log_total, by_row=True
+    ),
+    # It takes a row's element at a column, or 0 if there is none.
+    "pick": Primitive(
+        evaluate=softmax.picked,
+        vjp=softmax.pick_vjp,
+        bind=softmax.bind_pick,
+        passes_zero=True,
+        text_inputs=(2,),
+        integer_inputs=(1,),
+        reducer="RowPick<{number}>",
+    ),
+    "is_picked": Primitive(
+        "coord.is_column(i, {1})",
+        softmax.is_picked,
+        by_element=True,
+        is_condition=True,
+        needs_place=True,
+    ),
+    # ---- Dropout. In the text, a counter has an input, whose shape it takes.
+    "counter": Primitive(
+        bind=lambda node, _: counter(node.detail),
+        text_inputs=(1,),
+        text_words={str(place): f"counter{place}" for place in range(MOST_COUNTERS)},
+        needs_place=True,
+    ),
+    "is_kept": Primitive(
+        "is_kept({}, {}, {}, {})",
+        dropout.is_kept,
+        text_inputs=(4,),
+        integer_inputs=(1, 2, 3),
+        is_condition=True,
+        is_special=True,
+    ),
     # ---- Pairs of columns.
     "partner": Primitive(
         evaluate=partners,
@@ -279,7 +388,7 @@ PRIMITIVES |= {
     ),
     "rotate": Primitive(vjp=_rotate_vjp, lower=_rotated, pairs=True),
     # ---- Steps of the text that are gone once a formula is parsed and its shapes are known.
-    "rope": Primitive(text_inputs=(3, 4)),
+    "rope": Primitive(bind=_bind_rope, text_inputs=(3, 4)),
     "quantize": Primitive(text_inputs=(1, 2)),
     "result": Primitive(text_inputs=(1,), text_words=_words((*FLOATS, *INTEGERS, "bool"))),
 }

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from normcupy._formula.graph import array, in_order, substituted
+from normcupy._formula.graph import array, in_order, leaves, substituted
 from normcupy._formula.text import ARRAYS, parse, write
 
 
@@ -26,7 +26,7 @@ def stored_sum(formula: str) -> StoredSum | None:
     order = in_order(program.results.values())
     uses = collections.Counter(each for node in order for each in node.inputs)
     uses.update(program.results.values())
-    normalized = {node.inputs[0] for node in order if node.primitive.normalizes}
+    normalized = {node.inputs[0] for node in leaves(order, "normalize")}
     for name, total in program.results.items():
         is_rounded = total.op == "round" and total.detail == program.dtypes[name]
         added = total.inputs[0] if is_rounded else total
@@ -36,8 +36,8 @@ def stored_sum(formula: str) -> StoredSum | None:
             continue
         first, second = sorted((each.detail for each in added.inputs), key=ARRAYS.index)
         slots = dict(zip((n for n in program.arrays if n != second), ARRAYS, strict=False))
-        leaves = {array(old): array(new) for old, new in slots.items()}
-        results = substituted(program.results, leaves | {total: array(slots[first])})
+        moved = {array(old): array(new) for old, new in slots.items()}
+        results = substituted(program.results, moved | {total: array(slots[first])})
         typed = [(results[each], dtype) for each, dtype in program.dtypes.items()]
         text = write(typed, in_float64=program.in_float64)
         return StoredSum(name, first, second, is_rounded, text, slots | {second: slots[first]})

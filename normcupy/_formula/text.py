@@ -16,6 +16,9 @@ that follows all others and has no other use. Scales that are found follow all o
 integers or bools. `integer_add:int32` and its like wrap around, and `real` converts back. A result
 of an integer dtype is such a step, and a `bool` result is one of `uint8`.
 
+`pick x column` takes each row's element at an integer column. `counter:0 x` numbers the elements of
+x's shape, for `is_kept counter threshold low high`, which is dropout's mask.
+
 `arithmetic:float64` is a step with no value. It asks for float64 though no array has that dtype.
 
 The text may come from a file, so parsing takes nothing from it but known words and numbers.
@@ -23,7 +26,7 @@ The text may come from a file, so parsing takes nothing from it but known words 
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from normcupy._base.dtypes import FLOATS
@@ -51,6 +54,7 @@ ARRAYS = ("x", *(f"a{place}" for place in range(1, MOST_ARRAYS)))
 NUMBERS = tuple(f"n{place}" for place in range(MOST_NUMBERS))
 RESULTS = tuple(f"y{place}" for place in range(MOST_RESULTS))
 
+_STORES = ("quantize", "result")
 _SIZE = "[1-9][0-9]{0,17}"
 _SLOTS = {
     "array": {str(place): name for place, name in enumerate(ARRAYS)},
@@ -77,13 +81,14 @@ class Program(NamedTuple):
     dtypes: Mapping[str, str]  # of the results
     arrays: tuple[str, ...]
     numbers: tuple[str, ...]
-    reductions: tuple[Node, ...]
+    statistics: tuple[Node, ...]  # the values that each row saves for the backward pass
     sources: Mapping[str, tuple[str, ...]]  # the arrays that each result depends on
     rotation: Rotation | None = None  # the one that all `rope` steps share
     tables: Mapping[str, str | None] = {}  # each table, and the positions that index it
     stores: Mapping[str, Store] = {}  # of the quantised results
     integers: tuple[str, ...] = ()  # the arrays that `integer` steps read
     in_float64: bool = False  # whether it asks for float64 though no operand has that dtype
+    counters: tuple[Node, ...] = ()
 
     @property
     def positions(self) -> tuple[str, ...]:
@@ -148,6 +153,8 @@ def _mixes_integers(op: str, word: str, inputs: Sequence[Node]) -> bool:
     """Whether a step takes an integer for a real, a real for an integer, or two dtypes as one."""
     primitive = PRIMITIVES[op]
     dtypes = {each.detail if each.primitive.is_integer else None for each in inputs}
+    if places := primitive.integer_inputs:
+        return any(each.primitive.is_integer != (k in places) for k, each in enumerate(inputs))
     if op == "integer" or (primitive.is_condition and not primitive.pairs):
         return len(dtypes) > 1
     if op == "real":
@@ -179,9 +186,10 @@ def _step(text: str, earlier: Mapping[str, Node]) -> tuple[str, Any, list[Node]]
     inputs = [earlier[place] for place in places]
     misplaced = any(
         each.primitive.is_condition != ((op, place) == ("where", 0))
+        or (each.op == "counter") != ((op, place) == ("is_kept", 0))
         for place, each in enumerate(inputs)
     )
-    takes_array = primitive.reads_row or primitive.pairs or op in ("quantize", "result")
+    takes_array = primitive.reads_row or primitive.pairs or primitive.bind or op in _STORES
     if (
         misplaced
         or _mixes_integers(op, word, inputs)
@@ -207,8 +215,8 @@ def _ropes(results: Sequence[Node]) -> tuple[Rotation | None, dict[str, str | No
     for node in ropes:
         positions = next((each.detail for each in node.inputs[3:]), None)
         steps = in_order(node.inputs[1:3])
-        if any(n.primitive.reads_row or n.primitive.pairs or n.op == "rope" for n in steps):
-            raise ValueError("a formula cannot normalise, sum or rotate cos and sin")
+        if any(n.primitive.reads_row or n.primitive.pairs or n.primitive.bind for n in steps):
+            raise ValueError("a formula cannot normalise, sum or rotate cos and sin, or drop any")
         roles |= {(each.detail, positions) for each in leaves(node.inputs[1:3], "array")}
     tables = dict(sorted(roles, key=lambda role: role[0]))
     reached = in_order([*results, *(node.inputs[0] for node in ropes)], ropes)
@@ -217,6 +225,13 @@ def _ropes(results: Sequence[Node]) -> tuple[Rotation | None, dict[str, str | No
     if len(tables) < len(roles) or ordinary & {*tables, *indices} or indices & {*tables}:
         raise ValueError("the formula has another use for one of its tables or positions")
     return next(iter(rotations), None), tables
+
+
+def _statistics(results: Iterable[Node]) -> tuple[Node, ...]:
+    readers = [node for node in in_order(results) if node.primitive.reads_row]
+    saved = {tuple(n.primitive.saves(n)) if n.primitive.saves else (n,): None for n in readers}
+    check_limit(len(saved), MOST_REDUCTIONS, "norms, sums and means")
+    return tuple(node for each in saved for node in each)
 
 
 @functools.lru_cache(1024)
@@ -247,8 +262,9 @@ def parse(text: str) -> Program:
             results[name], scale = node.inputs[0], next(iter(node.inputs[1:]), None)
             stores[name] = Store(node.detail, scale, RESULTS[len(results) + len(stores)])
 
-    reductions = tuple(node for node in in_order(results.values()) if node.primitive.reads_row)
-    check_limit(len(reductions), MOST_REDUCTIONS, "norms, sums and means")
+    counters = tuple(leaves(results.values(), "counter"))
+    if len({node.detail for node in counters}) < len(counters):
+        raise ValueError("two of the formula's counters have one number")
     scales = [store.scale for store in stores.values() if store.scale]
     arrays = {node.detail for node in leaves(results.values(), "array")}
     numbers = {node.detail for node in leaves([*results.values(), *scales], "number")}
@@ -257,7 +273,16 @@ def parse(text: str) -> Program:
     names = ARRAYS[: len(arrays)], NUMBERS[: len(numbers)]
     ropes, integers = _ropes([*results.values()]), _integers([*results.values()])
     program = Program(
-        results, dtypes, *names, reductions, sources, *ropes, stores, integers, in_float64
+        results,
+        dtypes,
+        *names,
+        _statistics(results.values()),
+        sources,
+        *ropes,
+        stores,
+        integers,
+        in_float64,
+        counters,
     )
     slots = {*program.arrays}, {*program.numbers}, {*ARRAYS[len(arrays) :][: len(given)]}
     if not results or (arrays, numbers, given) != slots:

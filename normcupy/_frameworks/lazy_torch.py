@@ -5,6 +5,8 @@ trace a look-up in sys.modules, it recompiles when a global changes, and an impo
 call is slower.
 """
 
+import functools
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 
@@ -19,6 +21,20 @@ def import_torch() -> Any:
             "run `pip install --upgrade torch`"
         )
     return torch
+
+
+@functools.cache
+def clamp_passes_at_bound() -> bool:
+    """Whether `clamp` gives x its whole gradient at a bound. It asks torch, whose rule changed in
+    2.14, on a new thread, where none of the caller's modes and hooks are in force."""
+
+    def probe() -> bool:
+        torch = import_torch()
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return bool(torch.autograd.grad(x.clamp(min=0), x)[0])
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(probe).result()
 
 
 def __getattr__(name: str) -> Any:

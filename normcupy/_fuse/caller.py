@@ -4,18 +4,19 @@ As with a launcher, a repeat call has no time for loops over its arguments. A ca
 that they are of the kinds that were traced. If not, it returns None with nothing done.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from normcupy._base.arguments import refuse_range
 from normcupy._base.code_builder import CodeBuilder, listed
 from normcupy._frameworks.base import Adapter
 from normcupy._frameworks.dispatch import call
 from normcupy._frameworks.registry import known_adapter
+from normcupy._fuse.paths import follow
 from normcupy._fuse.results import Returned, Slot, place_outs
-from normcupy._fuse.symbol import LARGEST_INT
+from normcupy._fuse.state import LARGEST_INT
 from normcupy._fuse.trace import (
     FLOAT,
     INT,
@@ -25,31 +26,12 @@ from normcupy._fuse.trace import (
     constant_key,
 )
 from normcupy._ops import FUSED
-from normcupy._ops.options import unpack
 
 # A caller takes the positional arguments, the keyword arguments and `out`. A fourth argument says
 # that the trace was made for this very call, so that the guards on outside values are skipped.
 Caller = Callable[..., Any]
 # This holds the function's own names for the latest call's arrays, which `explain` shows.
 array_names: ContextVar[Mapping[str, str]] = ContextVar("array_names")
-
-
-def _parts(values: Sequence[Any], paths: Sequence[tuple[Any, ...]]) -> list[Any]:
-    """Gives the op's arrays, and takes the halves of those that hold both a gate and up."""
-    arrays = [values[path[0]] for path in paths]
-    for halves in {path[1:] for path in paths} - {()}:
-        places = [place for place, path in enumerate(paths) if path[1:] == halves]
-        wide = [p for p in places if arrays[p].ndim and arrays[p].shape[-1] != 1]
-        widths = [arrays[place].shape[-1] for place in wide]
-        if not wide or widths[0] % 2 ** len(halves) or any(n != widths[0] for n in widths):
-            shapes = ", ".join(str(tuple(arrays[place].shape)) for place in places)
-            raise ValueError(
-                f"arrays of shapes {shapes} hold both gate and up, so their last axes must "
-                "broadcast to an even length"
-            )
-        for place, (packing, half) in itertools.product(wide, halves):
-            arrays[place] = unpack(arrays[place], packing)[half]
-    return arrays
 
 
 def _checked_outs(out: Any, returned: Returned) -> tuple[Any, ...] | None:
@@ -59,16 +41,14 @@ def _checked_outs(out: Any, returned: Returned) -> tuple[Any, ...] | None:
 
 
 def _expression(code: CodeBuilder, returned: Returned) -> str:
+    if isinstance(returned, Slot) and returned.dropped:
+        return f"{code.bind(f'finish{id(returned)}', returned.finished)}(results)"
     if isinstance(returned, Slot):
         return f"v{returned.place}" if returned.is_argument else f"results[{returned.place}]"
     members = listed(_expression(code, each) for each in returned.members)
     if returned.make is tuple:
         return members
     return f"{code.bind(f'make{id(returned)}', returned.make)}({members})"
-
-
-def _refuse_negative(name: str, value: float) -> None:
-    raise ValueError(f"{name} must be at least 0, got {value}")
 
 
 def _write_guard(code: CodeBuilder, name: str, value: Any, kind: Any) -> None:
@@ -112,14 +92,16 @@ def write_caller(traced: Traced, values: Sequence[Any], keywords: tuple[str, ...
         code.require(f"{code.bind(f'setting{place}', read)}() is {code.bind(f'set{place}', value)}")
     traced.outside.write_guards(code, "not is_new")
 
-    for place, what in traced.non_negative:
-        refuse = f"{code.bind('refuse', _refuse_negative)}({code.bind(f'what{place}', what)}"
-        code.add(f"if not v{place} >= 0: {refuse}, v{place})")
+    for number, (place, what, low, high) in enumerate(traced.ranges):
+        limits = code.bind(f"low{number}", low), code.bind(f"high{number}", high)
+        refuse = f"{code.bind('refuse', refuse_range)}({code.bind(f'what{number}', what)}"
+        is_inside = f"{limits[0]} <= v{place} <= {limits[1]}"
+        code.add(f"if not {is_inside}: {refuse}, v{place}, {', '.join(limits)})")
     arrays = [f"v{path[0]}" for path in traced.arrays]
     if any(path[1:] for path in traced.arrays):
         arrays = [f"a{place}" for place in range(len(arrays))]
         parts = (
-            f"{code.bind('parts', _parts)}({listed(names)}, {code.bind('paths', traced.arrays)})"
+            f"{code.bind('follow', follow)}({listed(names)}, {code.bind('paths', traced.arrays)})"
         )
         code.add(f"{listed(arrays)} = {parts}")
     code.add(f"arrays = {listed(arrays + ['None'] * (len(FUSED.inputs) - len(arrays)))}")

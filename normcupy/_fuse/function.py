@@ -13,7 +13,9 @@ from normcupy._frameworks.cache import BoundedCache
 from normcupy._frameworks.dlpack import adapter as dlpack
 from normcupy._fuse.caller import Caller, write_caller
 from normcupy._fuse.outside import watch_for
-from normcupy._fuse.symbol import LARGEST_INT, Symbol
+from normcupy._fuse.results import StandIn
+from normcupy._fuse.state import LARGEST_INT
+from normcupy._fuse.symbol import Symbol
 from normcupy._fuse.trace import (
     FLOAT,
     INT,
@@ -37,12 +39,6 @@ def unwrapped(value: Any) -> Any:
     if registry.adapter_for("an argument", value) is dlpack.ADAPTER:
         return dlpack.ADAPTER.to_foreign("an argument", value, writing=False)
     return value if hasattr(value, "ndim") else value.__jax_array__()
-
-
-class StandIn:
-    """An array with no memory, whose dtype is NumPy's, that stands for one of `framework`."""
-
-    framework = "numpy"
 
 
 def _kind(value: Any) -> Any:

@@ -13,7 +13,6 @@ from normcupy._formula.graph import (
     apply,
     array,
     in_order,
-    leaves,
     number,
     rewritten,
     rounded,
@@ -22,30 +21,23 @@ from normcupy._formula.graph import (
 )
 from normcupy._frameworks import registry
 from normcupy._frameworks.base import Adapter, Outs
+from normcupy._fuse.paths import POSITIONS, SCALE, TABLE, with_step
 from normcupy._fuse.promotion import Type
-from normcupy._fuse.symbol import Quantized, Symbol
+from normcupy._fuse.symbol import NO_SECOND_REDUCTION, Quantized, Symbol
 from normcupy._ops import GATED, QUANTIZE, ROPE, ROW_NORM, definitions
 from normcupy._ops.base import Arrays, Names, Op, by_name
 
-# The roles that may end an array's path, in the order of their slots.
-ROLES = TABLE, POSITIONS, SCALE = "table", "positions", "scale"
 _ANY_NUMBER = 2.0  # It stands in for a symbolic option. No definition treats it specially.
 
 
 def _halves(packed: Node, packing: str) -> list[Node]:
-    """Gives the gate and up, computed from those halves of each array. An array's name is a path:
-    the argument's position, and then the halves to take."""
-    order = in_order([packed])
-    if any(node.primitive.reads_row or node.op == "rope" for node in order):
+    """Gives the gate and up, computed from those halves of each array."""
+    if any(node.primitive.reads_row or node.primitive.bind for node in in_order([packed])):
         raise ValueError(
-            "a formula cannot split what it has normalised or summed or rotated; pass `up` apart "
-            "from the gate"
+            "a formula cannot split what it has normalised or summed or rotated or dropped out; "
+            "pass `up` apart from the gate"
         )
-    arrays = [node for node in order if node.op == "array"]
-    return [
-        substituted({"": packed}, {a: array((*a.detail, (packing, half))) for a in arrays})[""]
-        for half in range(2)
-    ]
+    return [with_step(packed, packing, half) for half in range(2)]
 
 
 def _check_floats(given: Arrays) -> None:
@@ -57,6 +49,15 @@ def _check_floats(given: Arrays) -> None:
                 raise TypeError(f"{name} has dtype {dtype}; use one of {', '.join(FLOATS)}")
 
 
+def float_array(name: str, value: Any) -> Symbol:
+    """Checks the main operand of an op that is written as a formula."""
+    if not isinstance(value, Symbol) or not value.type_of(value).is_array:
+        raise TypeError(f"{name} is not an array")
+    if value.type.dtype not in FLOATS:
+        raise TypeError(f"{name} has dtype {value.type.dtype}; use one of {', '.join(FLOATS)}")
+    return value
+
+
 def _with_array_options(node: Node) -> Node:
     """JAX traces a float as an array. A step that takes only a number is then spelled out."""
     if not node.primitive.takes_number or not any(n.varies for n in node.inputs[1:]):
@@ -66,12 +67,6 @@ def _with_array_options(node: Node) -> Node:
         return x * apply("sigmoid", x * option)
     x = centered(x) if node.detail else x
     return x * norm_factor(row_mean(x * x), option)
-
-
-def _in_role(value: Node, *role: Any) -> Node:
-    """Gives the value with arrays of its own, whose paths end in this role."""
-    arrays = {each: array((*each.detail, role)) for each in leaves([value], "array")}
-    return substituted({"": value}, arrays)[""]
 
 
 def _rope(x: Any, cos: Any, sin: Any, positions: Any, rotation: Rotation) -> Symbol:
@@ -88,8 +83,8 @@ def _rope(x: Any, cos: Any, sin: Any, positions: Any, rotation: Rotation) -> Sym
         raise TypeError("positions must be one of the formula's arguments, as it was passed")
     if (positions.ndim + 1 if index else max(cos.ndim, sin.ndim)) > x.ndim:
         raise ValueError("cos and sin, or the positions, have more leading axes than x")
-    tables = [_in_role(each, TABLE, *(i.detail for i in index)) for each in tables]
-    index = [_in_role(each, POSITIONS) for each in index]
+    tables = [with_step(each, TABLE, *(i.detail for i in index)) for each in tables]
+    index = [with_step(each, POSITIONS) for each in index]
     node = apply("rope", value, *tables, *index, detail=rotation)
     return x.made(node, Type(x.type.dtype, ndim=x.ndim), cos, sin)
 
@@ -108,7 +103,7 @@ def _quantized(y: Any, how: Quantization, scale: Any, along_last: bool) -> list[
         y.trace.needs_last_axis = True
     elif along_last and (not given or getattr(scale, "ndim", 0) > 0):
         y.trace.reduce_over(-1, y.ndim)
-    scales = (_in_role(each, SCALE) for each in given)
+    scales = (with_step(each, SCALE) for each in given)
     node = apply("quantize", y.value_of(y), *scales, detail=how[:-1])
     return [Quantized(y, node, is_scale=is_scale) for is_scale in (False, True)]
 
@@ -127,6 +122,8 @@ class _SymbolAdapter(Adapter):
     def call(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
     ) -> list[Any]:
+        if any(isinstance(each, Symbol) and each.dropped for each in (*arrays, *options)):
+            raise TypeError(NO_SECOND_REDUCTION)
         if op is ROPE and not wanted and not outs:
             return [*self._ropes(arrays, options), None, None]
         if op not in (GATED, ROW_NORM, QUANTIZE) or wanted or outs:
@@ -156,7 +153,7 @@ class _SymbolAdapter(Adapter):
             if symbol.ndim:
                 raise TypeError(f"{name} must be a number, not an array")
             if name in ("eps", "limit"):
-                some.trace.require_non_negative(name, symbol)
+                some.trace.require_between(name, symbol, 0)
 
         types = {name: some.type_of(each) for name, each in given.items()}
         own = {n: (t if t.is_array and t.category else x.type).dtype for n, t in types.items()}

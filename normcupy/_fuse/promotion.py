@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from normcupy._base.dtypes import FLOATS, INTEGERS, NUMPY_DTYPES, UNSIGNED, dtype_name
+from normcupy._frameworks.lazy_torch import clamp_passes_at_bound
 
 
 class Form(enum.Enum):
@@ -71,6 +72,14 @@ class Promotion:
     def widened(self, of: Type) -> Type:
         """The type of a power, a reciprocal or a sum, from what it would be without autocast."""
         return of
+
+    def splits_ties(self, are_numbers: bool) -> bool:
+        """Whether `clip` shares the gradient at a bound with that bound."""
+        return False
+
+    def passes_at_bound(self) -> bool:
+        """Whether `clip` otherwise gives x the gradient at a bound."""
+        return True
 
     def _of_arrays(self, types: Sequence[Type]) -> tuple[str, Form]:
         return _in_numpy(types), Form.ARRAY
@@ -141,6 +150,12 @@ class TorchPromotion(Promotion):
     def _quotient(self, dtype: str) -> str:
         return dtype_name(self.setting("get_default_dtype"))
 
+    def splits_ties(self, are_numbers: bool) -> bool:
+        return not (are_numbers or self.passes_at_bound())
+
+    def passes_at_bound(self) -> bool:
+        return clamp_passes_at_bound()
+
     def of_sum(self, dtype: str) -> str:
         return dtype if dtype in FLOATS else "int64"
 
@@ -162,6 +177,9 @@ class JaxPromotion(Promotion):
         given = (_PYTHON_TYPES[t.category] if t.form in weak else self.held(t.dtype) for t in types)
         dtype, is_weak = self._dtypes.result_type(*given, return_weak_type_flag=True)
         return dtype_name(dtype), Form.WEAK_ARRAY if is_weak else Form.ARRAY
+
+    def splits_ties(self, are_numbers: bool) -> bool:
+        return True
 
     def _quotient(self, dtype: str) -> str:
         return self.held("float64" if dtype in ("int64", "uint64") else "float32")

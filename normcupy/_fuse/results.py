@@ -1,17 +1,42 @@
 """How what a fused function returns maps to the results of its op."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from normcupy._base.dtypes import FLOATS
 from normcupy._formula.graph import Node
-from normcupy._fuse.symbol import Quantized, Symbol
+from normcupy._fuse.paths import expanded
+from normcupy._fuse.symbol import Quantized, Symbol, Total
+
+
+class StandIn:
+    """An array with no memory, whose dtype is NumPy's, that stands for one of `framework`."""
+
+    framework = "numpy"
 
 
 class Slot(NamedTuple):
     place: int  # among the op's results, or the function's arguments
     takes_out: bool = False
     is_argument: bool = False  # whether an argument is returned, as a format's given scales are
+    dropped: tuple[int, ...] = ()  # the reduced axes that the function's result lacks
+    is_total: bool = False  # whether the function's result is the sum of all elements
+    counted: int | None = None  # the place of the mask whose count divides that sum
+
+    def finished(self, results: Sequence[Any]) -> Any:
+        """Gives the function's result, where it lacks axes that the op's has."""
+        y = results[self.place]
+        if isinstance(y, StandIn):
+            return y
+        if not self.is_total:
+            kept = (n for axis, n in enumerate(y.shape, -y.ndim) if axis not in self.dropped)
+            return y.reshape(tuple(kept))
+        if self.counted is None:
+            return y.sum()
+        with np.errstate(invalid="ignore"):  # The mean of no losses is NaN.
+            return y.sum() / results[self.counted].sum(dtype=y.dtype)
 
 
 class Group(NamedTuple):
@@ -51,7 +76,10 @@ class Results:
         symbols, places = [*_symbols(returned)], []
         self.needs_float64 = any(each.needs_float64 for each in symbols)
         for each in symbols:
-            if not isinstance(each, Quantized):
+            if isinstance(each, Total):
+                parts = each.counted, each.losses
+                self.stored += [_stored(part) for part in parts if part is not None]
+            elif not isinstance(each, Quantized):
                 self.stored.append(_stored(each))
             elif each.node not in quantized:
                 quantized[each.node] = len(self.stored)
@@ -60,8 +88,12 @@ class Results:
 
         slots: list[Slot] = []
         for each, place in zip(symbols, places, strict=True):
-            if not isinstance(each, Quantized) or not each.is_scale:
-                slots.append(Slot(place, takes_out=Slot(place, True) not in slots))
+            if isinstance(each, Total):
+                counted = None if each.counted is None else place - 1
+                dropped = each.losses.dropped
+                slots.append(Slot(place, dropped=dropped, is_total=True, counted=counted))
+            elif not isinstance(each, Quantized) or not each.is_scale:
+                slots.append(Slot(place, Slot(place, True) not in slots, dropped=each.dropped))
             elif (given := each.node.inputs[-1]).op == "array" and _is_the_scale(each.node):
                 slots.append(Slot(given.detail[0], is_argument=True))
             else:
@@ -91,9 +123,12 @@ def place_outs(out: Any, returned: Returned, outs: list[Any]) -> None:
         if is_several:
             raise TypeError("out must be one array, as the function's result is")
         if not returned.takes_out:
-            raise TypeError("scales are always allocated, and a result takes one out; pass None")
+            raise TypeError(
+                "scales are always allocated, as a total loss is, and a result takes one out; "
+                "pass None"
+            )
         outs += [None] * (returned.place + 1 - len(outs))
-        outs[returned.place] = out
+        outs[returned.place] = expanded(out, returned.dropped) if returned.dropped else out
         return
     members = returned.members
     if not is_several and [getattr(each, "takes_out", None) for each in members] == [True, False]:

@@ -8,28 +8,26 @@ import math
 import numbers
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import numpy as np
 
-from normcupy._base.arguments import Symbolic, axes, float_dtype
+from normcupy._base.arguments import Symbolic, float_dtype
 from normcupy._base.dtypes import FLOATS, INTEGERS, ITEMSIZE, NUMPY_DTYPES, SIGNED, dtype_name
-from normcupy._formula.functions import rsqrt
+from normcupy._formula.functions import centered, relu, rsqrt
 from normcupy._formula.graph import (
     ONE,
     Node,
     apply,
     constant,
     in_order,
-    number,
     rounded,
+    row_mean,
     where,
 )
 from normcupy._formula.integer_sums import sum_of_integers, whole_sum
 from normcupy._formula.text import MOST_STEPS, check_limit
-from normcupy._fuse import grad_mode
-from normcupy._fuse.outside import Snapshot
+from normcupy._fuse.paths import EXPAND, KEY_WORD, SCALAR, last_step, with_step
 from normcupy._fuse.promotion import (
     Form,
     JaxPromotion,
@@ -38,72 +36,15 @@ from normcupy._fuse.promotion import (
     Type,
     number_type,
 )
+from normcupy._fuse.state import Trace
 
-LARGEST_INT = 2**31  # A larger int is a constant, so that arithmetic on it is Python's own.
 _LARGEST_PRODUCT = 16  # A whole power up to this is multiplied out.
 _LARGEST_EXACT = 2**53  # Numbers are passed as float64.
 _ZERO = constant(0)
+NO_SECOND_REDUCTION = (
+    "a formula cannot pass a value that lost its axes to a reduction or a named op; return it first"
+)
 NO_CLASS_TESTS = "a formula cannot test an array's class; test `is None`, or its ndim"
-
-
-@dataclass
-class Trace:
-    promotion: Promotion
-    outside: Snapshot
-    axis: tuple[int, ...] | None = None  # counted from the last
-    steps: int = 0
-    needs_last_axis: bool = False  # whether the reduced axes must include the last
-    # The positions of the number arguments that must not be negative, and what each is.
-    non_negative: dict[int, str] = field(default_factory=dict)
-    # The numbers that are passed at launch though they are not arguments, by their nodes.
-    lifted: dict[Node, Any] = field(default_factory=dict)
-
-    def reduce_over(self, axis: Any, ndim: int) -> None:
-        given = tuple(range(ndim)) if axis is None else axes(axis)
-        if not given or not all(-ndim <= each < ndim for each in given):
-            raise ValueError(f"axis {axis} is out of range for a value with {ndim} axes")
-        found = tuple(sorted({each % ndim - ndim for each in given}))
-        if len(found) < len(given):
-            raise ValueError(f"axis {axis} names an axis twice; name each once")
-        if self.axis not in (None, found):
-            raise ValueError(
-                f"this reduces over the axes {found}, and an earlier step over {self.axis}; all of "
-                "a formula's norms and sums must use the same, so split it in two"
-            )
-        self.axis = found
-
-    def is_without_gradient(self) -> bool:
-        """Whether the function has turned off torch's grad mode."""
-        may_change = self.outside.uses_autograd or not self.outside.is_complete
-        if not (may_change and isinstance(self.promotion, TorchPromotion)):
-            return False
-        return grad_mode.is_turned_off(self.promotion)
-
-    def require_non_negative(self, name: str, value: Any) -> None:
-        if isinstance(value, Symbol) and value.node.op == "number":
-            self.non_negative[value.node.detail] = name
-
-    def node_of(self, value: Any) -> Node:
-        """Gives a number's node. One that may change is passed at launch, so that a new value
-        compiles nothing."""
-        is_negative_zero = not value and math.copysign(1, value) < 0
-        if isinstance(value, bool) or is_negative_zero or not self.outside.may_change(value):
-            return constant(float(value))
-        self.lifted[node := number(("lifted", float(value).hex()))] = value
-        return node
-
-    def largest(self, node: Node) -> float:
-        """Gives a bound on the magnitude of each step of arithmetic on Python ints."""
-        sizes: dict[Node, float] = {}
-        for each in in_order([node]):
-            inputs = [sizes[n] for n in each.inputs]
-            if each.op == "number":
-                sizes[each] = abs(self.lifted.get(each, LARGEST_INT))
-            elif each.op == "constant":
-                sizes[each] = abs(each.detail)
-            else:
-                sizes[each] = math.prod(inputs) if each.op == "multiply" else sum(inputs)
-        return max(sizes.values())
 
 
 def _refusal(what: str, advice: str) -> Any:
@@ -129,10 +70,14 @@ class Symbol(Symbolic):
     integer step. Every other node is real, or a condition.
     """
 
+    refusal = ""  # A subclass that takes no part in arithmetic says what it is, and what to do.
+
     def __init__(self, trace: Trace, node: Node, type: Type, *sources: Any) -> None:
         trace.steps += 1
         check_limit(trace.steps, 16 * MOST_STEPS, "steps, counting unused ones")
         self.trace, self.node, self.type = trace, node, type
+        # The reduced axes that it has lost, counted from the last. Its node still has them.
+        self.dropped: tuple[int, ...] = ()
         self.is_shared = False  # whether its memory would be an argument's, or another value's
         self.needs_float64: bool = (type.form, type.dtype) == (Form.ARRAY, "float64") or any(
             each.needs_float64 for each in sources if isinstance(each, Symbol)
@@ -169,14 +114,41 @@ class Symbol(Symbolic):
         """Makes a value that is computed from this one and the operands."""
         if type.is_array and type.category == 2 and self.trace.is_without_gradient():
             node = apply("stop_gradient", node)
-        return Symbol(self.trace, node, type, self, *operands)
+        arrays = [each for each in (self, *operands) if isinstance(each, Symbol) and each.ndim]
+        symbols = (each for each in (self, *operands) if isinstance(each, Symbol))
+        if dropped := next((each.dropped for each in symbols if each.dropped), ()):
+            node = _in_rows(node, [each.node for each in arrays if not each.dropped], dropped)
+        made = Symbol(self.trace, node, type, self, *operands)
+        made.dropped = dropped
+        return made
+
+    def reduce_over(self, axis: Any) -> None:
+        if self.dropped:
+            raise TypeError(NO_SECOND_REDUCTION)
+        self.trace.reduce_over(axis, self.ndim)
+
+    def without_reduced_axes(self) -> "Symbol":
+        """Drops the reduced axes from a value that has length 1 along them."""
+        assert self.trace.axis
+        fewer = self.made(self.node, self.type._replace(ndim=self.ndim - len(self.trace.axis)))
+        fewer.dropped = self.trace.axis
+        return fewer
+
+    def with_reduced_axes(self) -> "Symbol":
+        """Takes this value, which lacks the reduced axes, to have one element for each row."""
+        assert self.trace.axis
+        if self.dropped:
+            return self
+        lined_up = self.made(_in_rows(self.node, [self.node], self.trace.axis), self.type)
+        lined_up.dropped = self.trace.axis
+        return lined_up
 
     # ---- Operands, which are symbols or numbers.
 
     def type_of(self, operand: Any) -> Type:
         if isinstance(operand, Symbol) and operand.trace is self.trace:
-            if isinstance(operand, Quantized):
-                raise TypeError("a formula cannot compute with what it has quantised; return that")
+            if operand.refusal:
+                raise TypeError(f"a formula cannot compute with {operand.refusal}")
             return operand.type
         if found := number_type(float(operand) if _is_other_real(operand) else operand):
             return found
@@ -267,8 +239,6 @@ class Symbol(Symbolic):
     def _power(self, base: Any, exponent: Any) -> "Symbol":
         type, is_known = self.common_type(base, exponent), not isinstance(exponent, Symbol)
         type = self.trace.promotion.widened(type)
-        if self.type_of(base).ndim and self.type_of(exponent).ndim:
-            raise TypeError("a formula's base and exponent cannot both have axes; use exp and log")
         is_product = is_known and 1 <= exponent <= _LARGEST_PRODUCT and exponent == int(exponent)
         if is_product and type.dtype != "bool" and (type.category == 2 or base.type.category):
             return base._converted(type)._multiplied(int(exponent))
@@ -327,6 +297,8 @@ class Symbol(Symbolic):
                 f"an update in place cannot put {new.type.dtype} with {new.ndim} axes into "
                 f"{self.type.dtype} with {self.ndim}; write `a = a + b` for `a += b`"
             )
+        if new.dropped != self.dropped:
+            raise TypeError("a formula cannot add a row's value in place; write `a = a + b`")
         node = new._converted(self.type).node
         if self.type.category == 2 and self.trace.is_without_gradient():
             node = apply("straight_through", node, self.node)
@@ -478,8 +450,9 @@ class Symbol(Symbolic):
 
     def _reduce_over(self, axis: Any, keepdims: bool) -> None:
         if not keepdims or not self.type.is_array:
-            raise ValueError("a formula's sums and means take an array, and need keepdims=True")
-        self.trace.reduce_over(axis, self.ndim)
+            raise ValueError("a formula's reductions take an array, and need keepdims=True")
+        self.type_of(self)
+        self.reduce_over(axis)
 
     def sum(self, axis: Any = None, *, keepdims: bool = False) -> "Symbol":
         self._reduce_over(axis, keepdims)
@@ -499,6 +472,65 @@ class Symbol(Symbolic):
         type = self.trace.promotion.inexact(self.type._replace(form=Form.ARRAY))
         return self.made(apply("row_mean", self.value_of(self)), type)
 
+    def max(self, axis: Any = None, *, keepdims: bool = False) -> "Symbol":
+        """Gives each row's largest element, or NaN if it has one. Ties share the gradient."""
+        self._reduce_over(axis, keepdims)
+        if self.type.dtype not in FLOATS:
+            raise TypeError("a formula's max and min take floats; convert with astype first")
+        return self.made(apply("row_max", self.node), self.type._replace(form=Form.ARRAY))
+
+    def min(self, axis: Any = None, *, keepdims: bool = False) -> "Symbol":
+        return -(-self).max(axis, keepdims=keepdims)
+
+    amax, amin = max, min
+
+    def var(
+        self, axis: Any = None, *, keepdims: bool = False, ddof: Any = None, correction: Any = None
+    ) -> "Symbol":
+        """Gives each row's variance. As in torch, that of a tensor is unbiased by default."""
+        self._reduce_over(axis, keepdims)
+        if ddof is not None and correction is not None:
+            raise TypeError("var takes ddof or correction, not both")
+        default = int(isinstance(self.trace.promotion, TorchPromotion))
+        lost = next(each for each in (ddof, correction, default) if each is not None)
+        if self.type_of(lost).ndim:
+            raise TypeError("ddof must be a number, not an array")
+        deviation, count = centered(self.value_of(self)), apply("row_count", self.value_of(self))
+        factor = count / relu(count - self.value_of(lost))
+        type = self.trace.promotion.inexact(self.type._replace(form=Form.ARRAY))
+        return self.made(row_mean(deviation * deviation) * factor, type)
+
+    def extreme(self, a: Any, b: Any, *, is_larger: bool) -> "Symbol":
+        """Gives the larger or the smaller operand, or NaN if either is."""
+        type = self.common_type(a, b)
+        if type.dtype not in FLOATS:
+            return self.choose(self.compare("less", *((a, b) if is_larger else (b, a))), b, a)
+        x, y = self.value_of(a), self.value_of(b)
+        node = apply("maximum", x, y) if is_larger else -apply("maximum", -x, -y)
+        return self.made(node, type, a, b)
+
+    def _bounded(self, bound: Any, smaller: Any, larger: Any, test: str) -> "Symbol":
+        """Gives this value where `smaller` and `larger` pass the test, and else the bound, or NaN
+        if either is. At a bound that fails the test, the bound gets the gradient."""
+        is_beyond = self.compare("less_equal", larger, smaller)
+        beyond = self.choose(is_beyond, bound, (self + bound).detach())
+        return self.choose(self.compare(test, smaller, larger), self, beyond)
+
+    def between(self, low: Any, high: Any, test: str = "less_equal") -> "Symbol":
+        y = self if low is None else self._bounded(low, low, self, test)
+        return y if high is None else y._bounded(high, y, high, test)
+
+    def clip(self, min: Any = None, max: Any = None) -> "Symbol":
+        """Clips to bounds. At a bound, this value gets the gradient that its framework gives."""
+        promotion, y = self.trace.promotion, self
+        are_numbers = not any(
+            self.type_of(each).is_array for each in (min, max) if each is not None
+        )
+        if not promotion.splits_ties(are_numbers):
+            return self.between(min, max, "less_equal" if promotion.passes_at_bound() else "less")
+        y = y if min is None else y.extreme(y, min, is_larger=True)
+        return y if max is None else y.extreme(y, max, is_larger=False)
+
     __hash__ = __array_ufunc__ = None  # type: ignore[assignment]
     __bool__ = _refusal("branch on an array", "use nc.math.where")
     __getitem__ = __setitem__ = __iter__ = __len__ = _refusal("index", "index before the call")
@@ -512,6 +544,20 @@ class Symbol(Symbolic):
 
     def __format__(self, specification: str) -> str:
         return repr(self)
+
+
+def _in_rows(value: Node, others: list[Node], axes: tuple[int, ...]) -> Node:
+    """Lines `others`, which the value is computed from, up with the rows of a reduction over these
+    axes. Their arrays get those axes, with length 1."""
+    if any(node.primitive.reads_row or node.op == "rope" for node in in_order(others)):
+        raise TypeError("a formula cannot mix a value that lost its axes with one that kept them")
+    known = {
+        node
+        for node in in_order([value])
+        if node.primitive.is_by_row
+        or (node.op == "array" and last_step(node.detail) in (EXPAND, SCALAR, KEY_WORD))
+    }
+    return with_step(value, EXPAND, axes, known=known)
 
 
 def _is_other_real(value: Any) -> bool:
@@ -531,8 +577,27 @@ def _any_dtype(dtype: Any) -> str:
 class Quantized(Symbol):
     """The values or the scales of a `quantize` node. They can only be returned."""
 
+    refusal = "what it has quantised; return that"
+
     def __init__(self, y: Symbol, node: Node, *, is_scale: bool) -> None:
         super().__init__(y.trace, node, Type("float32", Form.ARRAY, y.ndim), y)
         self.is_scale = is_scale
 
     dtype = property(_refusal("ask for the dtype of what it has quantised", "return that"))
+
+
+class Total(Symbol):
+    """The sum of all the losses, or their mean over those that are `counted`. The framework adds
+    them up after the kernel, so this can only be returned."""
+
+    refusal = 'the sum or mean of a loss; return that, or pass reduction="none"'
+
+    def __init__(self, losses: Symbol, counted: Symbol | None) -> None:
+        super().__init__(losses.trace, losses.node, losses.type._replace(ndim=0), losses)
+        self.losses, self.counted = losses, counted
+
+
+class JaxKey(Symbol):
+    """One of JAX's random keys."""
+
+    refusal = "a JAX key; split or fold it before the call"

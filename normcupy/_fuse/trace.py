@@ -15,11 +15,14 @@ import numpy as np
 from normcupy._base.dtypes import FLOATS, INTEGERS, dtype_name
 from normcupy._formula import text
 from normcupy._formula.graph import Node, apply, array, constant, leaves, number, substituted
-from normcupy._fuse.named_ops import ROLES
+from normcupy._fuse import named_ops  # noqa: F401 - It registers the adapter for symbols.
 from normcupy._fuse.outside import Snapshot
+from normcupy._fuse.paths import KEY_WORD, ROLES, Path, is_jax_key, last_step, rank_at
 from normcupy._fuse.promotion import Form, Type, number_type, promotion_among
 from normcupy._fuse.results import Results, Returned
-from normcupy._fuse.symbol import NO_CLASS_TESTS, Symbol, Trace
+from normcupy._fuse.state import Trace
+from normcupy._fuse.symbol import NO_CLASS_TESTS, JaxKey, Symbol
+from normcupy._ops.options import PACKINGS
 from normcupy.formats import Format
 
 _CONSTANTS = (
@@ -48,11 +51,10 @@ class ArrayKind(NamedTuple):
 class Traced(NamedTuple):
     formula: str
     axis: tuple[int, ...]
-    # For each of the op's arrays: its argument's position, and then the halves to take of it.
-    arrays: tuple[tuple[Any, ...], ...]
+    arrays: tuple[Path, ...]
     names: Mapping[str, str]  # the function's own names for those arrays
     numbers: tuple[int | float, ...]  # An int is an argument's position, and a float is a value.
-    non_negative: tuple[tuple[int, str], ...]  # see `Trace`
+    ranges: tuple[tuple[int, str, float, float], ...]  # see `Trace`
     returned: Returned
     kinds: tuple[Any, ...]  # of the arguments, with numbers as constants where they had to be
     outside: Snapshot
@@ -85,7 +87,8 @@ def _at_users_line(error: Exception) -> Exception:
     message = str(error)
     if isinstance(error, AttributeError):
         message = (
-            f"a formula's values have no {error.name!r}; they have astype, dtype, sum and mean"
+            f"a formula's values have no {error.name!r}; they have astype, dtype, clip, sum, mean, "
+            "var, max and min"
         )
     elif "Symbol" in message:
         message = f"a formula can call only normcupy's ops and nc.math ({message})"
@@ -94,11 +97,13 @@ def _at_users_line(error: Exception) -> Exception:
     return (ValueError if isinstance(error, ValueError) else TypeError)(message)
 
 
-def _role(path: tuple[Any, ...]) -> str | None:
-    return path[-1][0] if path[1:] and path[-1][0] in ROLES else None
+def _role(path: Path) -> str | None:
+    return last_step(path) if last_step(path) in ROLES else None
 
 
 def _array_symbol(trace: Trace, place: int, kind: ArrayKind) -> Symbol:
+    if is_jax_key(kind.dtype):
+        return JaxKey(trace, apply("integer", array((place,)), detail="uint32"), Type("uint32"))
     node, dtype = array((place,)), dtype_name(kind.dtype)
     if dtype == "bool":
         node = apply("real", apply("integer", node, detail="uint8")) > 0
@@ -126,8 +131,9 @@ def _argument_names(function: Callable[..., Any], count: int, keywords: Sequence
     return [*names[:count], *keywords]
 
 
-def _name(path: tuple[Any, ...], names: Sequence[str]) -> str:
-    return ".".join([names[path[0]], *(("gate", "up")[half] for _, half in path[1:])])
+def _name(path: Path, names: Sequence[str]) -> str:
+    halves = (("gate", "up")[step[1]] for step in path[1:] if step[0] in PACKINGS)
+    return ".".join([names[path[0]], *halves])
 
 
 def _trace(
@@ -160,11 +166,14 @@ def _trace(
     results = Results(returned)
     nodes = {str(place): node for place, (node, _) in enumerate(results.stored)}
     paths = [node.detail for node in leaves(nodes.values(), "array")]
-    dtypes = {path: dtype_name(kinds[path[0]].dtype) for path in paths}
+    dtypes = {
+        path: "uint32" if last_step(path) == KEY_WORD else dtype_name(kinds[path[0]].dtype)
+        for path in paths
+    }
     paths.sort(
         key=lambda p: (
             (None, *ROLES).index(_role(p)),
-            -kinds[p[0]].ndim,
+            -rank_at(p, kinds[p[0]].ndim),
             dtypes[p] not in FLOATS,
             p,
         )
@@ -184,7 +193,7 @@ def _trace(
         [*zip(substituted(nodes, slots).values(), stored, strict=True)],
         in_float64=results.needs_float64 and "float64" not in (*dtypes.values(), *stored),
     )
-    axis = trace.axis if text.parse(formula).reductions else None
+    axis = trace.axis if text.parse(formula).statistics else None
     if axis and trace.needs_last_axis and -1 not in axis:
         raise ValueError(
             f"the formula quantises along the last axis, but reduces over the axes {axis}; pass "
@@ -198,7 +207,7 @@ def _trace(
         tuple(paths),
         {slot: _name(path, names) for slot, path in zip(text.ARRAYS, paths, strict=False)},
         tuple(_as_key(trace.lifted[n]) if n in trace.lifted else n.detail for n in numbers),
-        tuple(trace.non_negative.items()),
+        tuple(trace.ranges),
         results.returned,
         tuple(kinds),
         outside,

@@ -1,14 +1,15 @@
 """A user's formula. Its arrays fill the slots x, a1, a2... and x is one of the highest rank."""
 
+import math
 from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from normcupy._base.dtypes import FLOATS, INTEGERS, arithmetic_dtype, dtype_name
 from normcupy._base.layout import Result, Shape, Spec, memory_order
-from normcupy._formula.bound import BoundFormula, broadcast, shapes_of, statistic_count
+from normcupy._formula.bound import BoundFormula, broadcast, shapes_of
 from normcupy._formula.evaluate import backward_pass, forward_pass
-from normcupy._formula.graph import leaves, pairing_of
+from normcupy._formula.graph import Node, leaves, pairing_of
 from normcupy._formula.library import Library
 from normcupy._formula.listing import listed
 from normcupy._formula.stored_sum import stored_sum
@@ -29,6 +30,7 @@ from normcupy._ops.options import FusedOptions
 from normcupy._ops.quantization.checks import checked_quantization
 from normcupy._ops.quantization.shapes import quantized
 from normcupy._ops.shapes import own_shape
+from normcupy.kernels._view import BufferView
 from normcupy.kernels.rows._call import Call
 from normcupy.kernels.rows._planner import call_of
 from normcupy.kernels.rows._quantized import Store
@@ -76,6 +78,14 @@ def _expanded_views(views: Views, tables: Tables) -> Views:
     return views
 
 
+def _check_labels(shapes: Mapping[Node, Shape], leading: Shape) -> None:
+    """Checks that each `pick` has a column for every row. Labels that broadcast are a mistake."""
+    for pick in leaves(shapes, "pick"):
+        rows, labels = (tuple(shapes[n][a] for a in leading if n in shapes) for n in pick.inputs)
+        if labels != rows:
+            raise ValueError(f"labels has shape {labels}; it must be {rows}, one for each row")
+
+
 class _FusedOp(BackendOp):
     options_type = FusedOptions
     make_options = staticmethod(fused_options)
@@ -84,7 +94,7 @@ class _FusedOp(BackendOp):
         """With nothing to reduce, the last axis serves as the row."""
         rank = ndim - options.batch
         axes = sorted(set(options.axis))
-        if not all(-rank <= axis < 0 for axis in axes if rank or parse(options.formula).reductions):
+        if not all(-rank <= axis < 0 for axis in axes if rank or parse(options.formula).statistics):
             raise ValueError(f"axis {options.axis} is out of range for arrays of {rank} axes")
         return tuple(ndim + axis for axis in axes if rank)
 
@@ -138,9 +148,10 @@ class _FusedOp(BackendOp):
         found = shapes_of(program, padded, row)
         whole = broadcast(padded[name] for name in program.arrays)
         spanning = [padded["x"], *(found[node] for node in program.results.values())]
-        if any(store.how.swizzle for store in stores_of(options)):  # Swizzling needs all the rows.
+        # Swizzling needs all the rows, and a counter each element's place in the whole.
+        if program.counters or any(store.how.swizzle for store in stores_of(options)):
             return tuple(range(options.batch))
-        has_rows = program.reductions or program.rotation or program.stores or pairing_of(found)
+        has_rows = program.statistics or program.rotation or program.stores or pairing_of(found)
         axes = self.independent_axes(ndim, options) if has_rows else range(ndim)
         return tuple(a for a in axes if all(shape[a] == whole[a] for shape in spanning))
 
@@ -160,11 +171,12 @@ class _FusedOp(BackendOp):
             raise ValueError("a formula's first array must be one of the highest rank")
         shapes = self._padded(expanded, options)
         whole, row = broadcast(shapes.values()), self.row_axes(x.ndim, options)
+        found, results = shapes_of(program, shapes, row), {}
+        _check_labels(found, self.independent_axes(x.ndim, options)[options.batch :])
         if any(n != 1 and n != m for s in shapes.values() for n, m in zip(s, whole, strict=True)):
             listed = ", ".join(str(own_shape(spec, options)) for spec in arrays.values())
             raise ValueError(f"the arrays' shapes do not broadcast against each other: {listed}")
 
-        found, results = shapes_of(program, shapes, row), {}
         for rope in leaves(program.results.values(), "rope"):
             widths = [found[each][axis] for each in rope.inputs[3:] for axis in row]
             if x.ndim - 1 not in row or any(n != 1 for n in widths):
@@ -190,12 +202,22 @@ class _FusedOp(BackendOp):
             scale = inputs.get(given or "")
             results[name], scales = quantized(results[name], row, how, scale, options.batch)
             results |= {found_name: scales} if scales else {}
-        if program.reductions:
-            lengths = dict.fromkeys(row, 1) | {row[-1]: statistic_count(program)}
+        if program.statistics:
+            lengths = dict.fromkeys(row, 1) | {row[-1]: len(program.statistics)}
             real = self.arithmetic((spec.dtype for spec in arrays.values()), options)
             shape = tuple(lengths.get(axis, n) for axis, n in enumerate(whole))
             results["statistics"] = Result(shape, real)
         return results
+
+    def _counters(self, arrays: Arrays, options: FusedOptions) -> dict[str, Shape]:
+        """Gives the shape of each counter, from arrays whose tables are expanded. Axes that vmap
+        has added are not counted."""
+        program, batch = parse(options.formula), options.batch
+        if not program.counters:
+            return {}
+        shapes = self._padded(_shapes(arrays), options)
+        found = shapes_of(program, shapes, self.row_axes(arrays["x"].ndim, options))
+        return {node.detail: (1,) * batch + found[node][batch:] for node in program.counters}
 
     def bound(self, arrays: Arrays, options: FusedOptions, row: Shape) -> BoundFormula:
         program = parse(options.formula)
@@ -216,6 +238,8 @@ class _FusedOp(BackendOp):
         tables = self.tables(inputs, options)
         expanded = tables.expanded(inputs, library)
         arrays = self._aligned(expanded, options)
+        for name, shape in self._counters(expanded, options).items():
+            arrays[name] = library.arange(math.prod(shape), inputs["x"]).reshape(shape)
         # A formula that quantises has no gradient, so only an exporter brings it to a framework.
         if library.is_differentiated and parse(options.formula).stores:
             raise ValueError(
@@ -237,7 +261,9 @@ class _FusedOp(BackendOp):
 
     def kernel_call(self, views: Views, options: FusedOptions) -> tuple[Views, Call]:
         ndim, row = views["x"].ndim, self.row_axes(views["x"].ndim, options)
-        views = self.arranged(_expanded_views(views, self.tables(views, options)), options)
+        views = _expanded_views(views, self.tables(views, options))
+        views |= {n: BufferView.counter(n, s) for n, s in self._counters(views, options).items()}
+        views = self.arranged(views, options)
         leading = ndim - len(row)
         bound = self.bound(views, options, tuple(range(leading, ndim)))
         return call_of(views, bound, leading, row, self.forward_op is not None)

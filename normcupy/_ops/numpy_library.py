@@ -11,11 +11,11 @@ from normcupy._base.dtypes import NUMPY_DTYPES
 from normcupy._formula.evaluate import evaluate
 from normcupy._formula.formula import Formula
 from normcupy._formula.graph import Node, integer_arrays, leaves, number, substituted
-from normcupy._formula.library import Library, Shape
+from normcupy._formula.library import WORD_BITS, Library, Shape
 from normcupy._formula.primitives import lowered
 
 Array = np.ndarray[Any, Any]
-_erfc = np.frompyfunc(math.erfc, 1, 1)
+_erf, _erfc = np.frompyfunc(math.erf, 1, 1), np.frompyfunc(math.erfc, 1, 1)
 
 
 @functools.lru_cache(256)
@@ -28,6 +28,7 @@ def _row_last_order(row: Shape, ndim: int) -> tuple[Shape, Shape]:
 class NumpyLibrary(Library):
     is_differentiated = False
     exp, log, sqrt, tanh = np.exp, np.log, np.sqrt, np.tanh
+    sin, cos, log1p, expm1, floor, rint = np.sin, np.cos, np.log1p, np.expm1, np.floor, np.rint
 
     def _rows_last(self, x: Array) -> Array:
         return x.transpose(_row_last_order(self.axes, x.ndim)[0])
@@ -38,7 +39,7 @@ class NumpyLibrary(Library):
     def operands(self, nodes: Sequence[Node], arrays: Mapping[str, Any]) -> dict[str, Array]:
         """Copies the arrays, since a result may be written over an input. Each row is contiguous in
         its copy, which spares `reduce_rows` a copy."""
-        integers, copies = integer_arrays(n for n in nodes if n.primitive.is_integer), {}
+        integers, copies = integer_arrays(n for n in nodes if n.primitive.is_integer), dict(arrays)
         for name in (node.detail for node in nodes if node.op == "array"):
             dtype = None if name in integers else self.real
             copies[name] = self._rows_back(
@@ -61,6 +62,9 @@ class NumpyLibrary(Library):
     def normal_cdf(self, x: Array) -> Array:
         return np.asarray(_erfc(x.astype(np.float64) * -math.sqrt(0.5)), x.dtype) * 0.5
 
+    def erf(self, x: Array) -> Array:
+        return np.asarray(_erf(x.astype(np.float64)), x.dtype)
+
     def rounded(self, x: Array, dtype: str) -> Array:
         return x.astype(NUMPY_DTYPES[dtype]).astype(x.dtype)
 
@@ -69,6 +73,12 @@ class NumpyLibrary(Library):
 
     def as_real(self, x: Array) -> Array:
         return x.astype(self.real)
+
+    def arange(self, count: int, like: Array) -> Array:
+        return np.arange(count)
+
+    def as_word(self, x: Any) -> Array:
+        return np.asarray(x).astype(np.uint64) & WORD_BITS
 
     def broadcast_to(self, x: Any, shape: Any, like: Array) -> Array:
         return np.broadcast_to(np.asarray(x, getattr(x, "dtype", like.dtype)), shape)

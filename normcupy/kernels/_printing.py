@@ -32,6 +32,8 @@ def unrolled(index: str, start: str, stop: str, lines: Iterable[str]) -> list[st
 
 
 def _leaf(node: Node) -> str:
+    if node.op == "counter":
+        return f"counter_of({operand_at(node.detail)}, args, coord, i)"
     return f"real({node.detail!r})" if node.op == "constant" else f"args.{node.detail}.value"
 
 

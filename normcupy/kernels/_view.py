@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from normcupy._base.dtypes import ITEMSIZE
-from normcupy._base.layout import Shape, Spec, alignment_of
+from normcupy._base.layout import VECTOR_BYTES, Shape, Spec, alignment_of, dense_strides
 from normcupy._formula.tables import Table
 
 
@@ -50,6 +50,11 @@ class BufferView:
     @classmethod
     def of(cls, name: str, buffer: int, spec: Spec) -> "BufferView":
         return cls(name, buffer, spec.alignment, spec.dtype, tuple(spec.shape), tuple(spec.strides))
+
+    @classmethod
+    def counter(cls, name: str, shape: Shape) -> "BufferView":
+        """Makes a view that is never read. Each element's offset is its row-major index."""
+        return cls(name, 0, VECTOR_BYTES, "uint8", shape, dense_strides(shape))
 
     @property
     def ndim(self) -> int:

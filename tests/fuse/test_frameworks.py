@@ -39,6 +39,8 @@ CASES = {
     "add + norm": (formulas.add_norm, [(8,), (4, 6, 8), (4, 6, 8), (6, 1)]),
     "softmax": (formulas.softmax, [(4, 6, 8), (6, 1)]),
     "math": (formulas.every_function, [(4, 6, 8), (8,)]),
+    "further math": (formulas.further_functions, [(4, 6, 8), (8,)]),
+    "attention": (formulas.attention_weights, [(4, 6, 8), (6, 8)]),
     "small result": (small_result, [(4, 6, 8), (6, 1)]),
 }
 EACH = pytest.mark.parametrize("name", CASES)
@@ -118,7 +120,7 @@ def test_an_exported_program_needs_no_python_function(strict, tmp_path):
 
 @pytest.mark.no_gpu
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", ["modulated", "math", "small result"])
+@pytest.mark.parametrize("name", ["modulated", "math", "further math", "small result"])
 def test_onnx(name):
     class Model(torch.nn.Module):
         def forward(self, *tensors):
@@ -196,7 +198,7 @@ def test_jax_sharding(name, kind):
     with jax.set_mesh(mesh):
         function = jax.jit(jax_first_order(ours(CASES[name][0])))
         found = function(*placed)
-        if name != "small result":
+        if name not in ("small result", "attention"):
             assert "all-gather" not in function.lower(*placed).compile().as_text()
     assert_all_near(found, first_order(oracle_of(name), [as_double(each) for each in arrays]))
 

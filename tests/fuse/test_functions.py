@@ -320,7 +320,6 @@ BAD = {
     "keepdims": lambda x: x.sum(-1),
     "out of range": lambda x: nc.rms_norm(x, axis=2),
     "from outside": lambda x: x * np.ones(4),
-    "exponent": lambda x: x**x,
     "row norms and gated": lambda x: nc.group_norm(x, 2),
     "eps must be a number": lambda x: nc.rms_norm(x, eps=x),
     "cannot split": lambda x: nc.swiglu(nc.rms_norm(x)),
@@ -455,3 +454,25 @@ def test_add_and_norm_whose_sum_may_be_saved_for_its_terms(backend, residual, wr
     shapes = [(64,), (5, 64), residual, (5, 1)]
     arrays = [normal(shape, seed=k) for k, shape in enumerate(shapes)]
     formulas.check(backend, formulas.add_norm, arrays, wrt)
+
+
+def test_the_further_functions(backend):
+    x, y = normal((5, 40)), normal((40,), seed=1)
+
+    def formula(m, x, y):  # NumPy's arrays have no `amax`, so they cannot give the dtypes.
+        return ours(formulas.further_functions)(x, y) if m is formulas.OURS else oracle(m, x, y)
+
+    oracle = formulas.further_functions
+    formulas.check(backend, formula, [x, y])
+
+
+@pytest.mark.parametrize("width", [6, 20_000])
+def test_ties_share_a_maximums_gradient_and_nan_stays(backend, width):
+    x = -np.abs(normal((3, width))) - 1
+    x[0, [1, -1]], x[1], x[2, 3] = -0.5, -np.inf, np.nan
+    largest = nc.fuse(lambda x: x.max(-1, keepdims=True))
+    y, pullback = nc.vjp(largest, backend.put(x))
+    np.testing.assert_equal(backend.get(y)[:, 0], [-0.5, -np.inf, np.nan])
+    dx = backend.get(pullback(backend.put(np.ones((3, 1), np.float32)))[0])
+    np.testing.assert_allclose(dx[0], (x[0] == -0.5) / 2, rtol=1e-6)
+    np.testing.assert_allclose(dx[1], 1 / width, rtol=1e-6)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from checks import F32, F64, as_double, assert_close, normal, root_mean_square, same_bits
+from masks import oracle_mask
 from torch.nn import functional
 
 import normcupy as nc
@@ -21,6 +22,11 @@ NAMED = (
     "qk_norm_rope",
     "stop_gradient",
     "add_rms_norm",
+    "softmax",
+    "log_softmax",
+    "logsumexp",
+    "cross_entropy",
+    "dropout",
 )
 OURS = SimpleNamespace(
     **{name: getattr(nc.math, name) for name in nc.math.__all__},
@@ -72,6 +78,7 @@ def _tensors(function):
 
 
 _SAME = ("abs", "clip", "exp", "log", "relu", "rsqrt", "sigmoid", "sqrt", "tanh")
+_SAME += ("sin", "cos", "erf", "log1p", "expm1", "square", "sign", "floor", "round")
 ORACLE = SimpleNamespace(
     **{name: getattr(torch, name) for name in _SAME},
     silu=functional.silu,
@@ -84,6 +91,10 @@ ORACLE = SimpleNamespace(
     rms_norm=functools.partial(_norm, eps=1e-6, centered=False),
     layer_norm=functools.partial(_norm, eps=1e-5, centered=True),
     add_rms_norm=lambda x, r, w: (_norm(x + r, w, eps=1e-6, centered=False), x + r),
+    softmax=lambda x, axis=-1: x.softmax(axis),
+    log_softmax=lambda x, axis=-1: x.log_softmax(axis),
+    logsumexp=lambda x, axis=-1: x.logsumexp(axis),
+    dropout=lambda x, rate, key: x * torch.from_numpy(oracle_mask(tuple(x.shape), rate, key)),
     swiglu=_swiglu,
     rope=_rope,
     qk_norm_rope=_qk_norm_rope,
@@ -125,6 +136,17 @@ def every_function(m, x, y):
     smooth += m.softplus(x) / m.exp(m.tanh(y)) - m.log(2 + m.sigmoid(x)) ** -1.5
     masks = m.where((x > y) & ~(y <= 0) | (x == 0), x, 0.5) + m.where(x != y, y, 3)
     return smooth, m.maximum(x, y) - m.minimum(x, 0.25), m.clip(x, -0.5, 1.0), masks
+
+
+def further_functions(m, x, y):
+    smooth = m.sin(x) * m.cos(y) + m.erf(x) + m.log1p(m.square(y)) - m.expm1(m.tanh(x))
+    steps = m.sign(x) * y + m.floor(x * 2) * m.round(y * 2) * x
+    spread = x.amax(-1, keepdims=True) - (x * y).amin(-1, keepdims=True)
+    return smooth, steps, spread * x.var(-1, keepdims=True, correction=1), m.sigmoid(x) ** y
+
+
+def attention_weights(m, x, bias):
+    return m.dropout(m.softmax(x + bias), 0.25, key=5), m.log_softmax(x), m.logsumexp(x * bias)
 
 
 def ours(formula):

@@ -9,7 +9,7 @@ from jax.lax import stop_gradient
 
 from normcupy._base.dtypes import FLOATS, dtype_name
 from normcupy._base.layout import Shape
-from normcupy._formula.library import Library
+from normcupy._formula.library import WORD_BITS, Library
 from normcupy._frameworks.jax.request import Request
 from normcupy._ops.base import Arrays
 
@@ -18,6 +18,8 @@ class _JaxLibrary(Library):
     """JAX promotes numbers and integers to its arrays' dtype, so this library needs no `real`."""
 
     exp, log, sqrt, tanh = map(staticmethod, (jnp.exp, jnp.log, jnp.sqrt, jnp.tanh))
+    sin, cos, erf = map(staticmethod, (jnp.sin, jnp.cos, jax.lax.erf))
+    log1p, expm1, floor, rint = map(staticmethod, (jnp.log1p, jnp.expm1, jnp.floor, jnp.rint))
 
     def where(self, condition: Any, a: Any, b: Any) -> Any:
         return jnp.where(condition, a, b)
@@ -47,6 +49,19 @@ class _JaxLibrary(Library):
     def as_real(self, x: Any) -> Any:
         """Gives a weakly typed float, which takes the arithmetic's dtype."""
         return x * 1.0
+
+    def arange(self, count: Any, like: Any) -> Any:
+        return jnp.arange(count)
+
+    def as_word(self, x: Any) -> Any:
+        return jnp.uint32(x & WORD_BITS) if isinstance(x, int) else x.astype(jnp.uint32)
+
+    def multiply_words(self, words: Any, factor: int) -> tuple[Any, Any]:
+        """JAX may have no 64-bit integers, so this multiplies halves."""
+        (a, b), (c, d) = (words >> 16, words & 0xFFFF), divmod(factor, 0x10000)
+        middle = a * d + ((b * d) >> 16)
+        carry = (b * c + (middle & 0xFFFF)) >> 16
+        return a * c + (middle >> 16) + carry, words * jnp.uint32(factor)
 
     def broadcast_to(self, x: Any, shape: Shape, like: Any) -> Any:
         return jnp.broadcast_to(jnp.asarray(x, like.dtype), shape)

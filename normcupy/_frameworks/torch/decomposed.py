@@ -9,7 +9,7 @@ from torch import Tensor
 
 from normcupy._base.dtypes import arithmetic_dtype, dtype_name
 from normcupy._base.layout import Result, Shape
-from normcupy._formula.library import Library
+from normcupy._formula.library import WORD_BITS, Library
 from normcupy._frameworks.torch import storage
 from normcupy._ops.base import Arrays, Op
 
@@ -37,6 +37,13 @@ class TorchLibrary(Library):
     sqrt = staticmethod(torch.sqrt)
     tanh = staticmethod(torch.tanh)
     sigmoid = staticmethod(torch.sigmoid)
+    sin = staticmethod(torch.sin)
+    cos = staticmethod(torch.cos)
+    erf = staticmethod(torch.erf)
+    log1p = staticmethod(torch.log1p)
+    expm1 = staticmethod(torch.expm1)
+    floor = staticmethod(torch.floor)
+    rint = staticmethod(torch.round)
 
     def where(self, condition: Any, a: Any, b: Any) -> Tensor:
         # Plain numbers were compared. Both branches must still broadcast into the result's shape.
@@ -76,6 +83,12 @@ class TorchLibrary(Library):
 
     def as_real(self, x: Tensor) -> Tensor:
         return x.to(self.real)
+
+    def arange(self, count: int, like: Tensor) -> Tensor:
+        return torch.arange(count, device=like.device)
+
+    def as_word(self, x: Any) -> Any:
+        return (x.long() if isinstance(x, Tensor) else int(x)) & WORD_BITS
 
     def sum_to(self, x: Any, shape: Shape, like: Tensor) -> Tensor:
         return self.broadcast_to(x, self.shape, like).sum_to_size(shape)

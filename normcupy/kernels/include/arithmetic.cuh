@@ -18,6 +18,9 @@ INLINE double exp2(double x) { return ::exp2(x); }
 INLINE float rsqrt(float x) { return fast_rsqrt(x); }
 INLINE double rsqrt(double x) { return 1 / sqrt(x); }
 
+INLINE float max_or_nan(float a, float b) { return ::max_or_nan(a, b); }
+INLINE double max_or_nan(double a, double b) { return a > b || a != a ? a : b; }
+
 // Both return `a` if either argument is NaN.
 template <class T>
 __device__ constexpr T min(T a, T b) {

@@ -1,6 +1,12 @@
-// The states that kernels reduce, and the steps that carry them between threads and blocks. A state
-// of all zeros is empty. Merges happen in a fixed order, so results repeat bit for bit.
+// The states that kernels reduce, and the steps that carry them between threads and blocks. Merges
+// happen in a fixed order, so results repeat bit for bit.
 #include "include/operand.cuh"
+
+// The state of no elements. Most states have zeros for it.
+template <class T>
+INLINE T empty_state() {
+  return {};
+}
 
 template <int N>
 struct Sums {
@@ -69,7 +75,7 @@ template <int COUNT, class T>
 INLINE T reduce_list(const T* list) {
   constexpr int LANES = ceil_power_of_two(COUNT);
   const int lane = threadIdx.x % LANES;
-  return reduce_lanes<LANES>(lane < COUNT ? list[lane] : T{});
+  return reduce_lanes<LANES>(lane < COUNT ? list[lane] : empty_state<T>());
 }
 
 // A record is one reduction state in scratch memory, for reductions too wide for a cluster.

@@ -80,7 +80,7 @@ class RowReduction {
         if (threadIdx.x == 0) store_record(record(blockIdx.x % BLOCKS_PER_ROW), value);
         return value;
       }
-      value = {};
+      value = empty_state<T>();
       for (int part = threadIdx.x; part < BLOCKS_PER_ROW; part += THREADS)
         value.merge(load_record<T>(record(part)));
     }

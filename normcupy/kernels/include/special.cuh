@@ -13,6 +13,12 @@ INLINE real sigmoid(real x) {
 
 INLINE real softplus(real x) { return math::max(x, real(0)) + log1p(exp(-fabs(x))); }
 
+// exp(x) for x <= 0. Squaring keeps the subnormal results that math::exp2 would flush.
+INLINE real exp_of_negative(real x) {
+  const real root = math::exp2(x * real(0.5 * LOG2_E));
+  return root * root;
+}
+
 // exp(-x^2 / 2)
 INLINE real gaussian(real x) { return math::exp2(x * x * real(-0.5 * LOG2_E)); }
 

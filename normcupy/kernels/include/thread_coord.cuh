@@ -65,7 +65,17 @@ struct ThreadCoord {
     return vector < FULL_VECTORS || place(vector) * VEC < WIDTH;
   }
 
-  // These three take the number of one of the thread's elements.
+  // This is false for most of the threads that do not hold a column.
+  INLINE bool may_hold(i64 wanted) const {
+    return SIDES > 1 || u64(wanted) / VEC % THREADS_PER_ROW == thread;
+  }
+
+  // These four take the number of one of the thread's elements.
+  INLINE bool is_column(int i, i64 wanted) const {
+    if constexpr (WIDTH >= 1 << 30) return wanted - column(i / VEC) == i % VEC;
+    return (u64(wanted) < WIDTH ? int(wanted) : -1) - int(column(i / VEC)) == i % VEC;
+  }
+
   INLINE bool is_paired(int i) const {
     if constexpr (PAIR_SPAN == PAIR_PERIOD) return true;
     constexpr i64 PERIOD = math::max<i64>(PAIR_PERIOD, 1);

@@ -4,6 +4,7 @@ import math
 
 from normcupy._base.layout import Shape, dense_strides
 from normcupy._formula.formula import Formula
+from normcupy._formula.graph import in_order
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._view import BufferView, ceil_div, floor_power_of_two
 from normcupy.kernels.rows._backward_code import backward_code, reductions_by_pass
@@ -81,7 +82,7 @@ def launch_backward(
         # its own, in which it alone sets the segments.
         for name in formula.sums:
             if name in rows and rows[name].shape[:-1] != _segment_shape(formula, rows):
-                needed = ["x", *(node.detail for node in formula.only([name]).arrays())]
+                needed = ["x", *formula.only([name]).operands()]
                 alone = {key: rows[key] for key in needed} | {name: rows.pop(name)}
                 with builder.piece():
                     _plan_pass(builder, kernel, formula, alone, views, tiling)
@@ -111,7 +112,8 @@ def _plan_pass(
     # keep the usual one, so that a new row count compiles nothing.
     spares_partials = splits == 1 and bool(segment_axes or math.isfinite(builder.scratch_limit))
     by_column = formula.only(formula.sums).only(views)
-    is_local = not by_column.reductions() and not by_column.pairing()
+    traits = (node.primitive for node in in_order(by_column.results.values()))
+    is_local = not any(each.reduces or each.pairs or each.needs_place for each in traits)
     is_simple = len(by_column.sums) <= _MOST_COLUMN_SUMS and is_local
     has_column_blocks = tiling.blocks_per_row == 1 and not segment_axes and is_simple
     column_vec = math.gcd(tiling.vec, 2)

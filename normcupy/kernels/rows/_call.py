@@ -53,13 +53,15 @@ def as_rows(views: Views, leading: int, whole: list[str]) -> Views:
 
 
 def by_element(formula: Formula) -> list[str]:
-    return [node.detail for node in formula.arrays() if node.varies == Varies.BY_ELEMENT]
+    arrays = (node.detail for node in formula.arrays() if node.varies == Varies.BY_ELEMENT)
+    return [*arrays, *formula.counters()]
 
 
 def within_shared_memory(
     builder: Builder, formula: Formula, tiling: RowTiling, stores: int = 0
 ) -> RowTiling:
-    numbers = stores + sum(3 if node.detail else 1 for node in formula.reductions())
+    states = (3 if node.detail else node.primitive.state_numbers for node in formula.reductions())
+    numbers = stores + sum(states)
     fits = numbers * ITEMSIZE[builder.real] <= _MOST_TRANSPOSED_BYTES
     return tiling if fits else replace(tiling, column_major=False)
 

@@ -83,7 +83,8 @@ def plan_forward_together(builder: Builder, calls: Sequence[tuple[Views, Call]])
     if len(launches) == 2:
         (first, rows), (second, others) = launches
         is_same = replace(first.formula, parameters=()) == replace(second.formula, parameters=())
-        launches = [(first, both)] if is_same and (both := joined(rows, others)) else launches
+        if is_same and not first.formula.counters() and (both := joined(rows, others)):
+            launches = [(first, both)]
     for call, rows in launches:
         _launch(call, builder, rows, _tile(call, builder, rows["x"]))
 
@@ -122,7 +123,7 @@ def _plan_blocks_as_rows(call: Call, builder: Builder, views: Views, blocks: _Bl
         found = builder.scratch("statistics", shape, builder.real)
         views = views | {name: found[..., k : k + 1] for k, name in enumerate(saved)}
         first = call._replace(formula=replace(formula, results=saved), stores=())
-        read = ["x", *saved, *(node.detail for node in first.formula.arrays())]
+        read = ["x", *saved, *first.formula.operands()]
         _launch(first, builder, _rows(first, {name: views[name] for name in read}), blocks)
         formula = replace(formula, results=with_saved(formula.results, saved))
     assert store.how.block

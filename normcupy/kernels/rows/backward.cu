@@ -11,10 +11,11 @@
 // CROSS_PREFETCH it takes another block's row instead: `ahead` rows on, and `turn` slots further
 // round each time. A block that lags then finds its rows in L2, and one that leads does not, which
 // pulls them together.
+#include "include/dropout.cuh"
 #include "include/row_reduce.cuh"
 #include "include/special.cuh"
 #include "rows/parameter_sums.cuh"
-// It needs the three above.
+// It needs those above.
 #include "formula.cuh"
 
 // A launch that only reduces needs few registers. With one too many, an SM would hold one block.

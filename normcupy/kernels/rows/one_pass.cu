@@ -2,10 +2,11 @@
 // "formula.cuh" is printed by _one_pass_code.py, and README.md shows a sample. A thread stores only
 // elements that it has loaded, so a result may be an input. Only the last launch of a multi-launch
 // row stores, since the others' inputs must stay as they are.
-#include "include/special.cuh"
+#include "include/dropout.cuh"
+#include "include/softmax.cuh"
 #include "include/statistics.cuh"
 #include "include/store.cuh"
-// It needs the three above.
+// It needs those above.
 #include "formula.cuh"
 
 extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)

@@ -14,6 +14,7 @@
   inline float name(float x) { return __builtin_##name##f(x); } \
   inline double name(double x) { return __builtin_##name(x); }
 OVERLOADED(exp) OVERLOADED(fabs) OVERLOADED(log) OVERLOADED(log1p) OVERLOADED(sqrt) OVERLOADED(tanh)
+OVERLOADED(sin) OVERLOADED(cos) OVERLOADED(erf) OVERLOADED(expm1) OVERLOADED(floor) OVERLOADED(rint)
 inline float pow(float x, float y) { return __builtin_powf(x, y); }
 inline double pow(double x, double y) { return __builtin_pow(x, y); }
 extern "C" double fma(double, double, double), exp2(double);

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from normcupy._base.dtypes import arithmetic_dtype
-from normcupy._formula.bound import statistic_count
 from normcupy._formula.graph import Varies
 from normcupy._formula.text import ARRAYS, RESULTS, parse
 from normcupy.torch._rewrite.fusion.inputs import Input
@@ -160,7 +159,7 @@ class Region:
         for name, (result, at) in zip(RESULTS, kernel.stores, strict=False):
             if result not in self.passed:
                 accesses[name] = Access(f"result{result}", at)
-        if self.records and kernel.formula and parse(kernel.formula).reductions:
+        if self.records and kernel.formula and parse(kernel.formula).statistics:
             leading = (Coordinate(0, ((axis, 1),)) for axis in range(kernel.leading))
             accesses["statistics"] = Access(f"statistics{place}", (*leading, Coordinate()))
         return accesses
@@ -176,7 +175,7 @@ class Region:
             accesses = self.operands(place)
             steps.append(self.step(place, accesses)._replace(aliases={}, reused=()))
             if statistics := accesses.get("statistics"):
-                count = statistic_count(parse(kernel.formula))
+                count = len(parse(kernel.formula).statistics)
                 outputs[statistics.array] = Output((*kernel.extents[: kernel.leading], count), real)
         names = input_names(len(self.inputs))
         given = zip(names, self.inputs, strict=True)

@@ -6,7 +6,7 @@ not understood. It gives None for arguments that it cannot serve.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from normcupy._formula import functions, graph
 from normcupy._formula.activations import activate
 from normcupy._formula.functions import length, relu, rsqrt
 from normcupy._formula.graph import Node, Varies, apply, normalize, row_mean, where
+from normcupy._frameworks.lazy_torch import clamp_passes_at_bound
 from normcupy.torch._rewrite.graph.sizes import is_static
 from normcupy.torch._rewrite.graph.tensors import TensorMeta, example, float_meta, holds, meta
 
@@ -116,17 +117,8 @@ def _power(x: Node, exponent: Node) -> Node:
     return graph.ONE / x if power == -1 else apply("power", x, exponent)
 
 
-@cache
-def _passes_gradient_at_a_bound() -> bool:
-    """Whether `clamp` has a gradient at its bound. It asks torch, whose rule changed in 2.14."""
-    as_it_is = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
-    with torch.inference_mode(False), torch.enable_grad(), as_it_is:  # A checkpoint may be open.
-        x = torch.zeros((), device="cpu", requires_grad=True)
-        return bool(torch.autograd.grad(x.clamp(min=0), x)[0])
-
-
 def _clamped(x: Node, low: Node | None, high: Node | None) -> Node:
-    return functions.clamp(x, low, high, passes_at_bound=_passes_gradient_at_a_bound())
+    return functions.clamp(x, low, high, passes_at_bound=clamp_passes_at_bound())
 
 
 def _axes(input: Any, dim: Any, keepdim: Any = True) -> tuple[int, ...] | None:

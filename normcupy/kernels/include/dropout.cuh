@@ -1,0 +1,32 @@
+// Dropout's mask. _formula/dropout.py defines it.
+#include "include/thread_coord.cuh"
+
+// An element's row-major index, as the counter of its group of eight and its place in that group.
+struct Counter {
+  u64 group;
+  u32 lane;
+};
+
+// A counter's operand is never read: an element's index is its address within the buffer. Elements
+// that are known to share a group get the same expression for it, so the compiler draws for them
+// once.
+template <class Row>
+INLINE Counter counter_of(const Row& row, const Layout& layout, const ThreadCoord& coord, int i) {
+  constexpr int RUN = math::min(Row::template PIECE<VEC>, 8);
+  const i64 column = coord.column(i / VEC) + i % VEC / RUN * RUN;
+  const u64 first = row.address(column) - layout.buffers[Row::OWN_BUFFER];
+  return {first / 8, (u32(first) & 8 - RUN) | i % RUN};
+}
+
+INLINE bool is_kept(Counter counter, int threshold, u32 key0, u32 key1) {
+  u32 a = u32(counter.group), b = u32(counter.group >> 32), c = 0, d = 0;
+#pragma unroll
+  for (int round = 0; round < 10; ++round) {
+    const u64 first = u64(a) * 0xD2511F53u, second = u64(c) * 0xCD9E8D57u;
+    a = u32(second >> 32) ^ b ^ key0, b = u32(second);
+    c = u32(first >> 32) ^ d ^ key1, d = u32(first);
+    key0 += 0x9E3779B9u, key1 += 0xBB67AE85u;
+  }
+  const u32 lane = counter.lane, word = lane & 4 ? (lane & 2 ? d : c) : (lane & 2 ? b : a);
+  return (lane & 1 ? word << 16 | word >> 16 : word) >= u32(threshold) * 2;
+}
