@@ -128,6 +128,21 @@ def test_a_scale_may_be_an_argument(backend, make, shape):
         assert_pair(backend, pair, *expected(lambda m, x: m.swiglu(x, x), [x]), make(scale))
 
 
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_a_result_may_replace_a_scale_for_each_element(backend, is_alone):
+    def function(x, scale):
+        pair = nc.rms_norm(x, quantize=nc.FP8(scale=scale, block=1))
+        return (x * 2, pair) if is_alone else (x * 2, pair, nc.quantize(x, nc.INT8()))
+
+    x, scale = normal((5, 12)), np.full((5, 12), 0.25, F32)
+    target = backend.put(scale)
+    out = (target, None, None)[: 3 - is_alone]
+    _, (values, _), *_ = nc.fuse(function)(backend.put(x), target, out=out)
+    (y,) = expected(lambda m, x: m.rms_norm(x), [x])
+    assert_pair(backend, (values, backend.put(scale)), y, nc.FP8(scale=scale, block=1))
+    assert same_bits(backend.get(target), x * 2)
+
+
 def test_out_takes_the_values(real_backend):
     x, out = map(real_backend.put, (*randoms((4, 64)), np.zeros((4, 64), np.int8)))
     function = nc.fuse(lambda x: nc.quantize(x, nc.INT8()))

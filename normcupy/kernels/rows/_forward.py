@@ -99,9 +99,11 @@ def _may_be_read_later(source: BufferView, result: BufferView, whole: Shape) -> 
 
 def _stage_clashing_results(call: Call, builder: Builder, views: Views) -> None:
     sources = [views[node.detail] for node in call.formula.arrays()]
-    sources += [views[store.given] for store in call.stores if store.given]
+    # A given scale is read last, even one for each element.
+    scales = [(views[s.given].shape, views[s.given].dtype) for s in call.stores if s.given]
     for name in call.formula.results:
         clashes = any(_may_be_read_later(each, views[name], views["x"].shape) for each in sources)
+        clashes |= (views[name].shape, views[name].dtype) in scales
         if clashes and name not in call.statistics:
             views[name] = builder.staged(views[name], is_result=True)
 
