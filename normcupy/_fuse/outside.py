@@ -13,6 +13,8 @@ import typing
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from normcupy._base.code_builder import CodeBuilder
 from normcupy._fuse.bytecode import Access, Path, Summary, summary_of
 from normcupy._fuse.promotion import number_type
@@ -116,6 +118,8 @@ class Snapshot(Walk):
         module = getattr(value, "__module__", None) or type(value).__module__
         is_cache = isinstance(value, functools._lru_cache_wrapper)
         self.is_complete &= callable(value) and self._is_library(module) and not is_cache
+        if isinstance(value, np.ufunc):  # One from `frompyfunc` hides the function that it calls.
+            self.is_complete &= not all(each.endswith("O") for each in value.types)
         self._pending.append(getattr(value, "__wrapped__", None))
 
     def _follow_builtin(self, function: Any) -> None:

@@ -8,6 +8,7 @@ import abc
 import builtins
 import enum
 import functools
+import gc
 import logging
 import operator
 import sys
@@ -38,6 +39,7 @@ _REFLECTIVE |= {"__match_args__"}
 _COMPARED = (int, float, complex, str, bytes, range, np.generic, np.dtype)
 _INERT = (types.NoneType, types.NotImplementedType, types.EllipsisType, logging.Logger)
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+_GETTERS = (operator.attrgetter, operator.methodcaller)
 _CONTAINERS = (dict, list, tuple, set, frozenset, OrderedDict, defaultdict)
 _OPEN_TYPES = (object, types.SimpleNamespace, abc.ABC, typing.Generic, *_CONTAINERS)
 _WRITTEN_IN_C = (types.WrapperDescriptorType, types.MethodDescriptorType, types.BuiltinFunctionType)
@@ -203,6 +205,9 @@ class Walk(abc.ABC):
             self._follow_function(value.__func__, [value.__self__])
         elif isinstance(value, _METHODS):
             self._follow_builtin(value)
+        elif isinstance(value, _GETTERS):
+            self._learn([type(value).__name__])
+            self._pending += gc.get_referents(value)
         elif _has_hidden_state(type(value)):
             self._follow_opaque(value)
         else:
@@ -230,6 +235,8 @@ class Walk(abc.ABC):
             self._pending += value
         elif isinstance(value, dict):
             self._follow_items(value, value.items())
+            if isinstance(value, defaultdict):
+                self._pending.append(self._attribute(value, "default_factory"))
         elif isinstance(value, list):
             self._follow_items(value, enumerate(value))
         elif isinstance(value, set):

@@ -78,6 +78,12 @@ CASES = {
     "def change(v): c.a = v",
     "computed name": "class C: pass\nc, n = C(), 'a'\nfind = getattr\n"
     "def f(x): return x * find(c, n + 'b')\ndef change(v): c.ab = v",
+    "getter": "import operator\nclass C: pass\nc, g = C(), operator.attrgetter('a')\n"
+    "def f(x): return x * g(c)\ndef change(v): c.a = v",
+    "caller's argument": "import operator\nc = [0]\ng = operator.methodcaller('__add__', c)\n"
+    "def f(x): return x * g([])[0]\ndef change(v): c[0] = v",
+    "factory": "c = collections.defaultdict(lambda: rate)\ndef f(x): return x * c.copy()[0]\n"
+    "def change(v): globals()['rate'] = v",
     "fields": "@dataclasses.dataclass\nclass C: a: float = 0\nc = C()\n"
     "def f(x): return x * dataclasses.astuple(c)[0]\ndef change(v): c.a = v",
     "new class": "class C: pass\nc = C()\ndef f(x): return x * [c][0].a\n"
@@ -102,6 +108,8 @@ UNGUARDED = {
     "def change(v): g()['a'] = v",
     "number's attribute": "class C(float): pass\nc = C()\ndef f(x): return x * [c][0].a\n"
     "def change(v): c.a = v",
+    "ufunc": "g = np.frompyfunc(lambda n: rate, 1, 1)\ndef f(x): return x * g(1)\n"
+    "def change(v): globals()['rate'] = v",
     "globals": "def f(x): return x * globals()['a']\ndef change(v): globals()['a'] = v",
 }
 
