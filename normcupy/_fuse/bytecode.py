@@ -1,5 +1,6 @@
 """What a function's code can read from outside, found without running it."""
 
+import collections
 import dis
 import enum
 import functools
@@ -20,6 +21,7 @@ _KINDS = {
     **dict.fromkeys(("LOAD_CONST", "LOAD_SMALL_INT"), "constant"),
     **dict.fromkeys(("PRECALL", "CALL"), "call"),
 }
+APPENDING = ("append", "appendleft", "extend")
 _UPDATE = ["COPY", "COPY", "item"]  # This follows the key in `counts["calls"] += 1`.
 
 
@@ -46,6 +48,7 @@ class Path(NamedTuple):
     accesses: tuple[Access, ...]
     place: tuple[types.CodeType, int | None]  # the code that holds it, and its line
     gets_an_item: bool = False  # whether the code assigns to an item of it
+    only_writes: bool = False  # as in `a[k] += 1` and `a[k].append(1)`
 
 
 class Summary(NamedTuple):
@@ -111,8 +114,20 @@ def _start(instruction: dis.Instruction) -> tuple[int | None, int | None]:
     return (where.lineno, where.col_offset) if where else (None, None)
 
 
+def _writing(chain: Sequence[dis.Instruction]) -> tuple[bool, bool]:
+    """Gives a path's last two fields, from the instructions whose source starts where it does."""
+    ops = [each.opname for each in chain]
+    names = [each.argval for each in chain if _kind_of(each) == "attribute"]
+    assigns, calls = "STORE_SUBSCR" in ops, sum(op.startswith("CALL") for op in ops)
+    appends = calls == 1 and any(name in APPENDING for name in names[-1:])
+    return assigns or "setdefault" in names, appends or (assigns and not calls)
+
+
 def _paths(code: types.CodeType, instructions: Sequence[dis.Instruction]) -> Iterator[Path]:
-    targets = {_start(each) for each in instructions if each.opname == "STORE_SUBSCR"}
+    chains = collections.defaultdict(list)
+    for each in instructions:
+        chains[_start(each)].append(each)
+    writing = {start: _writing(chain) for start, chain in chains.items() if None not in start}
     for position, each in enumerate(instructions):
         is_global, op = each.opname in _GLOBAL_LOADS, each.opname
         if is_global or "LOAD_FAST" in op or (op.startswith("LOAD_") and op.endswith("DEREF")):
@@ -120,7 +135,7 @@ def _paths(code: types.CodeType, instructions: Sequence[dis.Instruction]) -> Ite
             *others, last = _variables(each)
             yield from (Path(False, name, (), place) for name in others)
             accesses = tuple(_accesses(instructions, position + 1))
-            yield Path(is_global, last, accesses, place, _start(each) in targets)
+            yield Path(is_global, last, accesses, place, *writing.get(_start(each), ()))
 
 
 def _variables(instruction: dis.Instruction) -> tuple[str, ...]:

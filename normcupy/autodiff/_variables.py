@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from pathlib import PurePath
 from typing import Any
 
-from normcupy._fuse.bytecode import Access, Path, Summary, Taking
+from normcupy._fuse.bytecode import APPENDING, Access, Path, Summary, Taking
 from normcupy._fuse.reads import (
     ENTRY,
     FRAMEWORKS,
@@ -72,6 +72,7 @@ class _Variables(Walk):
         super().__init__()
         self.arrays: list[Any] = []
         self.may_grow: set[int] = set()  # the ids of caches, and of tables of attributes
+        self.added_to: set[int] = set()  # the ids of lists, deques and sets
         self._own = _package(getattr(getattr(function, "func", function), "__module__", None))
         self._pending += objects
         plain = getattr(function, "__func__", function)
@@ -153,18 +154,45 @@ class _Variables(Walk):
         is_layout = access.taking == Taking.ATTRIBUTE and access.key in _LAYOUT
         if isinstance(holder, Traced) or (is_mutable_array(holder) and not is_layout):
             raise LookupError(access.key)
+        is_adding = access.taking == Taking.ATTRIBUTE and access.key in (*APPENDING, "add")
+        if is_adding and isinstance(holder, list | deque | set):
+            self.added_to.add(id(holder))
+            return MISSING
+        if access == (Taking.ATTRIBUTE, "setdefault") and isinstance(holder, dict):
+            raise LookupError(access.key)
         return super()._step(holder, access)
 
     def _end_path(self, value: Any, path: Path) -> None:
-        if path.gets_an_item and isinstance(value, Mapping):
+        if isinstance(value, defaultdict) or (path.gets_an_item and isinstance(value, Mapping)):
             self.may_grow.add(id(value))
         super()._end_path(value, path)
+
+
+class _BwdVariables(_Variables):
+    """Leaves out what is bwd's own to change: a table that it only writes to, such as a log, and
+    the order of a stack or a queue that it takes from."""
+
+    def _step(self, holder: Any, access: Access) -> Any:
+        if access.key in ("pop", "popleft") and isinstance(holder, list | deque):
+            self._read(LENGTH, holder, None, len(holder))
+            self.may_grow.add(id(holder))
+            self._pending += holder
+            return MISSING
+        return super()._step(holder, access)
+
+    def _end_path(self, value: Any, path: Path) -> None:
+        if not (path.only_writes and isinstance(value, dict | list)):
+            super()._end_path(value, path)
+        elif path.gets_an_item and isinstance(value, dict):
+            self.may_grow.add(id(value))
 
 
 def _places(read: Read) -> Iterator[Hashable]:
     """Gives the marks by which two reads are known to be of one variable. A name may be reached in
     several ways: as a global or a module's attribute, and through an object or its class."""
     yield ITEM if read.expression == ENTRY else read.expression, id(read.holder), read.key
+    if isinstance(read.holder, list) and isinstance(read.key, int) and read.key < 0:
+        yield ITEM, id(read.holder), read.key + len(read.holder)
     if isinstance(read.key, str) and read.value is not MISSING:
         yield read.key, id(read.value)
 
@@ -182,11 +210,11 @@ class Shared:
     positional arguments, and the objects among them that are neither arrays nor containers."""
 
     def __init__(self, *calls: tuple[Callable[..., Any], Sequence[Any], Sequence[Any]]) -> None:
-        fwd, bwd = (_Variables(*each) for each in calls)
+        fwd, bwd = _Variables(*calls[0]), _BwdVariables(*calls[1])
         self._all = [*fwd.reads.values(), *bwd.reads.values()]
         places = {place for read in fwd.reads.values() for place in _places(read)}
-        wholes = {id(read.holder) for read in fwd.reads.values() if _is_whole(read)}
-        holders = {id(read.holder) for read in fwd.reads.values()}
+        wholes = {id(read.holder) for read in fwd.reads.values() if _is_whole(read)} | fwd.added_to
+        holders = {id(read.holder) for read in fwd.reads.values()} | fwd.added_to
 
         def is_shared(read: Read) -> bool:
             is_in_table = id(read.holder) in (holders if _is_whole(read) else wholes)

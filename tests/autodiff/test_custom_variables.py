@@ -204,6 +204,63 @@ def test_each_may_count_its_calls_and_use_a_stack():
     assert counts == vars(stats) == {"fwd": 2, "bwd": 2}
 
 
+def square_with(setup, in_fwd, in_bwd):
+    """Both statements may use x. `in_bwd` may replace it."""
+    scope = {}
+    fwd = f"def fwd(x):\n {in_fwd}\n return x * x, x"
+    exec(f"{PRELUDE}\n{setup}\n{fwd}\ndef bwd(x, g):\n {in_bwd}\n return (2 * x * g,)", scope)
+    square = nc.custom_vjp(lambda x: x * x)
+    square.defvjp(scope["fwd"], scope["bwd"])
+    return square
+
+
+@pytest.mark.parametrize(
+    ("setup", "store", "read"),
+    [
+        ("c = []", "c.append(x)", "c[-1]"),
+        ("c = []", "c.extend([x])", "[*c][-1]"),
+        ("c = []", "c.insert(len(c), x)", "c[-1]"),
+        ("c = [None]", "c[0] = x", "c[-1]"),
+        ("c = collections.deque()", "c.append(x)", "c[-1]"),
+        ("c = set()", "c.add(float(x[0]))", "max(c)"),
+    ],
+)
+def test_a_second_call_that_adds_to_what_bwd_reads_is_refused(setup, store, read):
+    square = square_with(setup, store, f"x = {read}")
+    assert pullback_of(square)() == [2, 2]
+    with pytest.raises(RuntimeError, match="changed since fwd"):
+        pullback_of(lambda x: square(square(x) + 1))()
+
+
+@pytest.mark.parametrize(
+    ("setup", "statement"),
+    [
+        ("collections.Counter()", "c[name] += 1"),
+        ("{'fwd': 0, 'bwd': 0}", "c[name] = os.times()[4] + len(x)"),
+        ("{'fwd': [], 'bwd': []}", "c[name].append(x)"),
+        ("collections.defaultdict(list)", "c[name].append(x)"),
+        ("collections.deque(maxlen=2)", "c.append(name)"),
+        ("[]", "c.append(name)"),
+        ("{}", "c.setdefault(len(x), np.ones(len(x)))"),
+        ("collections.defaultdict(lambda: np.ones(2))", "c[len(x)]"),
+    ],
+)
+def test_a_helper_of_both_may_keep_a_log_or_a_cache(setup, statement):
+    helper = f"c = {setup}\ndef note(name, x): {statement}"
+    square = square_with(helper, "note('fwd', x)", "note('bwd', x)")
+    gradient = nc.grad(lambda x: square(square(square(x)[:2])[:1]).sum())(np.ones(3))
+    assert gradient.tolist() == [8, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("setup", "take"), [("[]", "pop(0)"), ("collections.deque()", "popleft()")]
+)
+def test_a_queue_may_lead_from_fwd_to_bwd(setup, take):
+    square = square_with(f"c = {setup}", "c.append(x)", f"x = c.{take}")
+    pullbacks = [nc.vjp(square, X * n)[1] for n in (1, 2, 3)]
+    assert [pullback(X)[0][0] for pullback in pullbacks] == [2, 4, 6]
+
+
 def test_a_layer_copies_only_its_own_weight(monkeypatch):
     weights, saved = [np.full(2, 2.0) for _ in range(5)], []
     layer = nc.custom_vjp(lambda n, x: x, nondiff_argnums=(0,))
