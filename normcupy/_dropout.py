@@ -68,7 +68,7 @@ def _on_device(key: int, x: Any) -> Any:
     if hasattr(x, "__array_function__"):
         device = getattr(x, "device", None)
         with device if isinstance(device, AbstractContextManager) else nullcontext():
-            return np.full_like(x, _as_int64(key), dtype=np.int64, shape=())
+            return np.full_like(x, _as_int64(key), dtype=np.int64, shape=(1,))
     if registry.adapter_for("x", x).framework == "jax":
         import jax.numpy as jnp
 

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 
 from normcupy._formula.activations import activate
 from normcupy._formula.derivative import vjp
-from normcupy._formula.graph import Node, array, in_order
+from normcupy._formula.graph import Node, Varies, array, in_order
 from normcupy._formula.primitives import lowered
 
 UNROLL = "#pragma unroll"
@@ -59,6 +59,23 @@ def expressions(targets: Sequence[Node], known: Mapping[Node, str]) -> tuple[lis
             statements.append(f"const auto {name} = {text[node]};")
             text[node] = name
     return statements, [text[target] for target in targets]
+
+
+def expression(node: Node, known: Mapping[Node, str]) -> str:
+    statements, (value,) = expressions([node], known)
+    return f"[&] {{ {' '.join(statements)} return {value}; }}()" if statements else value
+
+
+def row_steps(targets: Iterable[Node], known: dict[Node, str]) -> list[str]:
+    """Computes the targets' steps that have one value for each row, and adds them to `known`. They
+    come before a loop over elements, since the compiler does not move them out of its branches."""
+    lines = []
+    for node in in_order(targets, known):
+        if node not in known and node.varies == Varies.BY_ROW:
+            name = f"of_row{len(known)}"
+            lines.append(f"const auto {name} = {expression(node, known)};")
+            known[node] = name
+    return lines
 
 
 def accumulations(sums: Mapping[str, Node], known: Mapping[Node, str]) -> list[str]:

@@ -8,12 +8,17 @@ from normcupy._formula.formula import Formula
 from normcupy._formula.graph import apply
 from normcupy.kernels._builder import Builder
 from normcupy.kernels.rows._backward_launch import launch_backward
-from normcupy.kernels.rows._backward_pipeline import fits_in_any_batch, is_bound_by_memory
+from normcupy.kernels.rows._backward_pipeline import (
+    fits_in_any_batch,
+    has_special_function,
+    is_bound_by_memory,
+)
 from normcupy.kernels.rows._call import (
     Call,
     Views,
     as_rows,
     by_element,
+    elementwise_vectors,
     streaming_tables,
     within_shared_memory,
 )
@@ -32,6 +37,7 @@ from normcupy.kernels.rows._tiling import (
 )
 
 _ELEMENTS = 16  # for each thread, in float32 arithmetic
+_QUICK_CLUSTER = 4  # Larger clusters of large blocks leave SMs idle.
 
 
 def _without_idle_lanes(tiling: RowTiling) -> RowTiling:
@@ -43,14 +49,21 @@ def _without_idle_lanes(tiling: RowTiling) -> RowTiling:
     return tiling if rest else replace(tiling, vec=tiling.vec // 2, vectors=vectors)
 
 
+def _is_like_softmax(formula: Formula) -> bool:
+    """Whether one gradient comes from two arrays, by a special function and one reduction. A thread
+    then has room for twice the usual elements, which share its work for the row."""
+    is_small = len(by_element(formula)) <= 2 and len(formula.results) == 1
+    return is_small and has_special_function(formula) and len(formula.reductions()) == 1
+
+
 def _tile(call: Call, builder: Builder, formula: Formula, rows: Views) -> RowTiling:
     """Chooses the tiling. The count of rows plays no part, so the batch never changes a row's
     gradient."""
     x, elements = rows["x"], _ELEMENTS * 4 // ITEMSIZE[builder.real]
 
-    def tiled(block: int, most: int = elements) -> RowTiling:
-        width, more = x.shape[-1], elements * 3 // 2
-        vec, preferred = vector_length(width, x.itemsize), elements if call.trailing else more
+    def tiled(block: int, most: int = elements, least: int = elements) -> RowTiling:
+        width, more = x.shape[-1], max(elements * 3 // 2, least)
+        vec, preferred = vector_length(width, x.itemsize), least if call.trailing else more
         return tile_row(
             width, vec, builder.device, preferred=preferred, in_warp=more, most=most, block=block
         )
@@ -58,13 +71,19 @@ def _tile(call: Call, builder: Builder, formula: Formula, rows: Views) -> RowTil
     tiling = tiled(THREADS)
     if call.pairing:
         tiling = tile_pairs(builder, tiling, call.pairing)
-    elif not is_bound_by_memory(formula):
-        tiling = _without_idle_lanes(tiling)
-    elif fits_in_any_batch(builder, formula, rows, large := tiled(LARGEST_BLOCK)):
+    elif _is_like_softmax(formula):
+        small, large = (
+            tiled(block, 2 * elements, 2 * elements) for block in (THREADS, LARGEST_BLOCK)
+        )
+        tiling = small if large.cluster > _QUICK_CLUSTER and not small.multi_launch else large
+    elif is_bound_by_memory(formula) and fits_in_any_batch(
+        builder, formula, rows, large := tiled(LARGEST_BLOCK)
+    ):
         fuller = tiled(LARGEST_BLOCK, 2 * elements)
         spares_launches = large.multi_launch and not fuller.multi_launch
         is_fuller = spares_launches and fits_in_any_batch(builder, formula, rows, fuller)
         tiling = fuller if is_fuller else large
+    tiling = tiling if call.pairing else _without_idle_lanes(tiling)
     return within_shared_memory(builder, formula, fill_block(tiling, x, THREADS))
 
 
@@ -92,8 +111,9 @@ def plan_backward(call: Call, builder: Builder, views: Views) -> None:
         formula = streaming_tables(formula, rows) if pairing else formula
         launch_backward(builder, call.kernel, formula, rows, views, tiling)
     else:
+        vectors = elementwise_vectors(formula)
         each = {name: apply("each_element", node) for name, node in results.items()}
-        formula, tiling = replace(formula, results=each), elementwise_tiling(rows["x"])
+        formula, tiling = replace(formula, results=each), elementwise_tiling(rows["x"], vectors)
         tiling = elementwise_pairs(tiling, pairing, THREADS) if pairing else tiling
         launch_one_pass(builder, call.kernel, formula, rows, tiling, threads=THREADS)
     plan_gradients(builder, jobs, views)

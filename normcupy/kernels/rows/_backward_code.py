@@ -17,6 +17,7 @@ from normcupy.kernels._printing import (
     braced,
     expressions,
     operand_at,
+    row_steps,
     row_value,
     unrolled,
 )
@@ -92,7 +93,7 @@ def _row(formula: Formula, known: dict[Node, str]) -> list[str]:
         if reductions:
             lines.append(f"Sums<{len(reductions)}> sums{k}{{}};")
         if terms:
-            lines += _partners(terms.values(), known)
+            lines += row_steps(terms.values(), known) + _partners(terms.values(), known)
             lines += braced("if (active)", _each_vector(_each_element(accumulations(terms, known))))
         if reductions:
             lines.append(f"sums{k} = reduce{k}(sums{k}, args, row);")
@@ -108,7 +109,7 @@ def _row(formula: Formula, known: dict[Node, str]) -> list[str]:
         if name in results:
             total = known[results.pop(name)]
             lines.append(f"if (coord.thread == 0) {operand_at(name)}.set(0, {total});")
-    lines += _partners(results.values(), known)
+    lines += row_steps(results.values(), known) + _partners(results.values(), known)
     statements, values = expressions([*results.values()], known)
     statements += [
         f"{name}[i % VEC] = {value};" for name, value in zip(results, values, strict=True)

@@ -57,6 +57,13 @@ def by_element(formula: Formula) -> list[str]:
     return [*arrays, *formula.counters()]
 
 
+def elementwise_vectors(formula: Formula) -> int:
+    """Gives how many vectors a thread takes where nothing is reduced. With one array to stream,
+    more of them share the thread's work on the values of its row, such as a label or a key."""
+    has_row_values = any(node.varies == Varies.BY_ROW for node in formula.arrays())
+    return 2 if len(formula.streamed()) == 1 and (has_row_values or formula.counters()) else 1
+
+
 def within_shared_memory(
     builder: Builder, formula: Formula, tiling: RowTiling, stores: int = 0
 ) -> RowTiling:

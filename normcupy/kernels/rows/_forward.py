@@ -7,8 +7,8 @@ from typing import NamedTuple
 from normcupy._base.layout import VECTOR_BYTES, Shape
 from normcupy._cuda.device import RESIDENT_THREADS
 from normcupy._formula.derivative import with_saved
-from normcupy._formula.formula import IDENTITY
-from normcupy._formula.graph import Varies
+from normcupy._formula.formula import IDENTITY, Formula
+from normcupy._formula.graph import Varies, in_order
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._view import BufferView
 from normcupy.kernels.rows._call import (
@@ -16,6 +16,7 @@ from normcupy.kernels.rows._call import (
     Views,
     as_rows,
     by_element,
+    elementwise_vectors,
     streaming_tables,
     within_shared_memory,
 )
@@ -30,6 +31,7 @@ from normcupy.kernels.rows._quantized import (
     tile_small_blocks,
 )
 from normcupy.kernels.rows._tiling import (
+    LARGEST_BLOCK,
     THREADS,
     WARP,
     RowTiling,
@@ -37,11 +39,13 @@ from normcupy.kernels.rows._tiling import (
     fill_block,
     running_on,
     tile_forward,
+    tile_row,
     vector_length,
 )
 from normcupy.kernels.rows._transposing import transposing
 
 _REDUCING_THREADS = 128  # In a small block, few threads idle while it waits at its barrier.
+_PACKED_BYTES = 128  # of a row in each thread's registers
 
 
 class _Blocks(NamedTuple):
@@ -151,8 +155,9 @@ def _tile(call: Call, builder: Builder, x: BufferView) -> _Blocks:
     if not reductions and not any(store.finds_row_scales(width) for store in stores):
         vec, per_sm = small_block_vector(x), 1
         if not small_block:
+            vectors = 2 if is_alone else elementwise_vectors(call.formula)
             whole_vectors = running_on(width, vector_length(width, x.itemsize), 1)
-            tiling = whole_vectors if block else elementwise_tiling(x, 1 + is_alone)
+            tiling = whole_vectors if block else elementwise_tiling(x, vectors)
         elif is_alone and vec == block and width >= 2 * WARP * vec:
             tiling, per_sm = running_on(width, vec, 2), RESIDENT_THREADS // THREADS
         else:
@@ -160,6 +165,8 @@ def _tile(call: Call, builder: Builder, x: BufferView) -> _Blocks:
         tiling = elementwise_pairs(tiling, pairing, THREADS) if pairing else tiling
         return _Blocks(tiling, THREADS, per_sm)
 
+    if not (stores or pairing) and (wide := _tile_wide_softmax(call.formula, builder, x)):
+        return wide
     if small_block:
         tiling = tile_small_blocks(builder, x, small_block)
     else:
@@ -174,6 +181,26 @@ def _tile(call: Call, builder: Builder, x: BufferView) -> _Blocks:
     is_short = len(stores) == 1 and reductions <= 1 and not pairing and builder.real == "float32"
     is_crowded = is_short and (tiling.block > THREADS or not reductions)
     return _Blocks(tiling, tiling.block, RESIDENT_THREADS // tiling.block if is_crowded else 1)
+
+
+def _tile_wide_softmax(formula: Formula, builder: Builder, x: BufferView) -> _Blocks | None:
+    """Tiles a wide row of a formula that takes one array through a special function. Its blocks
+    compute for long between their loads, so an SM needs several, and small ones serve best. A loss
+    stores no elements, so its threads can hold twice as many, packed."""
+    special = [node for node in in_order(formula.results.values()) if node.primitive.is_special]
+    if not special or len(by_element(formula)) > 1 or builder.real != "float32":
+        return None
+    stays_packed = not any(n.varies.is_by_element for n in (*special, *formula.results.values()))
+    width, most = x.shape[-1], _PACKED_BYTES // (x.itemsize if stays_packed else 4)
+    if width <= THREADS * _PACKED_BYTES // 4:
+        return None
+    vec = vector_length(width, x.itemsize)
+    small, large = (
+        tile_row(width, vec, builder.device, preferred=most, in_warp=most, most=most, block=block)
+        for block in (THREADS, LARGEST_BLOCK)
+    )
+    tiling = large if small.multi_launch else small
+    return _Blocks(tiling, tiling.block, RESIDENT_THREADS // tiling.block)
 
 
 def _is_gated(call: Call, rows: Views, tiling: RowTiling) -> bool:

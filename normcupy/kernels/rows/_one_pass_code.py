@@ -12,8 +12,10 @@ from normcupy.kernels._printing import (
     UNROLL,
     arguments_struct,
     braced,
+    expression,
     expressions,
     operand_at,
+    row_steps,
     row_value,
     unrolled,
 )
@@ -48,6 +50,7 @@ class _Body:
     def _loop(self, targets: Sequence[Node]) -> str:
         """Computes the targets into a new array, interleaved if there are several, and names it."""
         self._prepare(targets)
+        self.lines += row_steps(targets, self._known)
         name, count = f"values{next(self._numbers)}", len(targets)
         statements, values = expressions(targets, self._known)
         places = ["i"] if count == 1 else [f"{count} * i + {k}" for k in range(count)]
@@ -64,8 +67,7 @@ class _Body:
 
     def scalar(self, node: Node) -> str:
         self._prepare([node])
-        statements, (value,) = expressions([node], self._known)
-        return f"[&] {{ {' '.join(statements)} return {value}; }}()" if statements else value
+        return expression(node, self._known)
 
     def _keep(self, node: Node, name: str) -> None:
         self._arrays[node], self._known[node] = name, f"{name}[i]"
