@@ -154,7 +154,11 @@ class Meter:
         self.start = self.bytes()
 
     def bytes(self):
-        return self.pool.used_bytes() if self.pool else tracemalloc.get_traced_memory()[0]
+        """Counts only arrays' data, since Python may reallocate a large dict at any time."""
+        if self.pool:
+            return self.pool.used_bytes()
+        traces = tracemalloc.take_snapshot().traces
+        return sum(each.size for each in traces if each.domain == np.lib.tracemalloc_domain)
 
     def arrays(self):
         return (self.bytes() - self.start) / self.x.nbytes
@@ -220,9 +224,9 @@ def test_the_tape_keeps_only_what_the_pullback_reads(meter, step, kept):
 def test_the_tape_grows_no_faster_than_a_chain_of_views_and_updates(meter):
     def held(count):
         f = repeated("h = h.reshape(16, 16).T; h += 1; h = h.T.reshape(-1)", None, count)
-        before = meter.bytes()
+        before = tracemalloc.get_traced_memory()[0]
         _, pullback = nc.vjp(f, np.ones(256))
-        after = meter.bytes()
+        after = tracemalloc.get_traced_memory()[0]
         assert (pullback(1.0)[0] == 1).all()
         return after - before
 
