@@ -114,10 +114,10 @@ class Symbol(Symbolic):
         """Makes a value that is computed from this one and the operands."""
         if type.is_array and type.category == 2 and self.trace.is_without_gradient():
             node = apply("stop_gradient", node)
-        arrays = [each for each in (self, *operands) if isinstance(each, Symbol) and each.ndim]
-        symbols = (each for each in (self, *operands) if isinstance(each, Symbol))
-        if dropped := next((each.dropped for each in symbols if each.dropped), ()):
-            node = _in_rows(node, [each.node for each in arrays if not each.dropped], dropped)
+        symbols = [each for each in (self, *operands) if isinstance(each, Symbol)]
+        if dropped := _lost_axes(symbols):
+            others = [each.node for each in symbols if each.ndim and not each.dropped]
+            node = _in_rows(node, others, dropped)
         made = Symbol(self.trace, node, type, self, *operands)
         made.dropped = dropped
         return made
@@ -496,7 +496,10 @@ class Symbol(Symbolic):
         if self.type_of(lost).ndim:
             raise TypeError("ddof must be a number, not an array")
         deviation, count = centered(self.value_of(self)), apply("row_count", self.value_of(self))
-        factor = count / relu(count - self.value_of(lost))
+        freedom = count - self.value_of(lost)
+        factor = count / relu(freedom)
+        if isinstance(self.trace.promotion, JaxPromotion):  # The others divide by 0.
+            factor = where(freedom > 0, factor, math.nan)
         type = self.trace.promotion.inexact(self.type._replace(form=Form.ARRAY))
         return self.made(row_mean(deviation * deviation) * factor, type)
 
@@ -522,14 +525,24 @@ class Symbol(Symbolic):
 
     def clip(self, min: Any = None, max: Any = None) -> "Symbol":
         """Clips to bounds. At a bound, this value gets the gradient that its framework gives."""
-        promotion, y = self.trace.promotion, self
+        promotion, y = self.trace.promotion, self._converted(self.type)  # It never gives x itself.
         are_numbers = not any(
             self.type_of(each).is_array for each in (min, max) if each is not None
         )
-        if not promotion.splits_ties(are_numbers):
-            return self.between(min, max, "less_equal" if promotion.passes_at_bound() else "less")
-        y = y if min is None else y.extreme(y, min, is_larger=True)
-        return y if max is None else y.extreme(y, max, is_larger=False)
+        if (min is None and max is None) or not promotion.splits_ties(are_numbers):
+            return y.between(min, max, "less_equal" if promotion.passes_at_bound() else "less")
+        for bound, is_low in ((min, True), (max, False)):
+            y = y if bound is None else y.extreme(y, y._as_compared(bound), is_larger=is_low)
+        if isinstance(promotion, JaxPromotion) and y.type.dtype in FLOATS:
+            return y.choose(y <= math.inf, y, y.detach())  # JAX gives a NaN no gradient.
+        return y
+
+    def _as_compared(self, operand: Any) -> Any:
+        """Rounds a number as a comparison with this value would, so that the two can tie."""
+        own, dtype = self.type_of(operand), self.common_type(self, operand).dtype
+        if own.is_array or dtype not in FLOATS:
+            return operand
+        return Symbol(self.trace, self._compared(operand, dtype), own)
 
     __hash__ = __array_ufunc__ = None  # type: ignore[assignment]
     __bool__ = _refusal("branch on an array", "use nc.math.where")
@@ -544,6 +557,18 @@ class Symbol(Symbolic):
 
     def __format__(self, specification: str) -> str:
         return repr(self)
+
+
+def _lost_axes(operands: list[Symbol]) -> tuple[int, ...]:
+    """Gives the reduced axes that a step's result lacks. Broadcasting puts leading axes back, so
+    `x - logsumexp(x, axis=0)` lacks none, and does not reduce x again for each of its rows."""
+    lacking = [each for each in operands if each.dropped]
+    if not lacking:
+        return ()
+    axes, ndim = lacking[0].dropped, max(each.ndim for each in lacking)
+    rank = ndim + len(axes)
+    are_leading = axes == tuple(range(-rank, -ndim))
+    return () if are_leading and any(each.ndim >= rank for each in operands) else axes
 
 
 def _in_rows(value: Node, others: list[Node], axes: tuple[int, ...]) -> Node:

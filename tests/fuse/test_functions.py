@@ -456,6 +456,16 @@ def test_add_and_norm_whose_sum_may_be_saved_for_its_terms(backend, residual, wr
     formulas.check(backend, formulas.add_norm, arrays, wrt)
 
 
+def test_clip_with_no_bounds_gives_a_value_of_its_own():
+    def plain(x):
+        y = x * 2
+        z = y.clip()
+        z += 1
+        return y
+
+    assert nc.fuse(plain)(np.ones(2)).tolist() == [2, 2]
+
+
 def test_the_further_functions(backend):
     x, y = normal((5, 40)), normal((40,), seed=1)
 

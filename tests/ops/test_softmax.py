@@ -217,6 +217,15 @@ def test_in_company(backend):
     )
 
 
+@pytest.mark.parametrize("shape", [(300,), (30, 8), (5, 6, 8)])
+def test_broadcasting_puts_leading_axes_back_at_no_cost(backend, shape):
+    x, axes = normal(shape), (0, 1) if len(shape) == 3 else 0
+    fused = nc.fuse(lambda x: x - nc.logsumexp(x, axis=axes))
+    check(backend, fused, lambda x: x - x.logsumexp(axes), x)
+    kept = nc.fuse(lambda x: x - nc.logsumexp(x, axis=axes, keepdims=True))
+    assert nc.explain(fused, x).cuda() == nc.explain(kept, x).cuda()
+
+
 def test_a_fused_function_may_return_a_mean_loss(backend):
     x, labels = normal((5, 64)), labels_for((5, 64))
     fused = nc.fuse(lambda x, labels: nc.cross_entropy(x * 0.5, labels))

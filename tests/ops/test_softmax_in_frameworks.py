@@ -135,3 +135,20 @@ def test_clip_and_var_mean_what_each_framework_means():
     wanted = [as_double(each) for each in jax_first_order(methods)(*given)]
     assert_all_near(jax_first_order(fused)(*given), wanted)
     assert_all_near(fused(*arrays), [as_double(each) for each in methods(*arrays)])
+
+
+@pytest.mark.parametrize(
+    "plain",
+    [
+        lambda x: x.clip(-0.1, 0.1),
+        lambda x: x.clip(0.1),
+        lambda x: x.clip(),
+        lambda x: x.var(-1, keepdims=True, ddof=2),
+    ],
+)
+def test_clip_and_var_follow_jax_at_rounded_bounds_at_nan_and_with_no_freedom(plain):
+    x = jnp.array([[0.1, -0.1], [0.0, 5.0], [np.nan, 0.05]], jnp.float16)
+    (y, pullback), (wanted, theirs) = (jax.vjp(f, x) for f in (nc.fuse(plain), plain))
+    np.testing.assert_array_equal(y, wanted)
+    if y.shape == x.shape:
+        np.testing.assert_array_equal(pullback(jnp.ones_like(y))[0], theirs(jnp.ones_like(y))[0])
