@@ -2,6 +2,8 @@
 #include "include/reduce.cuh"
 #include "include/thread_coord.cuh"
 
+constexpr bool CLUSTERED = BLOCKS_PER_ROW > 1 && !MULTI_LAUNCH && !SWEEPS;
+
 // Reduces a value over a row's threads: by shuffles, then in shared memory, then between blocks.
 //
 // The blocks of a cluster send each other their parts. A row too wide for a cluster is
@@ -10,7 +12,6 @@
 template <class T, int ID>
 class RowReduction {
   static constexpr int WARPS = (THREADS + 31) / 32;
-  static constexpr bool CLUSTERED = BLOCKS_PER_ROW > 1 && !MULTI_LAUNCH;
 
   // Double-buffered, so that one barrier a row is enough.
   struct Shared {
@@ -20,6 +21,7 @@ class RowReduction {
     T transposed[COLUMN_MAJOR ? ROWS_PER_BLOCK : 1][COLUMN_MAJOR ? THREADS + 1 : 1];
   };
   u32 round = ~0u;
+  T swept = empty_state<T>();
 
   INLINE T within_row(T value) const {
     value = reduce_lanes<math::min(THREADS, 32)>(value);
@@ -70,6 +72,11 @@ class RowReduction {
 
   INLINE T operator()(T value, const Layout& layout, i64 row) {
     ++round;
+    if constexpr (SWEEPS) {  // Only the call for the row's last part gives the whole result.
+      swept.merge(value);
+      if (round + 1 < BLOCKS_PER_ROW) return swept;
+      value = swept;
+    }
     if constexpr (MULTI_LAUNCH) {
       const EXCHANGE scratch(layout);
       const auto record = [&](i64 part) {
@@ -93,9 +100,9 @@ class RowReduction {
 // A block may send only once every mbarrier in its cluster is initialised. So it arrives after
 // constructing its reductions, and waits before it first uses one.
 INLINE void row_cluster_arrive() {
-  if constexpr (BLOCKS_PER_ROW > 1 && !MULTI_LAUNCH) cluster_arrive();
+  if constexpr (CLUSTERED) cluster_arrive();
 }
 
 INLINE void row_cluster_wait() {
-  if constexpr (BLOCKS_PER_ROW > 1 && !MULTI_LAUNCH) cluster_wait();
+  if constexpr (CLUSTERED) cluster_wait();
 }

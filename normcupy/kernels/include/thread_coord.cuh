@@ -40,7 +40,9 @@ struct ThreadCoord {
     const u32 tid = COLUMN_MAJOR
                         ? threadIdx.x % ROWS_PER_BLOCK * THREADS + threadIdx.x / ROWS_PER_BLOCK
                         : threadIdx.x;
-    if constexpr (BLOCK % THREADS_PER_ROW == 0) {
+    if constexpr (SWEEPS) {  // One block does the work of all the row's, from the last to the first.
+      row = blockIdx.x, thread = THREADS_PER_ROW - THREADS + tid;
+    } else if constexpr (BLOCK % THREADS_PER_ROW == 0) {
       row = i64(blockIdx.x) * ROWS_PER_BLOCK + (ROWS_PER_BLOCK > 1 ? tid / THREADS : 0);
       thread = ROWS_PER_BLOCK > 1 ? tid % THREADS : tid;
     } else {

@@ -111,7 +111,7 @@ def plan_backward(call: Call, builder: Builder, views: Views) -> None:
         formula = streaming_tables(formula, rows) if pairing else formula
         launch_backward(builder, call.kernel, formula, rows, views, tiling)
     else:
-        vectors = elementwise_vectors(formula)
+        vectors = elementwise_vectors(formula, rows["x"])
         each = {name: apply("each_element", node) for name, node in results.items()}
         formula, tiling = replace(formula, results=each), elementwise_tiling(rows["x"], vectors)
         tiling = elementwise_pairs(tiling, pairing, THREADS) if pairing else tiling

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from normcupy._base.dtypes import ITEMSIZE
+from normcupy._base.layout import VECTOR_BYTES
 from normcupy._formula.formula import Formula
 from normcupy._formula.graph import Pairing, Varies
 from normcupy.kernels._builder import Builder
@@ -57,11 +58,13 @@ def by_element(formula: Formula) -> list[str]:
     return [*arrays, *formula.counters()]
 
 
-def elementwise_vectors(formula: Formula) -> int:
+def elementwise_vectors(formula: Formula, x: BufferView) -> int:
     """Gives how many vectors a thread takes where nothing is reduced. With one array to stream,
     more of them share the thread's work on the values of its row, such as a label or a key."""
     has_row_values = any(node.varies == Varies.BY_ROW for node in formula.arrays())
-    return 2 if len(formula.streamed()) == 1 and (has_row_values or formula.counters()) else 1
+    if len(formula.streamed()) != 1 or not (has_row_values or formula.counters()):
+        return 1
+    return 4 if x.shape[-1] * x.itemsize % VECTOR_BYTES else 2
 
 
 def within_shared_memory(

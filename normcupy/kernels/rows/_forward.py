@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from normcupy._base.dtypes import ITEMSIZE
 from normcupy._base.layout import VECTOR_BYTES, Shape
 from normcupy._cuda.device import RESIDENT_THREADS
 from normcupy._formula.derivative import with_saved
 from normcupy._formula.formula import IDENTITY, Formula
-from normcupy._formula.graph import Varies, in_order
+from normcupy._formula.graph import Varies
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._view import BufferView
+from normcupy.kernels.rows._backward_code import reductions_by_pass
+from normcupy.kernels.rows._backward_pipeline import has_special_function
 from normcupy.kernels.rows._call import (
     Call,
     Views,
@@ -40,12 +43,15 @@ from normcupy.kernels.rows._tiling import (
     running_on,
     tile_forward,
     tile_row,
+    tile_sweep,
     vector_length,
 )
 from normcupy.kernels.rows._transposing import transposing
 
 _REDUCING_THREADS = 128  # In a small block, few threads idle while it waits at its barrier.
-_PACKED_BYTES = 128  # of a row in each thread's registers
+_SOFTMAX_ELEMENTS = 32  # for each thread, in float32 arithmetic
+# A narrower row fits one block. A wider one would keep a lone block for too long.
+_NARROWEST_SWEPT, _WIDEST_SWEPT = (1 << 14) + 1, 1 << 19
 
 
 class _Blocks(NamedTuple):
@@ -155,7 +161,7 @@ def _tile(call: Call, builder: Builder, x: BufferView) -> _Blocks:
     if not reductions and not any(store.finds_row_scales(width) for store in stores):
         vec, per_sm = small_block_vector(x), 1
         if not small_block:
-            vectors = 2 if is_alone else elementwise_vectors(call.formula)
+            vectors = 2 if is_alone else elementwise_vectors(call.formula, x)
             whole_vectors = running_on(width, vector_length(width, x.itemsize), 1)
             tiling = whole_vectors if block else elementwise_tiling(x, vectors)
         elif is_alone and vec == block and width >= 2 * WARP * vec:
@@ -165,7 +171,7 @@ def _tile(call: Call, builder: Builder, x: BufferView) -> _Blocks:
         tiling = elementwise_pairs(tiling, pairing, THREADS) if pairing else tiling
         return _Blocks(tiling, THREADS, per_sm)
 
-    if not (stores or pairing) and (wide := _tile_wide_softmax(call.formula, builder, x)):
+    if not (stores or pairing) and (wide := _tile_wide(call.formula, builder, x)):
         return wide
     if small_block:
         tiling = tile_small_blocks(builder, x, small_block)
@@ -183,24 +189,33 @@ def _tile(call: Call, builder: Builder, x: BufferView) -> _Blocks:
     return _Blocks(tiling, tiling.block, RESIDENT_THREADS // tiling.block if is_crowded else 1)
 
 
-def _tile_wide_softmax(formula: Formula, builder: Builder, x: BufferView) -> _Blocks | None:
-    """Tiles a wide row of a formula that takes one array through a special function. Its blocks
-    compute for long between their loads, so an SM needs several, and small ones serve best. A loss
-    stores no elements, so its threads can hold twice as many, packed."""
-    special = [node for node in in_order(formula.results.values()) if node.primitive.is_special]
-    if not special or len(by_element(formula)) > 1 or builder.real != "float32":
+def _tile_wide(formula: Formula, builder: Builder, x: BufferView) -> _Blocks | None:
+    """Tiles a wide row, if the formula is of one of two kinds that the usual tiling serves badly.
+
+    A formula such as a loss only reduces, so no block need hold the row. One such as softmax
+    computes for long between its loads, so an SM needs several blocks, and small ones serve best.
+    """
+    width, is_alone = x.shape[-1], len(by_element(formula)) == 1
+    stores_elements = any(node.varies.is_by_element for node in formula.results.values())
+    if not stores_elements and len(reductions_by_pass(formula)) == 1:
+        if not _NARROWEST_SWEPT <= width <= _WIDEST_SWEPT:
+            return None
+        tiling = tile_sweep(builder, x)
+    elif is_alone and has_special_function(formula) and width > THREADS * _SOFTMAX_ELEMENTS:
+        vec, most = (
+            vector_length(width, x.itemsize),
+            _SOFTMAX_ELEMENTS * 4 // ITEMSIZE[builder.real],
+        )
+        small, large = (
+            tile_row(
+                width, vec, builder.device, preferred=most, in_warp=most, most=most, block=block
+            )
+            for block in (THREADS, LARGEST_BLOCK)
+        )
+        tiling = large if small.multi_launch else small
+    else:
         return None
-    stays_packed = not any(n.varies.is_by_element for n in (*special, *formula.results.values()))
-    width, most = x.shape[-1], _PACKED_BYTES // (x.itemsize if stays_packed else 4)
-    if width <= THREADS * _PACKED_BYTES // 4:
-        return None
-    vec = vector_length(width, x.itemsize)
-    small, large = (
-        tile_row(width, vec, builder.device, preferred=most, in_warp=most, most=most, block=block)
-        for block in (THREADS, LARGEST_BLOCK)
-    )
-    tiling = large if small.multi_launch else small
-    return _Blocks(tiling, tiling.block, RESIDENT_THREADS // tiling.block)
+    return _Blocks(tiling, tiling.block, RESIDENT_THREADS // tiling.block if is_alone else 1)
 
 
 def _is_gated(call: Call, rows: Views, tiling: RowTiling) -> bool:

@@ -81,8 +81,9 @@ def launch_one_pass(
     extents, operands = row_operands(views, list(names), tiling.vec, first_axes)
     rows = math.prod(extents)
     unshared = [views[name] for name in formula.streamed() if name not in formula.tables]
-    ahead = rows_ahead(builder.device, unshared)
-    blocks = ceil_div(rows * tiling.threads * tiling.blocks_per_row, threads)
+    ahead = 0 if tiling.sweeps else rows_ahead(builder.device, unshared)
+    parts = 1 if tiling.sweeps else tiling.blocks_per_row
+    blocks = ceil_div(rows * tiling.threads * parts, threads)
     is_throttled &= blocks > _LONG_WAVES * _THROTTLED_BLOCKS * builder.device.multiprocessors
     scalings, scales = [s.scaling for s in stores], [s.how.factor for s in stores]
     reductions = len(formula.reductions()) + scalings.count("row")

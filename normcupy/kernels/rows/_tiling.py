@@ -28,6 +28,7 @@ class RowTiling:
     multi_launch: bool = False
     rows_per_block: int = 1
     column_major: bool = False
+    sweeps: bool = False
 
     @property
     def block(self) -> int:
@@ -35,7 +36,7 @@ class RowTiling:
 
     @property
     def cluster(self) -> int:
-        return 1 if self.multi_launch else self.blocks_per_row
+        return 1 if self.multi_launch or self.sweeps else self.blocks_per_row
 
     @property
     def is_ragged(self) -> bool:
@@ -54,7 +55,9 @@ class RowTiling:
     def __str__(self) -> str:
         threads = self.threads * self.blocks_per_row
         text = f"{threads} threads per row, {self.vectors} x {self.vec} elements per thread"
-        if self.blocks_per_row > 1:
+        if self.sweeps:
+            text += f", in {self.blocks_per_row} steps of one block"
+        elif self.blocks_per_row > 1:
             text += f", {self.blocks_per_row} blocks per row"
             text += "" if self.multi_launch else " (a cluster)"
         if self.rows_per_block > 1:
@@ -108,10 +111,23 @@ def tile_forward(builder: Builder, x: BufferView, *, costly: bool, fp8_block: in
         most=most,
         block=LARGEST_BLOCK,
     )
+    if tiling.vectors == 2 and tiling.threads <= WARP and 2 * width == 3 * tiling.threads * vec:
+        # Rows such as 96 and 384 would leave a quarter of the lanes idle.
+        tiling = replace(tiling, threads=tiling.threads // 2, vectors=3)
     lanes = fp8_block // vec
     if tiling.threads < lanes <= WARP and WARP % lanes == 0:
         return replace(tiling, threads=lanes, vectors=ceil_div(width, lanes * vec))
     return tiling
+
+
+def tile_sweep(builder: Builder, x: BufferView) -> RowTiling:
+    """Tiles a wide row that is only reduced. One block takes its parts in turn."""
+    width, words = x.shape[-1], ITEMSIZE[builder.real] // 4
+    vec = vector_length(width, x.itemsize)
+    vectors = _MOST_ELEMENTS // words // vec
+    parts = ceil_div(width, LARGEST_BLOCK * vectors * vec)
+    threads = ceil_div(width, parts * vectors * vec * WARP) * WARP
+    return RowTiling(width, vec, vectors, threads, parts, sweeps=True)
 
 
 def fill_block(tiling: RowTiling, x: BufferView, block: int) -> RowTiling:

@@ -11,7 +11,7 @@
 
 extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
     KERNEL_NAME(const __grid_constant__ Arguments args) {
-  const ThreadCoord coord;
+  ThreadCoord coord;
   // A thread past the last row repeats that row, if it must join its block's barriers or shuffles.
   const bool active = (REDUCES && ROWS_PER_BLOCK == 1) || coord.row < args.rows;
   const i64 row = active ? coord.row : args.rows - 1;
@@ -28,8 +28,15 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
   if constexpr (RANK < 3) Formula::compute_addresses(args, coord, index);
   pdl_wait();
   if (!REDUCES && !SHUFFLES && !active) return;
+  if constexpr (SWEEPS) {
+#pragma unroll 1
+    for (; coord.thread >= THREADS; coord.thread -= THREADS) {
+      formula.load(args, coord, index);
+      formula.compute(args, coord, index, row, false);
+    }
+  }
   formula.load(args, coord, index);
-  if constexpr (REDUCES) Formula::prefetch(args, coord, row + args.ahead);
+  if constexpr (REDUCES && !SWEEPS) Formula::prefetch(args, coord, row + args.ahead);
   row_cluster_wait();
   formula.compute(args, coord, index, row, active);
 }
