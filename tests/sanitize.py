@@ -58,6 +58,10 @@ def every_tier():
     both_passes(formula, random(96, 49).T, random(96), random(1))
     both_passes(nc.math.maximum, random(5, 222), random(5, 222))
     both_passes(nc.math.maximum, random(3, 49, 96), random(3, 96, 49).swapaxes(1, 2))
+    for rows, width in ((400, 96), (9, 1001), (5, 50_257), (3, 131_072), (2, 600_000)):
+        labels = cupy.asarray(np.resize([0, width - 1, -100, width, -1], rows))
+        both_passes(lambda x: nc.dropout(nc.softmax(x), 0.1, key=1), random(rows, width))
+        both_passes(functools.partial(nc.cross_entropy, labels=labels), random(rows, width))
     for size, span, interleaved in ((128, 128, False), (80, 24, False), (11, 6, True)):
         positions = cupy.asarray(np.arange(-1, 8)[:, None])  # both ends are outside the tables
         options = {"rotary_dim": span, "interleaved": interleaved, "positions": positions}

@@ -12,6 +12,7 @@ import pytest
 import torch
 from backends import Producer, needs_gigabytes
 from checks import as_double, assert_close
+from masks import oracle_mask
 
 import normcupy as nc
 from normcupy._cuda import compile, driver
@@ -367,3 +368,20 @@ def test_eight_processes_compile_at_once_after_a_fork(tmp_path):
 
 def test_a_cache_that_cannot_be_written_says_what_to_set():
     assert "set CUPY_CACHE_DIR" in start("/proc/self").communicate()[0]
+
+
+def test_the_loss_and_dropout_over_more_than_two_to_the_32_elements(cupy):
+    needs_gigabytes(30)
+    rows, classes = 85_472, 50_257  # The last eight rows start at a multiple of 8.
+    logits = torch.randn(rows, classes, device="cuda", dtype=torch.bfloat16).requires_grad_()
+    labels = torch.randint(classes, (rows,), device="cuda")
+    losses = nc.cross_entropy(logits, labels, reduction="none")
+    (gradient,) = torch.autograd.grad(losses.sum(), logits)
+    last = logits[-8:].detach().double().requires_grad_()
+    wanted = torch.nn.functional.cross_entropy(last, labels[-8:], reduction="none")
+    assert_close(losses[-8:], wanted)
+    assert_close(gradient[-8:], torch.autograd.grad(wanted.sum(), last)[0])
+
+    nc.dropout(logits.detach(), 0.5, key=3, out=gradient)
+    mask = oracle_mask((classes,), 0.5, 3, start=(rows - 8) * classes)
+    assert_close(gradient[-8], last[0].detach().cpu() * torch.from_numpy(mask))

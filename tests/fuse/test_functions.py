@@ -486,3 +486,9 @@ def test_ties_share_a_maximums_gradient_and_nan_stays(backend, width):
     dx = backend.get(pullback(backend.put(np.ones((3, 1), np.float32)))[0])
     np.testing.assert_allclose(dx[0], (x[0] == -0.5) / 2, rtol=1e-6)
     np.testing.assert_allclose(dx[1], 1 / width, rtol=1e-6)
+
+
+@pytest.mark.parametrize("width", [16_392, 20_001])
+def test_a_wide_row_that_is_only_reduced_takes_one_launch(any_backend, width):
+    formulas.check(any_backend, formulas.row_summary, [normal((3, width), mean=0.5)])
+    assert len(nc.explain(ours(formulas.row_summary), normal((3, width))).steps) == 1

@@ -145,6 +145,10 @@ def further_functions(m, x, y):
     return smooth, steps, spread * x.var(-1, keepdims=True, correction=1), m.sigmoid(x) ** y
 
 
+def row_summary(m, x):
+    return m.logsumexp(x), x.mean(-1, keepdims=True)
+
+
 def attention_weights(m, x, bias):
     return m.dropout(m.softmax(x + bias), 0.25, key=5), m.log_softmax(x), m.logsumexp(x * bias)
 

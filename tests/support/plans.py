@@ -74,7 +74,9 @@ def fused(device, shapes, formula, dtype="bfloat16", order=None):
         name: spec(shapes[place], dtype, None if place else order)
         for name, (place,) in zip(FUSED.inputs, traced.arrays, strict=False)
     }
-    return both_passes(FUSED, inputs, FUSED.options_type(traced.formula, (), traced.axis), device)
+    return both_passes(
+        FUSED, inputs, FUSED.options_type(traced.formula, traced.numbers, traced.axis), device
+    )
 
 
 def launches(plans):

@@ -37,6 +37,7 @@ from normcupy.kernels.rows._tiling import (
 )
 
 _ELEMENTS = 16  # for each thread, in float32 arithmetic
+_SHORTEST_FULL_ROW = 128  # With fewer threads on a row, their accesses would not coalesce.
 _QUICK_CLUSTER = 4  # Larger clusters of large blocks leave SMs idle.
 
 
@@ -71,7 +72,7 @@ def _tile(call: Call, builder: Builder, formula: Formula, rows: Views) -> RowTil
     tiling = tiled(THREADS)
     if call.pairing:
         tiling = tile_pairs(builder, tiling, call.pairing)
-    elif _is_like_softmax(formula):
+    elif _is_like_softmax(formula) and x.shape[-1] >= _SHORTEST_FULL_ROW:
         small, large = (
             tiled(block, 2 * elements, 2 * elements) for block in (THREADS, LARGEST_BLOCK)
         )

@@ -125,7 +125,7 @@ def tile_sweep(builder: Builder, x: BufferView) -> RowTiling:
     width, words = x.shape[-1], ITEMSIZE[builder.real] // 4
     vec = vector_length(width, x.itemsize)
     vectors = _MOST_ELEMENTS // words // vec
-    parts = ceil_div(width, LARGEST_BLOCK * vectors * vec)
+    parts = ceil_div(width, THREADS * vectors * vec)
     threads = ceil_div(width, parts * vectors * vec * WARP) * WARP
     return RowTiling(width, vec, vectors, threads, parts, sweeps=True)
 
