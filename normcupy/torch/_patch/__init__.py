@@ -8,7 +8,8 @@ graphs whose guards hold. If none does, `capture` makes another: `frame` has Dyn
 The other files handle what real models do. `kv_cache` lets layers share a graph though each has its
 own entry in a cache, and `adapters` does so for LoRA adapters. `hooks` finds hooks that a graph
 would skip, and `stages` fuses the code between projections that have them. `checkpoints` makes a
-checkpoint's second pass repeat its first. `report` tells the user what happened.
+checkpoint's second pass repeat its first. `loss` captures a model's loss function. `report` tells
+the user what happened.
 """
 
 import difflib
@@ -166,6 +167,15 @@ class _Plan:
             self._visit(f"{name}.{own}" if name else own, child, module, is_part)
 
 
+def _subclass(
+    name: str, module: nn.Module, stand_in: subclass.StandIn, report: PatchReport
+) -> None:
+    try:
+        subclass.install(module, stand_in)
+    except Exception as error:  # The class may have an __init_subclass__ or a metaclass.
+        report.left[name] = f"subclassing it raised {type(error).__name__}: {error}"
+
+
 def _install(alike: list[_Choice], report: PatchReport, notices: Notices, blocks: bool) -> None:
     # These import the rewriter and private names of torch's, which only capturing needs.
     from normcupy.torch._patch.block import Block
@@ -190,10 +200,19 @@ def _install(alike: list[_Choice], report: PatchReport, notices: Notices, blocks
             Reporter(report, notices, name, title, lists_parts=not blocks),
             index,
         )
-        try:
-            subclass.install(module, block)
-        except Exception as error:  # The class may have an __init_subclass__ or a metaclass.
-            report.left[name] = f"subclassing it raised {type(error).__name__}: {error}"
+        _subclass(name, module, block, report)
+
+
+def _install_losses(modules: dict[str, nn.Module], report: PatchReport, notices: Notices) -> None:
+    from normcupy.torch._patch import loss
+
+    for prefix, module in modules.items():
+        if loss.has_loss(module) and not subclass.stand_in_of(module):
+            name = f"{prefix}.{loss.PROPERTY}".lstrip(".")
+            report._classes[name] = "function"
+            _subclass(
+                name, module, loss.Loss(Reporter(report, notices, name, "function", False)), report
+            )
 
 
 def patch(
@@ -202,8 +221,8 @@ def patch(
     """Makes a model run on normcupy's kernels, in place, and returns a report of what changed.
 
     Each repeated block is captured at its first call, and all that lies between its matmuls,
-    convolutions and attention is fused. With `blocks=False` only the norms and gated MLPs are
-    captured, each by itself.
+    convolutions and attention is fused. So is a transformers model's loss. With `blocks=False` only
+    the norms and gated MLPs are captured, each by itself.
 
     `include` and `exclude` take shell-style patterns of module names, each of which stands for all
     that is within those modules too. A pattern that matches nothing is a ValueError. Parameters,
@@ -241,6 +260,9 @@ def patch(
             report.replaced[name] = WAITING
     named = {*report.left, *(choice.name for choice in plan.choices)}
     report._classes = {n: type(m).__name__ for n, m in model.named_modules() if n in named}
+    if blocks:
+        chosen = included - excluded
+        _install_losses({n: m for n, m in model.named_modules() if m in chosen}, report, notices)
     return report
 
 

@@ -27,14 +27,16 @@ _subclasses: weakref.WeakValueDictionary[Any, type] = weakref.WeakValueDictionar
 
 def unpatched(kind: type, method: str) -> type:
     """Gives the class whose own code this method runs."""
-    return getattr(getattr(kind, method), _ORIGINAL, kind)
+    found = getattr(kind, method)
+    return getattr(found.fget if isinstance(found, property) else found, _ORIGINAL, kind)
 
 
 class StandIn(Protocol):
     method: str
 
     def run(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Gives the method's result, or NotImplemented if its own code must run."""
+        """Gives the method's result, or NotImplemented if its own code must run. For a property,
+        it is given the usual value and gives the one to use."""
 
 
 class _Blank:
@@ -78,6 +80,12 @@ def _make_subclass(original: Any, name: str) -> type:
             return twin.forward(self, *args, **kwargs)
         return super(subclass, self).forward(*args, **kwargs)
 
+    def getter(self: Any) -> Any:
+        if is_dynamo_compiling():
+            return own_code(self)
+        value, stand_in = getattr(super(subclass, self), name), self.__dict__.get(_STAND_IN)
+        return stand_in.run(self, (value,), {}) if stand_in else value
+
     def reduce(self: Any, protocol: int) -> Any:
         usual = original.__reduce_ex__(self, max(protocol, 2))
         # Another subclass is over ours, or the class has its own way of being copied.
@@ -86,10 +94,14 @@ def _make_subclass(original: Any, name: str) -> type:
         state = {key: value for key, value in usual[2].items() if key != _STAND_IN}
         return _Blank(subclass, vars(self).get(_STAND_IN)), (), state
 
-    chosen = forward if name == "forward" else method
+    own = getattr(original, name)
+    is_property = isinstance(own, property)
+    own_code = own.fget if is_property else own
+    chosen: Any = getter if is_property else forward if name == "forward" else method
     # Dynamo counts compilations and sizes by code object and name, so classes must not share them.
     chosen.__code__ = chosen.__code__.replace(co_name=f"{original.__name__}_{name}")
-    setattr(functools.wraps(getattr(original, name))(chosen), _ORIGINAL, original)
+    setattr(functools.wraps(own_code)(chosen), _ORIGINAL, original)
+    chosen = own.getter(chosen) if is_property else chosen
     names = {key: getattr(original, key) for key in ("__module__", "__qualname__", "__doc__")}
     twin: Any = type(original)(original.__name__, (original,), {**names})
     namespace = {**names, name: chosen, "__reduce_ex__": reduce}
@@ -118,7 +130,7 @@ def would_be_called(module: nn.Module, name: str) -> bool:
 def _change_class(module: nn.Module, kind: type, name: str) -> None:
     bound = [key for key, value in vars(module).items() if _is_own_method(module, value, name)]
     module.__class__ = kind
-    vars(module).update(dict.fromkeys(bound, types.MethodType(getattr(kind, name), module)))
+    vars(module).update({key: types.MethodType(getattr(kind, name), module) for key in bound})
 
 
 class _ByOriginalClass(dict[type, Any]):

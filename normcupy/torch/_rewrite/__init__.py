@@ -23,6 +23,7 @@ from normcupy.torch._rewrite.passes.decoding import shorten_decoding
 from normcupy.torch._rewrite.passes.epilogue import fold_gelus
 from normcupy.torch._rewrite.passes.group_norm import fuse_group_norms
 from normcupy.torch._rewrite.passes.higher_order import lower_higher_order_ops
+from normcupy.torch._rewrite.passes.losses import fuse_losses
 from normcupy.torch._rewrite.passes.updates import undo_updates
 from normcupy.torch._rewrite.runtime import autograd, warm_up
 
@@ -33,6 +34,7 @@ PASSES: tuple[tuple[Callable[[Graph], None], set[str]], ...] = (
     (undo_updates, {_EAGER, _INDUCTOR}),
     (spelling.make_operands_float, {_EAGER}),
     (spelling.respell, {_EAGER, _INDUCTOR}),
+    (fuse_losses, {_EAGER}),
     (products.respell_linear_layers, {_EAGER, _INDUCTOR}),
     (products.avoid_copies, {_EAGER}),
     (products.split_biases, {_EAGER, _INDUCTOR}),

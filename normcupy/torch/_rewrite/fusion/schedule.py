@@ -212,6 +212,8 @@ class Schedule:
         is_idle |= name == "autocast" and meta(node).requires_grad
         if name == "fused_group_norm":
             self.fused.append(describe_group_norm(node))
+        if name == "fused_cross_entropy":
+            self.fused.append("soft cap + " * bool(node.kwargs["softcap"]) + "cross-entropy")
         if name == "fused_group_norm" and node in flow.guessed:
             self._group_norms[new] = checked_group_norm(node, flow.guessed)
         elif name == "fused_group_norm":

@@ -87,8 +87,12 @@ def holds(a: TensorMeta, b: TensorMeta) -> bool:
     return a.dtype == b.dtype or ITEMSIZE[a.dtype] > ITEMSIZE[b.dtype]
 
 
+def is_large_count(elements: int) -> bool:
+    return elements >= _LARGE
+
+
 def is_large(own: TensorMeta) -> bool:
-    return sizes.hint(own.size) >= _LARGE
+    return is_large_count(sizes.hint(own.size))
 
 
 def channels_last(ndim: int) -> Shape:

@@ -35,9 +35,8 @@ def fused_group_norm(
     by_channel = [each.reshape(-1, x.shape[1]) for each in addends]
     pre_bias = sum(by_channel[1:], by_channel[0]) if addends else None
     y = norms.group_norm(x, groups, weight, bias, pre_bias=pre_bias, **options)
-    if watched and type(y) is torch.Tensor and y.grad_fn:  # A compiler does its own checks.
-        witnesses = versions.witnesses_of((x, groups, weight, bias, *addends)[k] for k in watched)  # type: ignore[misc]
-        y.grad_fn.register_prehook(lambda _: versions.check(witnesses))
+    if watched:
+        versions.watch(y, ((x, groups, weight, bias, *addends)[k] for k in watched))  # type: ignore[misc]
     return y
 
 

@@ -36,6 +36,13 @@ def check(witnesses: Witnesses) -> None:
         )
 
 
+def watch(result: torch.Tensor, tensors: Iterable[torch.Tensor]) -> None:
+    """Makes the result's backward pass raise if one of the tensors has been updated by then."""
+    if type(result) is torch.Tensor and result.grad_fn:  # A compiler does its own checks.
+        witnesses = witnesses_of(tensors)
+        result.grad_fn.register_prehook(lambda _: check(witnesses))
+
+
 def saved_tensors(ctx: Any, witnesses: Witnesses) -> Sequence[Any]:
     if witnesses:
         check(witnesses)

@@ -1,0 +1,83 @@
+"""A transformers model's own loss."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from patching import TOKENS, assert_near, assert_same_step, language_model, regions_run, trio
+
+import normcupy.torch as nct
+from normcupy.torch._rewrite.graph import tensors
+
+
+@pytest.fixture(autouse=True)
+def small_is_large(monkeypatch):
+    monkeypatch.setattr(tensors, "_LARGE", 0)
+
+
+def only_the_loss(device="cpu"):
+    model = language_model("llama", num_hidden_layers=1).to(device)
+    plain = copy.deepcopy(model)
+    return model, plain, nct.patch(model, exclude="model")
+
+
+def loss_of(model):
+    return model(TOKENS, labels=TOKENS).loss
+
+
+def test_the_loss_is_fused_and_the_logits_keep_their_gradient(device):
+    model, plain, report = trio(language_model("llama").to(device))
+    found, tokens = [], TOKENS.to(device)
+    for each in (model, plain):
+        outputs = each(tokens, labels=tokens)
+        outputs.logits.retain_grad()
+        (outputs.loss + outputs.logits.square().mean()).backward()
+        found.append((outputs.loss, outputs.logits, outputs.logits.grad, each.lm_head.weight.grad))
+    for ours, theirs in zip(*found, strict=True):
+        assert_near(ours, theirs, 1e-4)
+    assert report.replaced["loss_function"] == "cross-entropy"
+
+
+@pytest.mark.parametrize("count", [int, torch.tensor])
+def test_counts_shifted_labels_and_lengths(count):
+    model, plain, report = only_the_loss()
+    for length in range(3, 8):
+        tokens = TOKENS[:, :length].clone()
+        given = {"shift_labels": tokens.flip(1), "num_items_in_batch": count(length + 2)}
+        assert_same_step(model, plain, lambda m, t=tokens, g=given: m(t, labels=t, **g).loss)
+    assert (report.graphs, report.fused) == (2, {"cross-entropy": 5})
+
+
+def test_a_users_function_means_what_it_says():
+    model, plain, report = only_the_loss()
+    loss_of(model)
+    for each in (model, plain):
+        usual = each.loss_function
+        each.loss_function = lambda usual=usual, **given: 3 * usual(**given)
+    assert_same_step(model, plain, loss_of)
+    assert report.fused["cross-entropy"] == 2
+    model.loss_function = plain.loss_function = lambda logits, **_: (
+        logits.sum() * logits.max().item()
+    )
+    assert_same_step(model, plain, loss_of)
+
+
+def test_copies_pickles_and_unpatching(tmp_path):
+    model, plain, _ = only_the_loss()
+    with regions_run() as regions:
+        assert_same_step(copy.deepcopy(model), plain, loss_of)
+    assert regions == ["cross-entropy"]
+    assert b"normcupy" not in (stored := pickle.dumps(model))
+    assert type(pickle.loads(stored)) is type(plain)
+    model.save_pretrained(tmp_path)
+    assert type(plain).from_pretrained(tmp_path).config.architectures == ["LlamaForCausalLM"]
+    nct.patch(model, exclude="model")
+    nct.unpatch(model)
+    assert (type(model), model.loss_function) == (type(plain), plain.loss_function)
+
+
+def test_torch_compile_sees_the_models_own_loss():
+    model, plain, report = only_the_loss()
+    assert_same_step(torch.compile(model, backend="eager", fullgraph=True), plain, loss_of)
+    assert not report.graphs
