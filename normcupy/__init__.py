@@ -8,6 +8,7 @@ from normcupy import math, nn
 from normcupy._dropout import dropout
 from normcupy._explain import explain
 from normcupy._fuse.function import fuse
+from normcupy._linear_loss import linear_cross_entropy
 from normcupy._quantizing import quantize
 from normcupy.activations import geglu, reglu, swiglu
 from normcupy.autodiff import custom_vjp, grad, stop_gradient, value_and_grad, vjp
@@ -35,6 +36,7 @@ __all__ = [
     "group_norm",
     "l2_norm",
     "layer_norm",
+    "linear_cross_entropy",
     "log_softmax",
     "logsumexp",
     "math",

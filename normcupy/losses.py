@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeVar, cast, get_args
 from normcupy._base.arguments import axes, choice, flag, float_dtype, integer, number_or_array
 from normcupy._base.dtypes import INTEGERS, arithmetic_dtype
 from normcupy._formula import softmax as steps
-from normcupy._formula.graph import Node, apply, rounded
+from normcupy._formula.graph import ONE, Node, apply, rounded
 from normcupy._fuse.function import fuse
 from normcupy._fuse.named_ops import float_array
 from normcupy._fuse.promotion import Type
@@ -82,6 +82,30 @@ def logsumexp(x: _Array, *, axis: _Axis = -1, keepdims: bool = False, dtype: Any
     return _logsumexp(x, axes(axis), float_dtype(dtype), flag("keepdims", keepdims))
 
 
+def is_counted(labels: Any, ignore_index: Any) -> Any:
+    """Compares in 64 bits, since a narrower dtype would wrap `ignore_index` around."""
+    return labels.astype("int64") != ignore_index
+
+
+def row_losses(
+    logits: Symbol, labels: Any, ignore_index: Any, smoothing: Any, softcap: Any, z_loss: Any
+) -> tuple[Symbol, Symbol, Node]:
+    """Gives each row's loss, whether it counts, and the loss's gradient in a row that does."""
+    z, labels = logits.value_of(logits), labels.astype("int64").with_reduced_axes()
+    counted, cap_slope = is_counted(labels, ignore_index), ONE
+    # An ignored label is out of range, and its NaN would reach a framework's own derivatives.
+    column = logits.integer_of(labels * counted, "int64")
+    if softcap is not None:
+        cap = logits.value_of(softcap)
+        tanh = apply("tanh", z * apply("divide", 1, cap))
+        z, cap_slope = tanh * cap, ONE - tanh * tanh
+    options = [None if each is None else logits.value_of(each) for each in (smoothing, z_loss)]
+    real = Type(arithmetic_dtype(logits.type.dtype), ndim=logits.ndim)
+    losses = logits.made(steps.cross_entropy(z, column, *options), real).without_reduced_axes()
+    slope = steps.cross_entropy_slope(z, column, *options) * cap_slope
+    return losses.choose(counted, losses, 0), counted, slope
+
+
 @fuse
 def _cross_entropy(
     logits: Any,
@@ -103,18 +127,7 @@ def _cross_entropy(
     logits.trace.require_between("softcap", softcap, _LEAST_SOFTCAP)
     logits.trace.require_between("z_loss", z_loss, 0)
 
-    z, labels = logits.value_of(logits), labels.astype("int64").with_reduced_axes()
-    counted = labels != ignore_index
-    # An ignored label is out of range, and its NaN would reach a framework's own derivatives.
-    labels = labels * counted
-    if softcap is not None:
-        cap = logits.value_of(softcap)
-        z = apply("tanh", z * apply("divide", 1, cap)) * cap
-    options = (None if each is None else logits.value_of(each) for each in (smoothing, z_loss))
-    node = steps.cross_entropy(z, logits.integer_of(labels, "int64"), *options)
-    losses = logits.made(node, Type(arithmetic_dtype(logits.type.dtype), ndim=logits.ndim))
-    losses = losses.without_reduced_axes()
-    losses = losses.choose(counted, losses, 0)
+    losses, counted, _ = row_losses(logits, labels, ignore_index, smoothing, softcap, z_loss)
     return (
         losses if reduction == "none" else Total(losses, counted if reduction == "mean" else None)
     )

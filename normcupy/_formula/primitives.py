@@ -349,6 +349,8 @@ PRIMITIVES |= {
     "is_picked": Primitive(
         "coord.is_column(i, {1})",
         softmax.is_picked,
+        text_inputs=(2,),
+        integer_inputs=(1,),
         by_element=True,
         is_condition=True,
         needs_place=True,

@@ -16,8 +16,9 @@ that follows all others and has no other use. Scales that are found follow all o
 integers or bools. `integer_add:int32` and its like wrap around, and `real` converts back. A result
 of an integer dtype is such a step, and a `bool` result is one of `uint8`.
 
-`pick x column` takes each row's element at an integer column. `counter:0 x` numbers the elements of
-x's shape, for `is_kept counter threshold low high`, which is dropout's mask.
+`pick x column` takes each row's element at an integer column, and `is_picked x column` is a
+condition that holds there. `counter:0 x` numbers the elements of x's shape, for
+`is_kept counter threshold low high`, which is dropout's mask.
 
 `arithmetic:float64` is a step with no value. It asks for float64 though no array has that dtype.
 
@@ -194,7 +195,7 @@ def _step(text: str, earlier: Mapping[str, Node]) -> tuple[str, Any, list[Node]]
         misplaced
         or _mixes_integers(op, word, inputs)
         or (primitive.takes_number and any(each.varies != Varies.NEVER for each in inputs[1:]))
-        or (takes_array and inputs[0].varies == Varies.NEVER)
+        or ((takes_array or primitive.needs_place) and inputs[0].varies == Varies.NEVER)
         or (op == "rope" and any(each.varies == Varies.NEVER for each in inputs))
         or (op == "rope" and any(each.op != "array" for each in inputs[3:]))
         or (op == "quantize" and any(n.inputs and n.varies != Varies.NEVER for n in inputs[1:]))

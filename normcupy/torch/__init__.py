@@ -6,6 +6,7 @@ the `torch.compile` backends "normcupy" and "normcupy_inductor".
 
 from normcupy import _dynamo_backends
 from normcupy._frameworks.torch import library as _library  # noqa: F401
+from normcupy._linear_loss import torch as _linear_loss  # noqa: F401
 from normcupy.torch._modules import GeGLU, GroupNorm, LayerNorm, RMSNorm, SwiGLU
 from normcupy.torch._patch import patch, unpatch
 from normcupy.torch._patch.report import PatchReport

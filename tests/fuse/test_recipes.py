@@ -62,7 +62,7 @@ RECIPES = {
 
 @functools.cache
 def printed():
-    namespace = {}
+    namespace = {"__name__": __name__}
     for block in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL):
         exec(block.replace("import cupy as", "import numpy as"), namespace)
     return namespace
@@ -80,3 +80,38 @@ def test_a_recipe(backend, name):
     wanted = expected(lambda _, *given: reference(*given, *others), arrays, cotangents)
     for place, (a, b) in enumerate(zip(found, (*wanted[0], *wanted[1]), strict=True)):
         assert_near(backend.get(a), b, f"array {place}", F32, arrays[0].size / a.size)
+
+
+@pytest.mark.no_gpu
+def test_trainer_takes_the_same_steps_with_the_chunked_loss(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    data = [
+        {"input_ids": ids, "labels": ids.masked_fill(torch.arange(9) < n, -100)}
+        for n, ids in enumerate(torch.randint(50, (8, 9)))
+    ]
+
+    def train(kind):
+        model, heads = kind.from_pretrained(tmp_path), []
+        model.lm_head.register_forward_hook(lambda *_: heads.append(model.training))
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            per_device_train_batch_size=2,
+            gradient_accumulation_steps=2,
+            num_train_epochs=1,
+            optim="sgd",
+            learning_rate=1.0,
+            use_cpu=True,
+            save_strategy="no",
+        )
+        trainer = transformers.Trainer(model, arguments, train_dataset=data)
+        losses = trainer.train().training_loss, trainer.evaluate(data)["eval_loss"]
+        return any(heads), (losses, model.state_dict())
+
+    ours, theirs = train(printed()["LlamaForCausalLM"]), train(transformers.LlamaForCausalLM)
+    assert (ours[0], theirs[0]) == (False, True)
+    torch.testing.assert_close(ours[1], theirs[1])

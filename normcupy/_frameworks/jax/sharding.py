@@ -39,14 +39,14 @@ def _specs(request: Request, labels: Labels, shardings: Sequence[Any]) -> tuple[
     return tuple(PartitionSpec(*(cuts.get((lead, a)) for a in axes)) for lead, axes in labels)
 
 
-def _mesh_axes(spec: Any) -> set[Any]:
+def mesh_axes(spec: Any) -> set[Any]:
     return {axis for cut in spec if cut for axis in (cut if isinstance(cut, tuple) else (cut,))}
 
 
 def may_vary_apart(arrays: Sequence[Any]) -> bool:
     """Whether the arrays may vary along different mesh axes in a shard_map, ours or the
     caller's."""
-    is_cut = any(_mesh_axes(jax.typeof(array).sharding.spec) for array in arrays)
+    is_cut = any(mesh_axes(jax.typeof(array).sharding.spec) for array in arrays)
     return is_cut or any(_varying(array) != _varying(arrays[0]) for array in arrays)
 
 
@@ -79,12 +79,19 @@ def stacked(size: int, mapped: Sequence[bool], arrays: Sequence[Any]) -> list[An
     return [array if is_mapped else repeated(array, size, cut) for array, is_mapped in pairs]
 
 
+def manual_axes(mesh: Any, shardings: Sequence[Any]) -> set[Any]:
+    """Gives shard_map's `axis_names`. To it an empty set means every axis but those of a vmap,
+    which it forbids naming."""
+    cut = set().union(*(mesh_axes(each.spec) for each in shardings))
+    return set() if mesh.are_all_axes_explicit else cut
+
+
 def over_explicit_mesh(
     request: Request, function: Callable[..., Any], arrays: Sequence[Any]
 ) -> Any:
     """Calls `function`, inside a shard_map if the arrays' types say how they are sharded."""
     shardings = [jax.typeof(array).sharding for array in arrays]
-    mesh = next((s.mesh for s in shardings if _mesh_axes(s.spec)), None)
+    mesh = next((s.mesh for s in shardings if mesh_axes(s.spec)), None)
     if mesh is None:
         return function(*arrays)
     in_specs, out_specs = (_specs(request, side, shardings) for side in _labels(request, arrays))
@@ -92,15 +99,12 @@ def over_explicit_mesh(
         jax.sharding.reshard(array, NamedSharding(mesh, spec))
         for array, spec in zip(arrays, in_specs, strict=True)
     ]
-    # To shard_map an empty set means every axis but those of a vmap, which it forbids naming.
-    cut = set().union(*(_mesh_axes(s.spec) for s in shardings))
-    axis_names = set() if mesh.are_all_axes_explicit else cut
     return jax.shard_map(
         lambda *shards: _summed(request, function(*shards), shards, in_specs, out_specs),
         mesh=mesh,
         in_specs=in_specs,
         out_specs=out_specs,
-        axis_names=axis_names,
+        axis_names=manual_axes(mesh, shardings),
     )(*placed)
 
 
@@ -112,7 +116,7 @@ def _summed(
     complete = []
     for name, result, spec in zip(request.results(shards), results, out_specs, strict=True):
         primary = in_specs[request.inputs.index(request.op.primary_input(name))]
-        if lacking := tuple(sorted(_mesh_axes(primary) - _mesh_axes(spec), key=str)):
+        if lacking := tuple(sorted(mesh_axes(primary) - mesh_axes(spec), key=str)):
             result = (jax.lax.psum if name in request.op.sums else jax.lax.pmax)(result, lacking)
         complete.append(result)
     return tuple(complete)

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from functools import partial
 
 import oracle
 import pytest
@@ -126,6 +127,44 @@ def column_parallel(rank, mesh):
         torch.testing.assert_close(whole, y / expected_scale, rtol=2**-4, atol=2**-10)
 
 
+def losses(rank, mesh):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    def head(x, weight, labels, reduction):
+        logits = functional.linear(x, weight).movedim(-1, 1)
+        return functional.cross_entropy(logits, labels, reduction=reduction)
+
+    cases = [
+        (lambda x, w, _: nc.softmax(x * w.sum(0)), lambda x, w, _: (x * w.sum(0)).softmax(-1)),
+        (
+            lambda x, w, y: nc.cross_entropy(x * w.sum(0), y),
+            lambda x, w, y: functional.cross_entropy((x * w.sum(0)).movedim(-1, 1), y),
+        ),
+        *(
+            (partial(nc.linear_cross_entropy, reduction=each), partial(head, reduction=each))
+            for each in ("mean", "none")
+        ),
+    ]
+    torch.manual_seed(0)
+    x, weight, labels = torch.randn(5, 3, 6), torch.randn(7, 6), torch.randint(6, (5, 3))
+    labels[0] = -100
+    for ours, reference in cases:
+        doubles = [each.double().requires_grad_() for each in (x, weight)]
+        expected = reference(*doubles, labels)
+        expected = expected, *torch.autograd.grad(expected.sin().sum(), doubles)
+        for cuts in [(Shard(0), Replicate()), (Shard(2), Shard(1))]:
+            *leaves, y = (
+                distribute_tensor(each.clone(), mesh, [cut])
+                for each, cut in zip((x, weight, labels), (*cuts, Shard(0)), strict=True)
+            )
+            found = ours(*(each.requires_grad_() for each in leaves), y)
+            if found.ndim and cuts[0] == Shard(0):
+                assert found.placements == (Shard(0),)
+            found = found, *torch.autograd.grad(found.full_tensor().sin().sum(), leaves)
+            for a, b in zip(found, expected, strict=True):
+                torch.testing.assert_close(a.full_tensor(), b.float(), rtol=1e-4, atol=1e-5)
+
+
 def worker(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
@@ -134,6 +173,7 @@ def worker(rank, store):
         data_parallel(rank, mesh)
         dtensors(rank, mesh)
         column_parallel(rank, mesh)
+        losses(rank, mesh)
     finally:
         dist.destroy_process_group()
 

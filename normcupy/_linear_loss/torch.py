@@ -1,0 +1,167 @@
+"""The loss for torch's tensors.
+
+Its loop is one operator, so that a compiler neither unrolls it nor holds two chunks at once. An
+exported program stores another, which finds out at each call which gradients are needed.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from normcupy._base.dtypes import arithmetic_dtype, dtype_name
+from normcupy._base.layout import dense_strides
+from normcupy._frameworks.torch import distributed
+from normcupy._linear_loss import chunks
+from normcupy._linear_loss.chunks import Options, Wanted
+from normcupy._ops.base import by_name
+
+_OPTIONS = "int ignore_index, float? smoothing, float? softcap, float? z_loss, bool is_summed"
+_INPUTS = "Tensor x, Tensor weight, Tensor? bias, Tensor labels"
+
+
+class _Torch(chunks.Framework):
+    def cast(self, array: Any, dtype: Any) -> Any:
+        return array.to(dtype)
+
+    def add_product(self, total: Any, a: Any, b: Any, dtype: Any) -> Any:
+        if a.is_cuda and a.dtype != dtype and a.numel():  # Only CUDA has `out_dtype`.
+            if total is None:
+                return torch.mm(a, b, out_dtype=dtype)
+            return torch.addmm(total, a, b, out_dtype=dtype, out=total)
+        a, b = a.to(dtype), b.to(dtype)
+        return a @ b if total is None else total.addmm_(a, b)
+
+
+@torch.library.custom_op(
+    "normcupy::linear_cross_entropy_chunks",
+    mutates_args=(),
+    schema=f"({_INPUTS}, Tensor? cotangent, bool[] wanted, {_OPTIONS}) -> Tensor[]",
+)
+def _chunks(*arguments: Any) -> list[Tensor]:
+    """Gives the loss, and then the wanted gradients."""
+    inputs, (cotangent, wanted, *options) = arguments[:4], arguments[4:]
+    with torch.autocast(inputs[0].device.type, enabled=False):
+        loss, gradients = chunks.run(_Torch(torch), inputs, cotangent, Options(*options), wanted)
+    return [each.contiguous() for each in (loss, *gradients) if each is not None]
+
+
+@_chunks.register_fake
+def _fake(x: Any, weight: Any, bias: Any, labels: Any, _: Any, wanted: Wanted, *rest: Any) -> Any:
+    real = getattr(torch, arithmetic_dtype(dtype_name(x.dtype)))
+    loss = x.new_empty(() if Options(*rest).is_summed else labels.shape, dtype=real)
+    gradients = (x.shape, x.dtype), (weight.shape, real), (weight.shape[:1], real)
+    pairs = zip(gradients, wanted, strict=True)
+    return [loss, *(x.new_empty(shape, dtype=dtype) for (shape, dtype), want in pairs if want)]
+
+
+@_chunks.register_vmap
+def _batched(info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
+    def sample(n: int) -> list[Any]:
+        pairs = zip(arguments, in_dims, strict=True)
+        return [each.select(dim, n) if isinstance(dim, int) else each for each, dim in pairs]
+
+    samples = (_chunks(*sample(n)) for n in range(info.batch_size))
+    return [torch.stack(each) for each in zip(*samples, strict=True)], 0
+
+
+def _in_place(gradients: Sequence[Tensor], wanted: Wanted) -> list[Tensor | None]:
+    """Puts None in the places of the gradients that are not wanted."""
+    remaining = iter(gradients)
+    return [next(remaining) if want else None for want in wanted]
+
+
+def _refuse(ctx: Any, *_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "linear_cross_entropy has no forward mode and no second derivative; "
+        "use cross_entropy(x @ weight.T, labels) for those"
+    )
+
+
+class _Loss(torch.autograd.Function):
+    generate_vmap_rule = True
+    jvp = staticmethod(_refuse)
+
+    @staticmethod
+    def forward(x: Any, weight: Any, bias: Any, labels: Any, made: Any, options: Any) -> Any:
+        return tuple(_chunks(x, weight, bias, labels, None, made, *options))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.made, ctx.options = inputs[4:]
+        ctx.save_for_backward(*inputs[:4], *output[1:])
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Any, *_: Any) -> Any:
+        if cotangent is None:
+            return (None,) * 6
+        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[:3]
+        early = _in_place(saved[4:], ctx.made)
+        found = _Gradients.apply(wanted, ctx.options, cotangent, *saved[:4], *early)
+        return *_in_place(found, wanted), None, None, None
+
+
+class _Gradients(torch.autograd.Function):
+    """The gradients depend on the inputs. Without this node, autograd would take them for
+    constants."""
+
+    generate_vmap_rule = True
+    jvp = backward = staticmethod(_refuse)
+
+    @staticmethod
+    def forward(wanted: Wanted, options: Options, cotangent: Any, *saved: Any) -> Any:
+        inputs, early = saved[:4], saved[4:]
+
+        def run_again() -> list[Any]:
+            return _in_place(_chunks(*inputs, cotangent, wanted, *options)[1:], wanted)
+
+        gradients = chunks.backward(inputs, early, cotangent, wanted, run_again)
+        return tuple(each for each in gradients if each is not None)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.save_for_forward()  # The generated vmap rule counts on this.
+
+
+def _differentiable(x: Any, weight: Any, bias: Any, labels: Any, *given: Any) -> Any:
+    options, records = Options(*given), torch.is_grad_enabled()
+    wanted = [records and each is not None and each.requires_grad for each in (x, weight, bias)]
+    return _Loss.apply(x, weight, bias, labels, chunks.made_early(x, options, wanted), options)[0]
+
+
+_LIBRARY = torch.library.Library("normcupy", "FRAGMENT")
+_LIBRARY.define(f"linear_cross_entropy({_INPUTS}, {_OPTIONS}) -> Tensor")
+_LIBRARY.impl("linear_cross_entropy", _differentiable, "CompositeImplicitAutograd")
+
+
+def _on_shards(x: Any, weight: Any, bias: Any, labels: Any, options: Options) -> Any:
+    """Each rank loops over its own rows of a DTensor, and has the whole weight."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    mesh, whole = x.device_mesh, [Replicate()] * x.device_mesh.ndim
+    rows = [p if type(p) is Shard and p.dim < labels.ndim else Replicate() for p in x.placements]
+    partial = [Partial() if p.is_shard() else p for p in rows]
+    x, own_labels = (each.redistribute(mesh, rows).to_local() for each in (x, labels))
+    weight, bias = (
+        None if each is None else each.redistribute(mesh, whole).to_local(grad_placements=partial)
+        for each in (weight, bias)
+    )
+    local = loss(x, weight, bias, own_labels, options)
+    if options.is_summed:
+        return DTensor.from_local(local, mesh, partial).redistribute(mesh, whole)
+    strides = dense_strides(labels.shape)
+    return DTensor.from_local(local, mesh, rows, shape=labels.shape, stride=strides)
+
+
+def loss(x: Any, weight: Any, bias: Any, labels: Any, options: Options) -> Any:
+    if distributed.takes(by_name(("x", "weight", "bias", "labels"), (x, weight, bias, labels))):
+        return _on_shards(x, weight, bias, labels, options)
+    dtype, device = getattr(torch, chunks.product_dtype(x, weight, bias)), x.device.type
+    if dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+    is_stored = torch.compiler.is_exporting()
+    call = torch.ops.normcupy.linear_cross_entropy if is_stored else _differentiable
+    return call(x.to(dtype), weight.to(dtype), bias, labels, *options)
