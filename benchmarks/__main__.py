@@ -8,7 +8,8 @@ from pathlib import Path
 from benchmarks.harness.results import OUR_VARIANTS
 
 KERNEL_SUITES = ("ops", "sweep", "scale", "formulas", "serving", "quantised", "fusions")
-ALL_SUITES = (*KERNEL_SUITES, "calls", "first", "jax", "flax", "models", "jobs")
+KERNEL_SUITES += ("softmax", "dropout")
+ALL_SUITES = (*KERNEL_SUITES, "losses", "calls", "first", "jax", "flax", "models", "jobs")
 ENVIRONMENT = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.2",

@@ -14,6 +14,7 @@ from benchmarks.harness import results
 from benchmarks.harness.batch import batches
 from benchmarks.harness.pool import run_in_pool
 from benchmarks.report.tables import tables
+from benchmarks.suites import losses
 from benchmarks.suites.calls import CallsTask
 from benchmarks.suites.cases import SUITES
 from benchmarks.suites.first_call import first_call_jobs, slowest_so_far
@@ -23,7 +24,7 @@ from benchmarks.suites.models import model_jobs
 
 LARGE_BYTES, USABLE_MEMORY = 50e6, 0.85
 # Each of these needs the memory that the other suites' workers would hold.
-HUNGRY_SUITES = ("scale",)
+HUNGRY_SUITES = ("losses", "scale")
 PACKAGES = re.compile(
     "torch|triton|jax|flax|cupy-cuda.*|liger-kernel|quack-kernels|nvidia-cudnn-.*"
     "|transformers|diffusers|peft"
@@ -36,6 +37,8 @@ def tasks_of(suites, variants):
         from benchmarks.suites.flax_blocks import BLOCKS, FlaxTask
 
         yield from map(FlaxTask, BLOCKS)
+    if "losses" in suites:
+        yield from (losses.LossTask(case, variants) for case in losses.CASES)
     if "calls" in suites:
         yield CallsTask()
     for suite in SUITES:

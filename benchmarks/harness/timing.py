@@ -31,6 +31,18 @@ def release_memory():
     time.sleep(0.4)
 
 
+def median_microseconds(call):
+    """Gives the device time of calls that follow one another with no wait."""
+    call()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
+    events[0].record()
+    for event in events[1:]:
+        call()
+        event.record()
+    events[-1].synchronize()
+    return 1e3 * statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
+
+
 def microseconds(calls):
     """The median over replays of one CUDA graph of all the calls."""
     graph = torch.cuda.CUDAGraph()
@@ -40,17 +52,9 @@ def microseconds(calls):
         results = [call() for call in calls]
     finally:
         graph.capture_end()
-    graph.replay()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
-    events[0].record()
-    for event in events[1:]:
-        graph.replay()
-        event.record()
-    events[-1].synchronize()
+    us = median_microseconds(graph.replay) / len(calls)
     del results
-    return (
-        1e3 * statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) / len(calls)
-    )
+    return us
 
 
 def floor(bytes_moved):

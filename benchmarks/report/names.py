@@ -25,6 +25,11 @@ OPS = {
     "norm_rope": "RMSNorm + RoPE",
     "norm_silu": "RMSNorm + SiLU",
     "qk_norm_rope": "QK norm + RoPE",
+    "dropout_add_norm": "dropout + add + LayerNorm",
+    "softmax": "softmax",
+    "log_softmax": "log-softmax",
+    "cross_entropy": "cross-entropy",
+    "linear_cross_entropy": "linear + cross-entropy",
 }
 QUANTISING = {"rms": "RMSNorm", "swiglu": "SwiGLU", "quantize": "`nc.quantize`"}
 FORMATS = {
@@ -94,6 +99,8 @@ KERNEL_SUITES = {
     "quantised": "Quantised results",
     "serving": "QK norm and RoPE, 1 to 256 tokens",
     "formulas": "Formulas",
+    "softmax": "Softmax and log-softmax",
+    "dropout": "Dropout + add + LayerNorm",
     "jax": "Named ops under `jax.jit`",
 }
 PASSES = {"fwd": "forward", "bwd": "backward", "fwd+bwd": "forward and backward"}

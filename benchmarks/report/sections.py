@@ -132,6 +132,17 @@ def kernel_table(results):
     return table(lines)
 
 
+def losses(results):
+    lines, cases = [], cases_of(results, "losses")
+    for kernel in kernels(results, "losses"):
+        line = {"": names.kernel_name(kernel.case), "Floor, ms": kernel.floor_us / 1e3}
+        for variant, name in names.VARIANTS.items():
+            row = cases[kernel.case, kernel.direction].get(variant)
+            line[name] = row and f"{row['over_floor']:.2f} in {row['peak_gib']:.1f} GiB"
+        lines.append(line)
+    return table_from(results, "losses", lines)
+
+
 def pairs_of(results, suite, figure, peer):
     """Gives our figure and the peer's for each case."""
     cases = sorted(cases_of(results, suite).items())
@@ -189,7 +200,7 @@ def behind(results):
         f"A few layers with {MODULES}, over eager": steps("models", MODULES, EAGER),
         "A kernel, over the best peer's": {
             f"{k} against {k.best_peer}": k.ours / k.peers[k.best_peer]
-            for suite in names.KERNEL_SUITES
+            for suite in (*names.KERNEL_SUITES, "losses")
             for k in kernels(results, suite)
             if k.peers
         },
@@ -234,6 +245,7 @@ SECTIONS = {
         | with_peer("glue_ms", "Glue"),
     ),
     "kernels": kernel_table,
+    "losses": losses,
     "calls": partial(pair_table, "calls", "host_us", "torch", "torch"),
     "first": first,
     "flax": partial(pair_table, "flax", "block_us", "flax", "Flax's layers"),

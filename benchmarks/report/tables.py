@@ -24,7 +24,10 @@ def kernel_lines(rows):
     for (case, name), variants in sorted(pivoted(rows).items()):
         first = variants.get("normcupy") or next(iter(variants.values()))
         line = {"case": case, "pass": name, "floor_us": first.get("floor_us")}
-        yield line | {variant: row["over_floor"] for variant, row in variants.items()}
+        peaks = {
+            f"{key} GiB": row["peak_gib"] for key, row in variants.items() if "peak_gib" in row
+        }
+        yield line | {variant: row["over_floor"] for variant, row in variants.items()} | peaks
 
 
 def other_lines(rows):

@@ -50,6 +50,7 @@ DIFFUSION = (
     "1x256x512x512",
 )
 IMAGES = ("8x320x64x64", "2x640x64x64", "8x1280x16x16", "32x256x56x56", "1x128x1024x1024")
+SOFTMAX_WIDTHS = (128, 1024, 4096, 16384, 50257, 131072, 262144)
 # These are the sizes of decoding, which has no backward pass.
 FORWARD_ONLY = [
     *shapes_of("rms", "256x4096", "32x4096", "1x4096"),
@@ -95,6 +96,8 @@ SUITES = {
         *shapes_of("norm_rope", "4x4096x32x128", "2x8192x24x64"),
         *shapes_of("norm_silu", "399360x96", "99840x384", "16384x4096"),
     ],
+    "softmax": [*rows_of("softmax", SOFTMAX_WIDTHS), *rows_of("log_softmax", SOFTMAX_WIDTHS)],
+    "dropout": rows_of("dropout_add_norm", (768, 1024, 4096)),
     "serving": [Case("qk_norm_rope", f"{tokens}x48x128") for tokens in (1, 4, 16, 64, 256)],
     "quantised": [
         *(Case(f"rms_{name}", "8192x7168") for name in ("fp8_row", "fp8_block", *FORMATS)),

@@ -7,7 +7,7 @@ import re
 import torch
 
 from benchmarks.harness.timing import calls_for, floor, microseconds, release_memory
-from benchmarks.peers import liger
+from benchmarks.peers import liger, quack
 from benchmarks.suites.cases import FORWARD_ONLY
 from benchmarks.suites.ops import OPS
 
@@ -32,6 +32,13 @@ def cudnn_candidates(case, backward):
     from benchmarks.peers import cudnn_norms
 
     return cudnn_norms.candidates(case, backward)
+
+
+def leave_out(variant, what, error):
+    """A peer may refuse a case, but we may not."""
+    if variant == "normcupy":
+        raise error
+    print(f"{variant} cannot run {what}: {str(error)[:200]!r}", flush=True)
 
 
 class KernelTask:
@@ -62,6 +69,8 @@ class KernelTask:
         if op.liger and liger.is_installed():
             # Its gated ops take two dense arrays, which is their best case.
             yield "liger", only(op.liger, unpack="glu" in self.case.op)
+        if op.quack and quack.is_installed():
+            yield "quack", only(op.quack)
         if self.case.op in ("rms", "layer") and installed("cudnn"):
             yield "cudnn", functools.partial(cudnn_candidates, self.case)
 
@@ -82,9 +91,7 @@ class KernelTask:
                         make_call()()
                     self.candidates[name][variant] = candidates
                 except Exception as error:
-                    if variant == "normcupy":
-                        raise
-                    print(f"{variant} cannot run {self} {name}: {str(error)[:200]!r}")
+                    leave_out(variant, f"{self} {name}", error)
 
     def measure(self):
         for name, bytes_moved in self.passes.items():

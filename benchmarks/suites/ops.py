@@ -1,4 +1,4 @@
-"""Each op as normcupy, torch and Liger compute it, and the bytes that it must move."""
+"""Each op as normcupy, torch and other peers compute it, and the bytes that it must move."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,9 +9,10 @@ import torch
 from torch.nn import functional
 
 import normcupy as nc
-from benchmarks.peers import liger
+from benchmarks.peers import liger, quack
 
 EPS, GROUPS = 1e-6, 32
+DROPOUT_RATE, DROPOUT_KEY = 0.1, 7
 QKV_HEADS, POSITIONS = (32, 8, 8), 32768
 
 
@@ -26,6 +27,7 @@ class Op(NamedTuple):
     layout: Callable = lambda x: x
     constants: int = 0  # how many of the last arguments get no gradient
     indices: Callable = lambda shape: []  # makes the integer arguments, which follow the others
+    quack: Callable | None = None
 
 
 def rms(x, weight):
@@ -78,6 +80,11 @@ def norm_rope(m, x, weight, cos, sin):
     return m.rope(m.rms_norm(x, weight), cos, sin)
 
 
+def dropout_add_norm(m, x, residual, weight, bias, key):
+    total = residual + m.dropout(x, DROPOUT_RATE, key=key)
+    return m.layer_norm(total, weight, bias), total
+
+
 def rope(x, cos, sin):
     """With a value for each channel in cos and sin, as transformers writes it."""
     first, second = x.chunk(2, -1)
@@ -109,12 +116,14 @@ def formula(function, shapes, units):
         layer_norm=nc.layer_norm,
         silu=nc.math.silu,
         rope=nc.rope,
+        dropout=nc.dropout,
     )
     torchs = SimpleNamespace(
         rms_norm=rms,
-        layer_norm=lambda x: functional.layer_norm(x, x.shape[-1:]),
+        layer_norm=lambda x, *affine: functional.layer_norm(x, x.shape[-1:], *affine),
         silu=functional.silu,
         rope=rope,
+        dropout=lambda x, rate, key: functional.dropout(x, rate),
     )
     return Op(shapes, nc.fuse(partial(function, ours)), partial(function, torchs), units)
 
@@ -251,6 +260,18 @@ OPS = {
     "norm_rope": formula(norm_rope, lambda s: (s, s[-1:], *[(s[1], 1, s[3])] * 2), (2, 3))._replace(
         constants=2
     ),
+    "dropout_add_norm": formula(
+        dropout_add_norm, lambda s: (s, s, s[-1:], s[-1:]), (4, 5)
+    )._replace(constants=1, indices=lambda s: [torch.tensor([DROPOUT_KEY])]),
+    "softmax": Op(
+        alone,
+        nc.softmax,
+        lambda x: x.softmax(-1),
+        (2, 3),
+        liger.function("softmax", "LigerSoftmaxFunction"),
+        quack=quack.function("softmax", "softmax"),
+    ),
+    "log_softmax": Op(alone, nc.log_softmax, lambda x: x.log_softmax(-1), (2, 3)),
     "qk_norm_rope": Op(
         lambda s: (s, s[-1:], s[-1:], (POSITIONS, s[-1])),
         our_qk_norm_rope,

@@ -8,6 +8,9 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+import normcupy as nc
+from benchmarks.suites.ops import DROPOUT_KEY
+
 
 class OnTheHost(TorchFunctionMode):
     def __torch_function__(self, function, types, arguments=(), keywords=None):
@@ -66,3 +69,14 @@ def on_the_host():
     """Tensors that are asked for on the GPU are made on the CPU."""
     with OnTheHost():
         yield
+
+
+@pytest.fixture
+def our_mask(monkeypatch):
+    """torch's dropout keeps the elements that ours does, so that results can be compared."""
+
+    def dropout(x, rate):
+        kept = nc.dropout(torch.ones_like(x), rate, key=DROPOUT_KEY) != 0
+        return x * kept / (1 - rate)
+
+    monkeypatch.setattr(torch.nn.functional, "dropout", dropout)

@@ -16,7 +16,8 @@ from benchmarks.harness import steps
 from benchmarks.harness.batch import batches
 from benchmarks.harness.steps import is_heavy, split_device_time
 from benchmarks.report import names
-from benchmarks.suites import jobs, models
+from benchmarks.report.sections import SECTIONS
+from benchmarks.suites import jobs, losses, models
 from benchmarks.suites.cases import SUITES, Case
 from benchmarks.suites.catalog import MODELS
 from benchmarks.suites.first_call import STAGES, slowest_so_far
@@ -34,7 +35,7 @@ TINY = {
 
 
 @pytest.mark.parametrize("name", [name for name in OPS if OPS[name].torch])
-def test_we_and_the_peers_are_timed_on_the_same_formula(name):
+def test_we_and_the_peers_are_timed_on_the_same_formula(name, our_mask):
     rank = next(len(case.sizes) for suite in SUITES.values() for case in suite if case.op == name)
     case = Case(name, {2: "3x256", 3: "2x48x16", 4: "2x64x3x4"}[rank], "float32")
     torch.manual_seed(0)
@@ -83,6 +84,21 @@ def test_a_batch_times_its_tasks_and_survives_one_that_fails(turns, on_the_host)
         for op, name in (("rms", "fwd"), ("rms", "bwd"), ("add", "fwd"))
         for variant in ("normcupy", "eager")
     ]
+
+
+@pytest.mark.parametrize(
+    "case", [Case("cross_entropy", "6x50"), Case("linear_cross_entropy", "6x16x50")], ids=str
+)
+def test_a_loss_is_timed_beside_torchs_same_loss(case, turns, on_the_host):
+    task = losses.LossTask(case, "normcupy|eager")
+    task.prepare()
+    arguments = losses.arguments_of(case)
+    ours, theirs = (losses.both_passes(each, arguments) for each in task.functions.values())
+    for a, b in zip(ours, theirs, strict=True):
+        assert (a - b).norm() < 2e-2 * b.norm()
+    source = {"card": "H100", "version": "0.2.0", "run": "a"}
+    text = SECTIONS["losses"]({"rows": [row | source for row in task.measure()]})
+    assert text.count("in 2.0 GiB") == 2
 
 
 def test_an_ops_first_call_is_that_of_its_slowest_shape():
