@@ -1,5 +1,5 @@
-// A cursor points at one of a thread's vectors in an image, and steps in one DIRECTION, 1 or -1. It
-// advances by addition, since computing each address afresh would take a third of a sweep's
+// A cursor walks through a thread's vectors in an image, forwards (DIRECTION 1) or backwards (-1).
+// It advances by addition, since computing each address afresh would take a third of the loop's
 // instructions.
 #include "include/operand.cuh"
 

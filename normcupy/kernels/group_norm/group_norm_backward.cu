@@ -39,8 +39,8 @@ INLINE void run(const Arguments& args, const Tile& tile) {
     return activation_vjp(math::fma(x_hat, weight[c], bias[c]), dy);
   };
 
-  // ---- Sum: each channel's dweight and dbias. Times the weight, they give the means that dx
-  // needs.
+  // ---- Sum each channel's dweight and dbias. Multiplied by the weight and added over a group,
+  // they are also the sums of wdy * x_hat and of wdy, which dx needs.
   if constexpr (SUMS) {
     Sums<2> channels[THREAD_CHANNELS] = {};
     tile.sweep<false, Absent>([&](auto x, auto dy, auto) {

@@ -23,7 +23,7 @@ INLINE void run(const Arguments& args, const Tile& tile) {
       real values[N];
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] = source(x[i], channel_of(i));
-      const real count = runs[0].count;  // equal for all runs, so one reciprocal serves
+      const real count = runs[0].count;  // One count lets all runs share a reciprocal.
 #pragma unroll
       for (int run = 0; run < RUNS; ++run) {
         runs[run].count = count;

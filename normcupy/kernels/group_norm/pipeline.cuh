@@ -1,8 +1,9 @@
 // The cp_async pipeline that brings x and dy into shared memory. Each of its STAGES holds one
-// vector of each for every thread. A thread reads only what it copied, so no barrier is needed.
+// vector of x and one of dy for every thread. A thread reads only what it copied, so no barrier is
+// needed.
 #include "group_norm/cursor.cuh"
 
-// The current stage. Only a GRID_WIDE tile can have more steps than stages, and so wrap round.
+// Points at one stage. Only a GRID_WIDE tile can have more steps than stages, and so wrap round.
 template <int DIRECTION>
 class PipelineState {
   static constexpr int X_BYTES = VEC * X::Element::BYTES;
@@ -11,7 +12,8 @@ class PipelineState {
   char* buffer;
   int offset;
 
-  // A stage holds the block's vectors of x, and then those of dy, for which SKIPPED is X_BYTES.
+  // A stage holds the block's vectors of x, and then those of dy. SKIPPED is each thread's bytes in
+  // the arrays before this one: 0 for x, and X_BYTES for dy.
   template <int SKIPPED, class Array>
   INLINE char* slot() const {
     return buffer + (offset + SKIPPED * BLOCK + threadIdx.x * VEC * Array::Element::BYTES);

@@ -1,5 +1,5 @@
-// GroupNorm's reductions: over a tile's threads, and over a group batch's tiles. GRID_WIDE kernels
-// are the slowest to compile, so their loops here stay rolled.
+// GroupNorm's reductions: over a tile's threads, and over a group batch's tiles (see tile.cuh).
+// GRID_WIDE kernels are the slowest to compile, so their loops here are not unrolled.
 #include "group_norm/tile.cuh"
 
 // Reduces COUNT lists of LENGTH entries at once, with a few lanes of a warp on each. Entries come
@@ -30,8 +30,8 @@ struct ThreadTable {
   T of[BLOCK * N];
 };
 
-// Each thread has N values, so the tile has COLUMNS * N along its channels. This reduces them over
-// the LANES and over each SPAN adjacent values, and calls put(span, total).
+// Each thread has N values, one for each of its channels or runs of channels. This reduces them
+// over the tile's positions and over every SPAN adjacent values, and calls put(span, total).
 template <int SPAN, class T, int N, class Put>
 INLINE void reduce_tile(const T (&values)[N], Put put) {
   auto& table = block_shared<ThreadTable<T, N>>().of;
@@ -45,9 +45,9 @@ INLINE void reduce_tile(const T (&values)[N], Put put) {
   reduce_lists<COLUMNS * N / SPAN, SPAN * LANES>(get, put);
 }
 
-// A record in global memory that other blocks poll. It starts as zeros, and each number is stored
-// with its bits inverted. So a nonzero word is one that has arrived, and no flag or fence is
-// needed.
+// A reduction state in global memory, which other blocks poll. That memory starts as zeros, and
+// each number is stored with its bits inverted, so that even 0.0 is not zero. A word has thus
+// arrived once it is not zero, and no flag or fence is needed.
 template <class T>
 struct Posted {
   static constexpr int COUNT = sizeof(T) / sizeof(real);
@@ -131,7 +131,7 @@ class GroupReduction {
     }
   }
 
-  // Every thread calls this before any calls contribute().
+  // All of the block's threads must call this before any of them calls contribute().
   INLINE void wait_for_cluster() const {
     if constexpr (CLUSTER > 1) cluster_wait();
   }
@@ -149,7 +149,7 @@ class GroupReduction {
     }
   }
 
-  // Every thread calls this. The totals are in shared memory.
+  // Waits for the groups' totals, and gives them in shared memory. Every thread must call it.
   INLINE const T* totals() const {
     Shared& shared = block_shared<Shared>();
     if constexpr (GRID_WIDE) {

@@ -5,10 +5,13 @@
 // thread stays on the same channels: VEC of them if CHANNELS_LAST, or else one, in which case a
 // vector holds VEC positions.
 //
-// A kernel sweeps its tile to sum it (SUMS), learns the group batch's totals, and sweeps again to
-// apply them (APPLIES). Vectors stay in the pipeline's shared memory in between, so a tile that
-// fits there is read once. A longer one is applied backwards, starting with what the pipeline and
-// L2 still hold.
+// A kernel loops over its tile twice. The first sweep sums it (SUMS). The second, once the group
+// batch's totals are known, computes the results (APPLIES). Vectors stay in shared memory in
+// between, so a tile that fits there is read once. A longer tile's second sweep runs backwards,
+// starting with what shared memory and L2 still hold.
+//
+// A group batch's blocks form one CLUSTER, or else the launch is cooperative (GRID_WIDE), and each
+// block takes several tiles in turn. Channels are RAGGED if they do not split into aligned vectors.
 #include "group_norm/pipeline.cuh"
 #include "include/reduce.cuh"
 
@@ -33,7 +36,7 @@ INLINE constexpr int channel_of(int i) { return CHANNELS_LAST ? i : 0; }
 class Tile {
   static constexpr int VECTOR_POSITIONS = CHANNELS_LAST ? 1 : VEC;
   static constexpr bool GATHERS = !(X::DENSE && DY::DENSE);
-  // Steps prefetched into L2. More would delay the loads that the block is waiting for.
+  // This many steps are prefetched into L2. More would delay the loads that the block waits for.
   static constexpr int PREFETCHED = !(GRID_WIDE && CHANNELS_LAST) ? 4 : DY::PRESENT ? 2 : 3;
 
   const Arguments& args;
@@ -46,8 +49,8 @@ class Tile {
   Cursor<X> first_x;
   Cursor<DY> first_dy;
 
-  // The distance between a thread's steps, in vectors. GRID_STRIDE tiles alternate along the
-  // positions, as in a grid-stride loop, so that the whole grid reads neighbouring memory.
+  // Gives the distance between a thread's steps, in vectors. GRID_STRIDE tiles are interleaved
+  // along the positions, as in a grid-stride loop, so that the grid reads neighbouring memory.
   INLINE u32 stride() const {
     return GRID_STRIDE ? u32(args.parts) / CHANNEL_PARTS * LANES : LANES;
   }
@@ -102,7 +105,7 @@ class Tile {
                : (column * THREAD_CHANNELS + run * RUN) / GROUP_CHANNELS;
   }
 
-  // An array at this sample, and at an index along its channel or group axis.
+  // These give an array's row for this tile's sample, at one channel or group.
   template <class Array>
   INLINE Array in_sample(i64 along) const {
     Index<RANK> index;
@@ -123,7 +126,7 @@ class Tile {
     return at_channel<Array>(column * THREAD_CHANNELS);
   }
 
-  // A parameter's values at the thread's channels.
+  // Loads a parameter at the thread's channels, or gives `absent` if the call has none.
   template <class Array>
   INLINE void load_parameter(real* values, real absent) const {
     AlignedVector<typename Array::Element, THREAD_CHANNELS> vec{};
@@ -154,7 +157,7 @@ class Tile {
       state.request(x, dy, i < steps);
   }
 
-  // Calls visit(x, dy, cursor in Result) for each of the thread's vectors.
+  // Calls visit(x, dy, cursor) for each of the thread's vectors. The cursor stores to Result.
   template <bool APPLYING, class Result, class Visit>
   INLINE void sweep(Visit visit) const {
     constexpr bool WAITS = GRID_WIDE || !APPLYING;
@@ -189,8 +192,8 @@ class Tile {
 template <class Run>
 INLINE void each_tile(const Arguments& args, Run run) {
   u32 number = blockIdx.x;
-  // Never taken. A second entry makes the loop irreducible, so LLVM skips its loop passes and
-  // compiles a tenth sooner.
+  // This jump is never taken. It gives the loop a second entry, so that LLVM skips its loop passes
+  // and compiles in a tenth less time.
   if (GRID_WIDE && args.tiles == 0) goto between_tiles;
   for (;;) {
     {

@@ -1,5 +1,5 @@
-// The types that a plan may wrap around an operand. adapters.cuh defines them. A SIZE is the place
-// of a number for `Layout::adapter_size`.
+// Declares the types that a plan may wrap around an operand; adapters.cuh defines them. A SIZE is
+// not a size itself, but the index of one that is passed at launch (`Layout::adapter_size`).
 template <class Row>
 struct Doubled;
 template <class Row, int AXIS, int BUFFER, int VIEW, int SIZE>

@@ -31,7 +31,7 @@ struct Doubled : Row {
 };
 
 // Two arrays as if they were concatenated along a leading AXIS, as q and k are along their heads.
-// The second is BUFFER and VIEW, and the size is the first one's length.
+// Row is the first array, and BUFFER and VIEW locate the second. SIZE gives the first one's length.
 template <class Row, int AXIS, int BUFFER, int VIEW, int SIZE>
 struct Either : Row {
   INLINE Either(const Layout& layout, const Index<RANK>& row) {
@@ -54,8 +54,8 @@ struct Integer {
   }
 };
 
-// Each row's position in tables, whose length is the size. To a formula it is a factor: 1, or NaN
-// where the position is outside the tables.
+// A row's index into RoPE's tables, whose length SIZE gives. A formula multiplies its result by
+// get(), which is 1, or NaN if the index is out of range.
 template <class Row, int SIZE>
 struct Position : Row {
   u64 length;
@@ -66,8 +66,9 @@ struct Position : Row {
   INLINE real get() const { return bit_cast<float>(value() < length ? 0x3f800000u : 0x7fc00000u); }
 };
 
-// The row of a table that the position names; the size is the bytes between rows. A row outside the
-// table is zeros. The position is read only by `load`, since a prefetch may precede the PDL wait.
+// The row of a table that a Position selects, or zeros if that is out of range. SIZE gives the
+// bytes between rows. Only `load` reads the position, since nothing may be read before the PDL
+// wait, and operands are constructed earlier.
 template <class Row, class Positions, int SIZE>
 struct Gathered : Row {
   static constexpr bool DENSE = false;  // so that it is not prefetched
@@ -87,8 +88,9 @@ struct Gathered : Row {
   }
 };
 
-// RoPE's cos or sin. It has only the paired channels, and if HALVED, only the first run of those.
-// Each period of the row moves on by STEP elements. Other channels read as zeros.
+// RoPE's cos or sin, indexed by x's columns. The table has an element for each rotated channel, or
+// if HALVED, for each pair. Other channels read as zeros. If x's row holds several heads, their
+// elements lie STEP apart in the table.
 template <class Row, bool HALVED, i64 STEP>
 struct Table : Row {
   static constexpr bool SIDES_ARE_EQUAL = HALVED;

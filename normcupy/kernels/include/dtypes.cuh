@@ -1,4 +1,4 @@
-// The element types, and the names that a plan's constants are written in.
+// The element types, and the other types that plan.cuh may name.
 #include "include/ptx.cuh"
 
 struct float16 {
@@ -74,19 +74,20 @@ constexpr float ROUNDER = 3 << 22;
 
 struct int8 : Whole<signed char> {
   static constexpr float LARGEST = 127;
-  // They must be in range.
+  // Both values must lie within int8's range.
   static INLINE u32 pair(float low, float high) {
     return (bits_of(low + ROUNDER) & 0xff) | (bits_of(high + ROUNDER) & 0xff) << 8;
   }
 };
 
-// An element is two values.
+// Each one-byte element holds two 4-bit values.
 struct float4_e2m1fn_x2 {
   static constexpr int BYTES = 1;
   static constexpr float LARGEST = 6;
 
-  // Up to 8 values. Codes count magnitudes in steps of 0.5 up to 2, of 1 up to 4, and of 2 up to 6.
-  // At most one of the three terms below is not whole, so their sum rounds once.
+  // Packs up to 8 values. A code counts the magnitude in steps of 0.5 up to 2, of 1 up to 4, and of
+  // 2 up to 6. With no instruction for it, each of those ranges adds a term to the code. At most
+  // one term has a fraction, so the sum is rounded only once.
   template <int N>
   static INLINE u32 word(const float* values) {
     u32 word = 0, rounders = 0;
@@ -111,7 +112,8 @@ struct float4_e2m1fn_x2 {
 // row or of each block.
 enum class Scaling { array, number, row, block };
 
-// COLUMNS elements share a scale. Swizzled scales form a matrix of SWIZZLED columns; else it is 0.
+// COLUMNS adjacent elements share a scale. SWIZZLED is the number of columns in the matrix of
+// swizzled scales, or 0 for plain scales.
 template <Scaling SCALING_, i64 COLUMNS_, bool POWER_OF_TWO_, i64 SWIZZLED_>
 struct Format {
   static constexpr Scaling SCALING = SCALING_;

@@ -75,8 +75,9 @@ struct ByteStrides {  // `step` is along the row, and `strides` along the leadin
   i64 offset, step, strides[RANK];
 };
 
-// A row made of axes whose strides do not merge is folded: its address jumps by `jump` bytes after
-// every `period` columns. Multiplying by `inverse` and shifting divides by that period.
+// A row may span several axes that no one stride describes. Its address then jumps by `jump` bytes
+// at regular intervals, which we call a fold. `inverse` and `shift` divide a column by the
+// interval.
 struct PackedFold {
   u64 inverse, shift;
   i64 jump;
@@ -85,7 +86,7 @@ struct PackedFold {
 struct Layout {
   char* buffers[BUFFERS];
   ByteStrides views[VIEWS];
-  i64 extents[RANK + SIZES];  // and then the sizes that adapters need
+  i64 extents[RANK + SIZES];  // of the leading axes, and then the sizes for adapters.cuh
   PackedFold folds[math::max(ALL_FOLDS, 1)];
 
   INLINE i64 adapter_size(int place) const { return extents[RANK + place]; }
@@ -154,7 +155,7 @@ struct Operand {
     if constexpr (PRESENT) start += row.offset(layout.views[VIEW].strides);
   }
 
-  // Rows share an address where the operand is broadcast. This is true for the first of them.
+  // Whether this is the first of the rows that share its address, as a broadcast operand's do.
   static INLINE bool first_at(const Layout& layout, const Index<RANK>& row) {
     bool first = true;
     if constexpr (PRESENT) {

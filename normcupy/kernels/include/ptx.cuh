@@ -37,8 +37,9 @@ INLINE void prefetch_to_l2(const char* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 
-// Has these values worked out before a PDL wait that follows. ptxas would put the wait first, and
-// their arithmetic would add to a small kernel's latency. The prefetch only has to seem possible.
+// Makes ptxas compute these values before a PDL wait that follows. It would otherwise wait first,
+// and their arithmetic would add to a small kernel's latency. They feed a prefetch that in practice
+// never runs, but that ptxas cannot remove.
 template <class... Values>
 INLINE void compute_now(Values... values) {
 #if __CUDA_ARCH__ == 900
@@ -193,7 +194,7 @@ INLINE void st_async(u64& mbarrier, u32 rank, u32* slot, u32 word) {
       : "memory");
 }
 
-// One thread calls this once in each phase.
+// Says how many bytes will complete the mbarrier's current phase. One thread calls it per phase.
 INLINE void mbarrier_expect_tx(u64& mbarrier, u32 bytes) {
   asm volatile(
       "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&mbarrier)),
@@ -221,7 +222,7 @@ __device__ void mbarrier_wait(u64&, u32);
 #endif
 
 // ---- Arithmetic. The fast functions are good to 2 units in the last place. Those with
-// .ftz take a subnormal argument or result as zero, and would cost three more instructions without.
+// .ftz take a subnormal argument or result as zero, which saves three instructions.
 
 INLINE u64 mul_hi(u64 a, u64 b) { return __umul64hi(a, b); }
 
@@ -305,7 +306,7 @@ INLINE u32 e5m2_pair(float low, float high) {
 #endif
 }
 
-// For a code that is not negative.
+// The code's sign bit must be clear.
 INLINE float e4m3_to_float(u32 code) {
 #if __CUDA_ARCH__ >= 890
   u32 halves;

@@ -2,7 +2,7 @@
 // happen in a fixed order, so results repeat bit for bit.
 #include "include/operand.cuh"
 
-// The state of no elements. Most states have zeros for it.
+// Gives the identity of T's merge. A state for which that is not all zeros specialises this.
 template <class T>
 INLINE T empty_state() {
   return {};

@@ -9,11 +9,12 @@ constexpr bool CLUSTERED = BLOCKS_PER_ROW > 1 && !MULTI_LAUNCH && !SWEEPS;
 // The blocks of a cluster send each other their parts. A row too wide for a cluster is
 // MULTI_LAUNCH: the kernel runs once for each of its reductions, and once more. Launch number ID
 // writes the parts of reduction ID to scratch and returns, and later launches read them.
+// With SWEEPS, one block takes all of a row's parts in turn, and calls this once for each.
 template <class T, int ID>
 class RowReduction {
   static constexpr int WARPS = (THREADS + 31) / 32;
 
-  // Double-buffered, so that one barrier a row is enough.
+  // Successive rows alternate between two buffers, so each row needs only one barrier.
   struct Shared {
     u64 mbarrier[2];
     T parts[2][CLUSTERED ? BLOCKS_PER_ROW : 1];
@@ -97,8 +98,8 @@ class RowReduction {
   }
 };
 
-// A block may send only once every mbarrier in its cluster is initialised. So it arrives after
-// constructing its reductions, and waits before it first uses one.
+// A block must not send its part until every mbarrier in its cluster is initialised. So a kernel
+// calls the first of these after it constructs its reductions, and the second before it uses one.
 INLINE void row_cluster_arrive() {
   if constexpr (CLUSTERED) cluster_arrive();
 }

@@ -1,4 +1,5 @@
-// A quantised row's or block's scale, from its amax, the largest absolute value:
+// Computes a quantised row's or block's scale from its amax, the largest absolute value. The rule
+// depends on the scale's dtype:
 //   float32   amax / LARGEST, perhaps rounded up to a power of two
 //   e8m0      2^ceil(log2(amax / LARGEST))
 //   e4m3      amax / LARGEST * global scale
@@ -19,7 +20,7 @@ struct LargestSize {
   }
 };
 
-// An infinite factor would turn zeros to NaN. This keeps a NaN.
+// Clamps a factor to the finite floats, since an infinity would turn zeros to NaN. A NaN stays NaN.
 INLINE float saturated(float factor) {
   constexpr float LARGEST = 3.40282347e38f;
   return math::max(math::min(factor, LARGEST), -LARGEST);

@@ -3,8 +3,9 @@
 
 constexpr double LOG2_E = 1.4426950408889634;
 
-// Below -87.3 the result is subnormal, and math::rcp would flush it. Scaling by 4 keeps it, and
-// changes no other bit. A formula needs that, since it may go on to divide or to take a logarithm.
+// Below -87.3 the result is subnormal, and math::rcp would flush it to zero. A formula may go on to
+// divide by it or take its logarithm, so the reciprocal is taken at 4 times its size, which changes
+// no other result. The gated ops and GroupNorm need no such care, and set FLUSHES_SIGMOID.
 INLINE real sigmoid(real x) {
   const real odds = math::exp2(x * real(-LOG2_E));
   if constexpr (FLUSHES_SIGMOID) return math::rcp(1 + odds);
@@ -25,8 +26,8 @@ INLINE real gaussian(real x) { return math::exp2(x * x * real(-0.5 * LOG2_E)); }
 // The normal distribution's mass below x.
 INLINE double normal_cdf(double x) { return 0.5 * erfc(x * -0.7071067811865476); }
 
-// The tail is gaussian(x) * polynomial(t): a minimax fit with relative error 1.5e-7 for |x| up to
-// 14, beyond which float holds only zero. It costs a third of erfcf.
+// The mass beyond |x| is gaussian(x) times a polynomial in t. That minimax fit has a relative error
+// of 1.5e-7 for |x| up to 14, beyond which the mass underflows. It costs a third of erfcf.
 INLINE float normal_cdf(float x) {
   constexpr float FIT[] = {0.0356776697f, -0.157215659f, 0.206375999f, -0.0537050464f,
                            0.128573287f,  0.099909867f,  0.12075455f,  0.119629259f};

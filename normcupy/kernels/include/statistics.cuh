@@ -7,7 +7,8 @@ struct Statistics {
   real mean, rstd;
 };
 
-// Each kind is called with the thread's elements of x. ID numbers its reduction.
+// Each reducer here takes the thread's elements of x, and gives the whole row's result. ID is its
+// number among the kernel's reductions.
 template <bool CENTERED, int ID>
 struct RowStatistics : RowReduction<Welford, ID> {
   INLINE Statistics operator()(const real* x, real eps, const Layout& layout,

@@ -4,15 +4,15 @@
 #include "include/row_reduce.cuh"
 #include "include/scales.cuh"
 
-// ID is the number of the RowReduction that finds a row's amax. How is a Format. The operands hold
-// the values, the caller's scales or global scale, and the scales that are stored.
+// How is a Format. Target receives the values, Given holds the caller's scales or global scale, and
+// Found receives the scales. ID is the number of the RowReduction that finds a row's amax.
 template <int ID, class How, class Target, class Given, class Found>
 class Output {
   using Values = typename Target::Element;
   using Scales = typename Found::Element;
   static constexpr Scaling SCALING = How::SCALING;
   static constexpr bool FINDS = SCALING == Scaling::row || SCALING == Scaling::block;
-  // FP8 with float32 scales shows a NaN in the values alone.
+  // A NaN makes the amax NaN, except for FP8 with float32 scales, where it spoils only itself.
   using Size = LargestSize<SAME<Values, int8> || !SAME<Scales, float32>>;
 
   struct Unused {
@@ -42,7 +42,7 @@ class Output {
   static INLINE void store_scale(const Layout& layout, const Found& found, i64 column, u32 bits) {
     char* address = found.address(column);
     if constexpr (How::SWIZZLED > 0) {
-      // The operand describes a padded, row-major matrix.
+      // `found` addresses a padded, row-major matrix. Recover the row and column, and swizzle them.
       constexpr i64 PADDED = (How::SWIZZLED + 3) / 4 * 4;
       constexpr bool ONE_LINE = WIDTH / How::COLUMNS == How::SWIZZLED;
       char* const origin = Found(layout).start;
@@ -57,7 +57,8 @@ class Output {
 #pragma unroll
     for (int i = 0; i < VEC; ++i) {
       const float value = scaled[i] = float(y[i]) * inverse;
-      // int8 has no NaN. A scale that was found shows it, and keeps the other values in range.
+      // int8 has no NaN. A computed scale is then NaN itself, and otherwise keeps the values in
+      // range. Under the caller's scale, a NaN becomes -128 and the values are clamped.
       if constexpr (SAME<Values, int8> && FINDS) scaled[i] = value == value ? value : 0;
       if constexpr (SAME<Values, int8> && !FINDS)
         scaled[i] = value == value ? fmaxf(-fmaxf(-value, -127), -127) : -128;
@@ -83,7 +84,7 @@ class Output {
   static constexpr bool ENDS_LAUNCH = decltype(reduce)::ENDS_LAUNCH;
 
   // Every thread of the block calls this. Those with no row of their own are not `active`. `number`
-  // stands in for Given where that is absent.
+  // is the caller's scale or global scale, if that is not an array.
   INLINE void store(const Layout& layout, const ThreadCoord& coord, i64 row, bool active,
                     const real* y, real number) {
     const Index<RANK> index(row, layout.extents);

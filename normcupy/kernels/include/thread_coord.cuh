@@ -1,5 +1,5 @@
-// Which elements of a row of WIDTH each thread takes, in the row norms and the gated ops. README.md
-// has a picture.
+// Which of a row's WIDTH elements each thread takes, in the kernels of rows/. README.md has a
+// picture.
 //
 // A row is spread over BLOCKS_PER_ROW blocks, with THREADS threads in each, and a thread takes
 // VECTORS vectors of VEC elements. A block of BLOCK threads holds ROWS_PER_BLOCK rows. The split
@@ -10,17 +10,19 @@ constexpr i64 THREADS_PER_ROW = i64(THREADS) * BLOCKS_PER_ROW;
 constexpr int ELEMENTS_PER_THREAD = VECTORS * VEC;
 
 // In a formula that pairs columns, as RoPE does, a thread holds both columns of each of its pairs.
-// They lie in one vector, or else the thread takes its vectors in twos, a column in each SIDE.
+// A row is made of periods (heads) of PAIR_PERIOD columns. The first PAIR_SPAN of each are paired,
+// PAIR_DISTANCE apart. If that is too far for one vector, a thread takes its vectors two at a time.
+// These two sides hold the first and the second columns of the same pairs.
 constexpr int SIDES = PAIR_DISTANCE >= VEC ? 2 : 1;
-constexpr int FULL_VECTORS = WIDTH / (THREADS_PER_ROW * VEC * SIDES) * SIDES;  // need no mask
+constexpr int FULL_VECTORS = WIDTH / (THREADS_PER_ROW * VEC * SIDES) * SIDES;  // always in bounds
 
-// The column of a side of the row's `two`th two vectors. The paired columns of all periods come
-// first, and then the rest, so that the last two alone may lack a side.
+// Numbers a row's vectors two at a time, and gives the first column of one `side` of number `two`.
+// All paired columns are numbered before the unpaired, so only the last `two` can lack a side.
 template <class Count>
 INLINE Count column_of_side(Count two, int side) {
   constexpr Count RUN = math::max<i64>(PAIR_DISTANCE, 1), HALF = math::max<i64>(PAIR_SPAN / 2, 1);
   constexpr Count PERIODS = WIDTH / math::max<i64>(PAIR_PERIOD, 1), REST = PAIR_PERIOD - PAIR_SPAN;
-  // The compiler cannot tell when a quotient is always 0, and rows of one period are the usual.
+  // Most rows have one period. These quotients are then 0, which the compiler cannot work out.
   const Count pair = two * VEC, period = PERIODS > 1 ? pair / HALF : 0;
   const Count in_period = pair - period * HALF, runs = RUN < HALF ? in_period / RUN : 0;
   if (REST == 0 || pair < PERIODS * HALF)
@@ -31,7 +33,7 @@ INLINE Count column_of_side(Count two, int side) {
 }
 
 struct ThreadCoord {
-  i64 row;     // counted over the whole grid; in a persistent kernel, a slot that many rows use
+  i64 row;     // counted over the whole grid; in backward.cu, a place that many rows pass through
   i64 thread;  // among the row's threads
 
   INLINE ThreadCoord(i64 row, i64 thread) : row(row), thread(thread) {}
@@ -40,7 +42,7 @@ struct ThreadCoord {
     const u32 tid = COLUMN_MAJOR
                         ? threadIdx.x % ROWS_PER_BLOCK * THREADS + threadIdx.x / ROWS_PER_BLOCK
                         : threadIdx.x;
-    if constexpr (SWEEPS) {  // One block does the work of all the row's, from the last to the first.
+    if constexpr (SWEEPS) {  // One block takes all of the row's parts, starting with the last.
       row = blockIdx.x, thread = THREADS_PER_ROW - THREADS + tid;
     } else if constexpr (BLOCK % THREADS_PER_ROW == 0) {
       row = i64(blockIdx.x) * ROWS_PER_BLOCK + (ROWS_PER_BLOCK > 1 ? tid / THREADS : 0);
@@ -52,7 +54,7 @@ struct ThreadCoord {
     }
   }
 
-  // Where a vector comes in the order in which the row's threads take them.
+  // Numbers one of this thread's vectors among all of the row's.
   INLINE i64 place(int vector) const {
     return (vector / SIDES * THREADS_PER_ROW + thread) * SIDES + vector % SIDES;
   }
@@ -67,12 +69,12 @@ struct ThreadCoord {
     return vector < FULL_VECTORS || place(vector) * VEC < WIDTH;
   }
 
-  // This is false for most of the threads that do not hold a column.
+  // A quick test, which is true for the thread that holds the column, and may be for others.
   INLINE bool may_hold(i64 wanted) const {
     return SIDES > 1 || u64(wanted) / VEC % THREADS_PER_ROW == thread;
   }
 
-  // These four take the number of one of the thread's elements.
+  // In the next four functions, i counts the thread's own elements.
   INLINE bool is_column(int i, i64 wanted) const {
     if constexpr (WIDTH >= 1 << 30) return wanted - column(i / VEC) == i % VEC;
     return (u64(wanted) < WIDTH ? int(wanted) : -1) - int(column(i / VEC)) == i % VEC;
@@ -108,7 +110,7 @@ struct ThreadCoord {
       for (i64 first = 0; first < WIDTH; first += THREADS_PER_ROW * STEP)
         if (first + thread * STEP < WIDTH) prefetch_to_l2(source.address(first + thread * STEP));
     } else if constexpr (Row::PRESENT && COLUMN_MAJOR) {
-      // Adjacent rows share sectors, so each of them asks for a few of the columns.
+      // Adjacent rows share cache sectors, so they divide the columns to prefetch among them.
 #pragma unroll
       for (int first = 0; first < ELEMENTS_PER_THREAD; first += math::min(STEP, ROWS_PER_BLOCK)) {
         const int i = first + threadIdx.x % math::min(STEP, ROWS_PER_BLOCK);

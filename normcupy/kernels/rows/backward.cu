@@ -1,5 +1,5 @@
-// Runs a backward formula with sums. "formula.cuh" is printed by _backward_code.py. For RMSNorm
-// with a weight it computes:
+// Runs a backward formula that also sums over rows. "formula.cuh" is printed by _backward_code.py.
+// For RMSNorm with a weight it computes:
 //   wdy     = dy * weight
 //   dx      = rstd * (wdy - x_hat * mean(wdy * x_hat))
 //   dweight = the sum over rows of dy * x_hat
@@ -7,18 +7,20 @@
 // A segment is a run of rows that share their parameters. Blocks are persistent: `splits` of them
 // stride down each segment, keeping their partial sums of the parameters' gradients in registers.
 //
-// A block prefetches its own row of PREFETCH_ROWS iterations later, so it keeps its own pace. With
-// CROSS_PREFETCH it takes another block's row instead: `ahead` rows on, and `turn` slots further
-// round each time. A block that lags then finds its rows in L2, and one that leads does not, which
-// pulls them together.
+// Normally a block prefetches the row that it will reach PREFETCH_ROWS iterations later, and blocks
+// drift apart. With CROSS_PREFETCH it prefetches for another block instead. It starts `ahead` rows
+// past its own, and moves on by `turn` rows in each iteration, so that it serves the others in
+// rotation. A block that lags then finds its rows in L2, and one that leads does not, which keeps
+// them in step.
 #include "include/dropout.cuh"
 #include "include/row_reduce.cuh"
 #include "include/special.cuh"
 #include "rows/parameter_sums.cuh"
-// It needs those above.
+// The generated code needs the headers above.
 #include "formula.cuh"
 
-// A launch that only reduces needs few registers. With one too many, an SM would hold one block.
+// The earlier launches of a MULTI_LAUNCH row only reduce, and fit two blocks on an SM. The bound
+// keeps the compiler from losing that for the sake of a register or two.
 extern "C" __global__ void __launch_bounds__(BLOCK, LAST_LAUNCH ? MIN_BLOCKS : 2)
     KERNEL_NAME(const __grid_constant__ Arguments args) {
   if constexpr (HAS_COLUMN_BLOCKS) {

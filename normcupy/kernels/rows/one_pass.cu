@@ -6,7 +6,7 @@
 #include "include/softmax.cuh"
 #include "include/statistics.cuh"
 #include "include/store.cuh"
-// It needs those above.
+// The generated code needs the headers above.
 #include "formula.cuh"
 
 extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
@@ -24,7 +24,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
     if (row == 0) Formula::prefetch_parameters(args, coord, index);
   }
   pdl_trigger();
-  // With more axes there is so much of this work that the first loads should not wait for it all.
+  // Addresses are computed while the previous kernel ends. With three or more leading axes that
+  // takes so long that it would delay the first loads.
   if constexpr (RANK < 3) Formula::compute_addresses(args, coord, index);
   pdl_wait();
   if (!REDUCES && !SHUFFLES && !active) return;

@@ -37,7 +37,7 @@ struct ParameterSum<ID, true> {
   INLINE real& operator[](int i) const { return mine[i / RUN * BLOCK].of[i % RUN]; }
 };
 
-// COLUMN_VEC columns of each of the SUMS gradients.
+// A thread's sums in sum_columns: COLUMN_VEC columns of each of the SUMS gradients.
 using ColumnSums = Sums<math::max(SUMS, 1) * COLUMN_VEC>;
 
 // How many vectors of each fragment go through shared memory at once, to fit in 24 KB.
@@ -72,7 +72,7 @@ INLINE void sum_columns(const Arguments& args, u32 block) {
   Formula::store_columns(args, column, sums.of);
 }
 
-// Adds up the sums of the block's row slots, and stores them as partial sum number `split`.
+// Adds up the block's ROWS_PER_BLOCK running sums, and stores that as partial sum number `split`.
 template <class Target, class Sum>
 INLINE void store_partial(const ThreadCoord& coord, Target target, i64 split, const Sum& running) {
   real sums[ELEMENTS_PER_THREAD];

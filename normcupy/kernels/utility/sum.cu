@@ -4,7 +4,8 @@
 
 struct Job {
   i64 blocks, results, terms;
-  // A block takes 2^column_bits vectors of results. Each vector's terms are shared among lanes.
+  // A block takes 2^column_bits vectors of results. The threads that share a vector are its lanes,
+  // and they divide its terms among them.
   i64 column_bits;
   i64 result_extents[RESULT_RANK], source_strides[RESULT_RANK], target_strides[RESULT_RANK];
   i64 term_extents[TERM_RANK], term_strides[TERM_RANK];
@@ -20,7 +21,7 @@ struct ThreadTotals {
   Total of[BLOCK];
 };
 
-// Loads in flight for each thread.
+// Each thread has this many loads in flight.
 constexpr int BATCH = 8;
 
 // The jobs differ only in these operands, so they share the rest of the code.
@@ -31,7 +32,8 @@ INLINE void with_operands(const Layout& layout, int job, Use use) {
   else use(SOURCE2(layout), TARGET2(layout));
 }
 
-// Aiming for over 4 blocks, ptxas would save registers by making each load wait for the last.
+// If it had to fit over 4 blocks on an SM, ptxas would save registers by making each load wait for
+// the last. AFTER_TILES means that this follows GroupNorm's kernel; _sum.py says why that matters.
 extern "C" __global__ void __launch_bounds__(BLOCK, AFTER_TILES ? 4 : 2)
     sum(const __grid_constant__ Arguments args) {
   u32 block = blockIdx.x;
@@ -51,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK, AFTER_TILES ? 4 : 2)
   source.start += index.offset(job.source_strides);
   const i64 target_offset = index.offset(job.target_strides);
   SOURCE0 next[BATCH];
-  int left;  // terms from the batch's first on, as far as they matter to it
+  int left;  // the terms that remain, capped so that they fit an int
   const auto aim = [&](i64 first) {
     left = int(math::min(terms - first, i64(BATCH * BLOCK)));
 #pragma unroll
