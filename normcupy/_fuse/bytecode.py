@@ -49,6 +49,7 @@ class Path(NamedTuple):
     place: tuple[types.CodeType, int | None]  # the code that holds it, and its line
     gets_an_item: bool = False  # whether the code assigns to an item of it
     only_writes: bool = False  # as in `a[k] += 1` and `a[k].append(1)`
+    is_indexed: bool = False  # whether the code takes an item of it
 
 
 class Summary(NamedTuple):
@@ -114,20 +115,21 @@ def _start(instruction: dis.Instruction) -> tuple[int | None, int | None]:
     return (where.lineno, where.col_offset) if where else (None, None)
 
 
-def _writing(chain: Sequence[dis.Instruction]) -> tuple[bool, bool]:
-    """Gives a path's last two fields, from the instructions whose source starts where it does."""
+def _uses(chain: Sequence[dis.Instruction]) -> tuple[bool, bool, bool]:
+    """Gives a path's last three fields, from the instructions whose source starts where it does."""
     ops = [each.opname for each in chain]
     names = [each.argval for each in chain if _kind_of(each) == "attribute"]
     assigns, calls = "STORE_SUBSCR" in ops, sum(op.startswith("CALL") for op in ops)
     appends = calls == 1 and any(name in APPENDING for name in names[-1:])
-    return assigns or "setdefault" in names, appends or (assigns and not calls)
+    is_indexed = "item" in map(_kind_of, chain)
+    return assigns or "setdefault" in names, appends or (assigns and not calls), is_indexed
 
 
 def _paths(code: types.CodeType, instructions: Sequence[dis.Instruction]) -> Iterator[Path]:
     chains = collections.defaultdict(list)
     for each in instructions:
         chains[_start(each)].append(each)
-    writing = {start: _writing(chain) for start, chain in chains.items() if None not in start}
+    uses = {start: _uses(chain) for start, chain in chains.items() if None not in start}
     for position, each in enumerate(instructions):
         is_global, op = each.opname in _GLOBAL_LOADS, each.opname
         if is_global or "LOAD_FAST" in op or (op.startswith("LOAD_") and op.endswith("DEREF")):
@@ -135,7 +137,7 @@ def _paths(code: types.CodeType, instructions: Sequence[dis.Instruction]) -> Ite
             *others, last = _variables(each)
             yield from (Path(False, name, (), place) for name in others)
             accesses = tuple(_accesses(instructions, position + 1))
-            yield Path(is_global, last, accesses, place, *writing.get(_start(each), ()))
+            yield Path(is_global, last, accesses, place, *uses.get(_start(each), ()))
 
 
 def _variables(instruction: dis.Instruction) -> tuple[str, ...]:

@@ -158,12 +158,13 @@ class _Variables(Walk):
         if is_adding and isinstance(holder, list | deque | set):
             self.added_to.add(id(holder))
             return MISSING
-        if access == (Taking.ATTRIBUTE, "setdefault") and isinstance(holder, dict):
+        if access == Access(Taking.ATTRIBUTE, "setdefault") and isinstance(holder, dict):
             raise LookupError(access.key)
         return super()._step(holder, access)
 
     def _end_path(self, value: Any, path: Path) -> None:
-        if isinstance(value, defaultdict) or (path.gets_an_item and isinstance(value, Mapping)):
+        fills_itself = path.is_indexed and isinstance(value, defaultdict)
+        if fills_itself or (path.gets_an_item and isinstance(value, Mapping)):
             self.may_grow.add(id(value))
         super()._end_path(value, path)
 
