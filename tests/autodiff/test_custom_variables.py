@@ -28,7 +28,7 @@ CHANGES = {
     "slots, whole": ("class S: __slots__ = ('a',)\nc = S(); c.a = 2", "[c][0].a", "c.a = 5"),
     "late item": ("c = [2] * 100", "c[90]", "c[90] = 5"),
     "computed item": ("c, n = [2] * 2000, 900", "c[n + n]", "c[1800] = 5"),
-    "new key": ("c = collections.defaultdict(int, a=2)", "sum(c.values())", "c['b'] = 3"),
+    "defaultdict": ("c = collections.defaultdict(int, a=2)", "len(c) + 1", "c[1] = 3"),
     "length": ("c = [1, 1]", "sum(c)", "c.append(3)"),
     "new key": ("c = {}", "c.get('a', 2)", "c['a'] = 5"),
     "values": ("c = {1: 2}", "sum(c.values())", "c[2] = 3"),
