@@ -15,7 +15,7 @@ from normcupy._fuse.function import fuse
 from normcupy._fuse.named_ops import float_array
 from normcupy._fuse.paths import KEY_WORD, SCALAR, with_step
 from normcupy._fuse.promotion import JaxPromotion, Type
-from normcupy._fuse.symbol import JaxKey, Symbol
+from normcupy._fuse.symbol import Symbol
 
 _Array = TypeVar("_Array")
 
@@ -34,9 +34,8 @@ def _key_words(x: Symbol, key: Any) -> list[Node]:
     if not isinstance(key, Symbol) or key.type.dtype not in INTEGERS:
         given = key.type.dtype if isinstance(key, Symbol) else type(key).__name__
         raise TypeError(f"key is a {given}; pass an int, an array of one integer, or a JAX key")
-    # JAX's older keys are plain arrays of two words.
-    is_raw = (key.type.dtype, key.ndim) == ("uint32", 1) and key.node.inputs[0].op == "array"
-    if isinstance(key, JaxKey) or (is_raw and isinstance(x.trace.promotion, JaxPromotion)):
+    is_argument = key.node.op == "integer" and key.node.inputs[0].op == "array"
+    if is_argument and isinstance(x.trace.promotion, JaxPromotion):
         return [with_step(key.node, KEY_WORD, place) for place in range(2)]
     dtype = key.type.dtype
     if any(node.primitive.reads_row for node in in_order([key.node])):
@@ -51,7 +50,7 @@ def _key_words(x: Symbol, key: Any) -> list[Node]:
 @fuse
 def _dropout(x: Any, rate: Any, key: Any) -> Any:
     value = float_array("x", x).value_of(x)
-    if x.type_of(rate).ndim:
+    if x.type_of(rate).ndim or getattr(rate, "dropped", ()):
         raise TypeError("rate must be a number, not an array")
     x.trace.require_between("rate", rate, 0, 1)
     factor = dropout_factor(x.trace.new_counter(value), x.value_of(rate), *_key_words(x, key))

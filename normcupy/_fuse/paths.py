@@ -11,14 +11,17 @@ import sys
 from collections.abc import Container, Sequence
 from typing import Any
 
+from normcupy._base.dtypes import dtype_name
 from normcupy._base.layout import Shape
+from normcupy._formula.dropout import high_word
 from normcupy._formula.graph import Node, array, in_order, substituted
+from normcupy._formula.library import WORD_BITS
 from normcupy._ops.options import PACKINGS, unpack
 
 Path = tuple[Any, ...]
 # The roles may end a path. They are in the order of their slots.
 ROLES = TABLE, POSITIONS, SCALE = "table", "positions", "scale"
-# These steps give an array axes of length 1, take its one element, and take a word of a JAX key.
+# These steps give an array axes of length 1, take its one element, and take a word of a key.
 EXPAND, SCALAR, KEY_WORD = "expand", "scalar", "key word"
 
 
@@ -66,14 +69,21 @@ def _scalar(key: Any) -> Any:
 
 
 def _key_word(key: Any, place: int) -> Any:
-    """Gives the low or the high word of a JAX key, whose data has the high one first."""
+    """Gives the low or the high word of a key in a call to JAX, which may have no 64-bit integers.
+    The data of JAX's own keys has the high word first, and an older key is just that data."""
     jax = sys.modules["jax"]
-    words = jax.random.key_data(key) if is_jax_key(key.dtype) else key
-    if words.ndim != 1 or (words is key and len(words) > 2):
-        raise ValueError(f"key has shape {tuple(key.shape)}; it must be one key")
-    if len(words) > 2:  # Only JAX's default generator has a key of two words.
-        words = jax.random.bits(key, (2,), "uint32")
-    return words[-1 - place] if place < len(words) else words[0] * 0
+    if is_jax_key(key.dtype):
+        if key.ndim:
+            raise ValueError(f"key has shape {tuple(key.shape)}; it must be one key")
+        words = jax.random.key_data(key)
+        # Only JAX's default generator has a key of two words.
+        return (words if len(words) == 2 else jax.random.bits(key, (2,), "uint32"))[1 - place]
+    if (dtype_name(key.dtype), tuple(key.shape)) == ("uint32", (2,)):
+        return key[1 - place]
+    key = _scalar(key)
+    if not isinstance(key, jax.Array):
+        return jax.numpy.uint32((int(key) >> 32 * place) & WORD_BITS)
+    return (high_word(key) if place else key).astype("uint32")
 
 
 def is_jax_key(dtype: Any) -> bool:

@@ -113,6 +113,9 @@ def test_jax_keys(device):
         for key in (9, jnp.array([9]), jax.random.key(9), jax.random.PRNGKey(9)):
             assert_close(np.asarray(nc.dropout(x, 0.3, key=key)), wanted)
             assert_close(np.asarray(traced(x, 0.3, key)), wanted)
+        for key in (np.array(2**40 + 1), np.array([-3], np.int8), jnp.array(-3), jnp.uint8(200)):
+            wanted = LOGITS * oracle_mask(x.shape, 0.3, key.item())
+            assert_close(np.asarray(nc.dropout(x, 0.3, key=key)), wanted)
         keys = jax.random.split(jax.random.key(0), 2)
         both = jax.vmap(lambda key: nc.dropout(x, 0.3, key=key))(keys)
         for found, (high, low) in zip(both, jax.random.key_data(keys).tolist(), strict=True):

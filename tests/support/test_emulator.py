@@ -52,8 +52,8 @@ FAULTS = {
     ),
     "no wait for the cluster to start": (
         WIDE,
-        "!MULTI_LAUNCH) cluster_wait();",
-        "!MULTI_LAUNCH);",
+        "(CLUSTERED) cluster_wait();",
+        "(CLUSTERED);",
         "before its cluster",
     ),
     "no wait for the mbarrier": (
