@@ -14,23 +14,23 @@ class StoredSum(NamedTuple):
     result: str
     first: str  # the slot of one term
     second: str  # the slot of the other, which is later
-    is_rounded: bool  # whether the norm reads the sum rounded to the result's dtype
     formula: str  # the same formula, of the sum in place of its terms
     slots: Mapping[str, str]  # each array's slot in that formula; both terms have the sum's
 
 
 @functools.lru_cache(1024)
 def stored_sum(formula: str) -> StoredSum | None:
-    """Finds a result that a norm reads, and that is the sum of two arrays with no other use."""
+    """Finds a result that a norm reads, and that is the rounded sum of two arrays with no other
+    use."""
     program = parse(formula)
     order = in_order(program.results.values())
     uses = collections.Counter(each for node in order for each in node.inputs)
     uses.update(program.results.values())
     normalized = {node.inputs[0] for node in leaves(order, "normalize")}
     for name, total in program.results.items():
-        is_rounded = total.op == "round" and total.detail == program.dtypes[name]
-        added = total.inputs[0] if is_rounded else total
-        if total not in normalized or added.op != "add" or (is_rounded and uses[added] > 1):
+        if total not in normalized or (total.op, total.detail) != ("round", program.dtypes[name]):
+            continue
+        if (added := total.inputs[0]).op != "add" or uses[added] > 1:
             continue
         if program.stores or any(each.op != "array" or uses[each] > 1 for each in added.inputs):
             continue
@@ -40,5 +40,5 @@ def stored_sum(formula: str) -> StoredSum | None:
         results = substituted(program.results, moved | {total: array(slots[first])})
         typed = [(results[each], dtype) for each, dtype in program.dtypes.items()]
         text = write(typed, in_float64=program.in_float64)
-        return StoredSum(name, first, second, is_rounded, text, slots | {second: slots[first]})
+        return StoredSum(name, first, second, text, slots | {second: slots[first]})
     return None

@@ -322,9 +322,7 @@ class _Forward(_FusedOp):
         saved, _ = self.save_inputs(inputs, results, options)
         if total := stored_sum(options.formula):
             three = saved[total.first], saved[total.second], results[total.result]
-            dtype, *others = (dtype_name(each.dtype) for each in three)
-            real = self.arithmetic((dtype_name(each.dtype) for each in inputs.values()), options)
-            is_alike = others == [dtype, dtype] and (total.is_rounded or dtype == real)
+            is_alike = len({dtype_name(each.dtype) for each in three}) == 1
             if is_alike and tuple(three[0].shape) == tuple(three[1].shape):
                 saved[total.first] = results[total.result]
                 del saved[total.second]
