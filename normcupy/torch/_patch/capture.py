@@ -20,6 +20,7 @@ from normcupy.torch._patch.report import Cause
 from normcupy.torch._rewrite import rewrite
 from normcupy.torch._rewrite.graph.calls import name_of, spelling_of
 from normcupy.torch._rewrite.graph.tensors import example
+from normcupy.torch._rewrite.passes.dropout import key_dropouts
 from normcupy.torch._rewrite.passes.higher_order import higher_order_name
 
 _MOST_NODES = 4000  # This is several times as many as a VAE's decoder has.
@@ -207,7 +208,9 @@ class _Trace:
         self.inputs = [
             _tensor_metadata(example(n)) for n in module.graph.find_nodes(op="placeholder")
         ]
-        self.rewritten = found = rewrite(module)
+        # The module's own code may have to repeat a stage, with the same masks.
+        self.draws_keys = self._options.prepare is None and key_dropouts(module)
+        self.rewritten = found = rewrite(module, keeps_masks=True)
         if before is not None:
 
             def run(*inputs: Any) -> Any:
@@ -277,7 +280,7 @@ class Graph:
         except Exception as error:
             raise CaptureFailed(_reason_for(error), Cause.CODE) from None
         self.fused, self.left = tuple(trace.rewritten.fused), tuple(trace.rewritten.left)
-        self._code = trace.code
+        self._code, self.draws_keys = trace.code, trace.draws_keys
 
     def is_alive(self) -> bool:
         return self._frame.is_alive()

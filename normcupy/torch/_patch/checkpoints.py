@@ -2,8 +2,8 @@
 
 A non-reentrant checkpoint matches the tensors that its passes save by their order, and a graph
 saves others than the module's own code does. So the first pass notes what each call ran, and later
-passes run just that. Only the innermost checkpoint sees what is saved. A reentrant one needs none
-of this, since its first pass saves nothing.
+passes run just that. Only the innermost checkpoint sees what is saved. A reentrant one's first
+pass saves nothing, so it needs only `replay`.
 """
 
 import weakref

@@ -23,6 +23,7 @@ _INTERCEPTED = (
     "a tracer, a torch.func transform or a dispatch mode was active, and must see every op. "
     "Calls without one are captured."
 )
+_OWN_CODE_FIRST = "the checkpoint's first pass ran its own code."
 _numbers = itertools.count()
 
 
@@ -114,6 +115,7 @@ class Family:
         module: nn.Module,
         args: Sequence[Any],
         kwargs: dict[str, Any],
+        repeats_own_code: bool = False,
     ) -> tuple[Graph, Any]:
         """Runs a call, and gives the graph that ran and its result. `module` is `owner`, or a copy
         of it."""
@@ -128,6 +130,8 @@ class Family:
             if isinstance(notes, checkpoints.LaterPass):
                 return self._run_again(notes.next_call(member.key), member, module, args, kwargs)
             notes.note_call(member.key)
+        if repeats_own_code:
+            raise CaptureFailed(_OWN_CODE_FIRST, Cause.FIRST_PASS)
         if member.obstacle:
             raise CaptureFailed(member.obstacle)
         if has_mode():
@@ -157,7 +161,7 @@ class Family:
         self, how: Any, member: Member, module: nn.Module, args: Sequence[Any], kwargs: Any
     ) -> tuple[Graph, Any]:
         if how is None:
-            raise CaptureFailed("the checkpoint's first pass ran its own code.", Cause.FIRST_PASS)
+            raise CaptureFailed(_OWN_CODE_FIRST, Cause.FIRST_PASS)
         graph, substitutions = how
         call, given, views = substitutions.apply(member, module, args, kwargs)
         try:

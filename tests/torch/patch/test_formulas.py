@@ -10,6 +10,7 @@ import types
 
 import pytest
 import torch
+from eager import our_masks
 from patching import (
     assert_like,
     compare,
@@ -135,6 +136,7 @@ NORMS = {
 
 
 @pytest.mark.parametrize("name", NORMS)
+@our_masks()
 def test_a_norm_computes_what_its_own_code_does(device, name):
     formula, fuses = NORMS[name]
     state = torch.random.get_rng_state()

@@ -6,6 +6,7 @@ import io
 
 import pytest
 import torch
+from eager import our_masks
 from patching import (
     FAMILIES,
     TOKENS,
@@ -43,6 +44,7 @@ def test_sixteen_bits(device, autocast):
     assert_patch_changes_nothing(model, run, tolerance=3e-2)
 
 
+@our_masks()
 def test_t5_in_training_with_dropout(device):
     config = transformers.T5Config(
         vocab_size=64, d_model=32, d_kv=8, d_ff=48, num_layers=1, num_heads=2,

@@ -207,7 +207,7 @@ def test_the_report_and_the_log_follow_a_capture_that_is_lost(caplog):
         return None
 
     caplog.set_level(logging.INFO, "normcupy")
-    model, _, report = trio(Stack(4, lambda m, x, _: nn.functional.dropout(x, 0.5)))
+    model, _, report = trio(Stack(4, lambda m, x, _: nn.functional.dropout(x, 1.0)))
     assert str(report).startswith("0 of 4 blocks are captured now. 4 will be tried")
     model(x := torch.randn(2, 16, requires_grad=True))
     with contextlib.ExitStack() as hooks:

@@ -6,6 +6,7 @@ import types
 
 import pytest
 import torch
+from eager import our_masks
 from patching import (
     Cache,
     Entry,
@@ -183,6 +184,7 @@ def attends(layer, x, cache):
     ],
     ids=["drop path", "attention scale", "dropout", "scale", "depth"],
 )
+@our_masks()
 def test_a_number_for_each_layer(extra):
     model = Stack(5, extra)
     for depth, layer in enumerate(model.layers):

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from eager import agrees, leaf
+from eager import agrees, leaf, our_masks
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch_programs import Backend
@@ -48,6 +48,7 @@ def test_a_checkpoints_second_pass_draws_the_same_mask(name, device):
     agrees(lambda wrap: gradients(wrap(function), device), fuses=function is not resized)
 
 
+@our_masks()
 def test_a_checkpoint_is_right_if_rewriting_fails(monkeypatch):
     monkeypatch.setattr(_rewrite.warm_up, "compile_ahead", lambda *_: 1 / 0)
     found = []

@@ -206,7 +206,7 @@ def test_what_is_left_is_reported():
         h = x.sin()
         y = rms(h, weight)
         h[0] += 1
-        return F.dropout(y + h, 0.5)
+        return F.dropout(y + h, 0.5, inplace=True) + F.dropout(y, 1.0)
 
     backend = Backend()
     torch.compile(block, backend=backend)(*noise([ROWS, (48,)], learned=False))

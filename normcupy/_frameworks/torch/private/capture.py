@@ -7,7 +7,9 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import nn
+from torch._C import _current_graph_task_id, _is_fwd_grad_enabled
 from torch._C import _get_torch_function_state as torch_function_state  # type: ignore[attr-defined]
 from torch._C import _set_torch_function_state as set_torch_function_state  # type: ignore[attr-defined]
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list as cache_entries
@@ -141,6 +143,16 @@ def translator_of(context: Any) -> Any:
 
 def modified_variables(side_effects: Any) -> list[Any]:
     return side_effects._get_modified_vars()
+
+
+def is_in_backward() -> bool:
+    return _current_graph_task_id() != -1
+
+
+def is_in_custom_function() -> bool:
+    """Whether an autograd.Function's `forward` is running. That switches forward mode off, which
+    `no_grad` does not."""
+    return not (_is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def checkpoint_pass(pack_hook: Any) -> tuple[Any, bool] | None:

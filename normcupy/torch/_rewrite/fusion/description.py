@@ -74,7 +74,9 @@ class _Words:
         self._absorbed: set[graph.Node] = set()
         for step in reversed(self._steps):
             if step in self._wide and step not in self._absorbed:
-                idiom = self._rope(step) or self._norm(step) or self._gated(step)
+                idiom = (
+                    self._dropout(step) or self._rope(step) or self._norm(step) or self._gated(step)
+                )
                 self._named[step] = idiom or _WORDS.get(step.op)
 
     def __iter__(self) -> Iterator[str]:
@@ -82,6 +84,13 @@ class _Words:
 
     def _absorb(self, step: graph.Node, *operands: graph.Node) -> None:
         self._absorbed |= {*graph.in_order([step], operands)} - {*operands}
+
+    def _dropout(self, step: graph.Node) -> str | None:
+        factor = step.inputs[1] if step.op == "multiply" else None
+        if not factor or factor.op != "where" or factor.inputs[0].op != "is_kept":
+            return None
+        self._absorb(step, step.inputs[0])
+        return "dropout"
 
     def _norm(self, step: graph.Node) -> str | None:
         """Names the norm that ends at this step, if any. The name covers its weight and bias, and a

@@ -32,6 +32,7 @@ class Kernel(NamedTuple):
     leading: int
     loads: tuple[Access, ...]  # in the order of the formula's arrays
     stores: tuple[Access, ...]  # in the order of the formula's results
+    counters: tuple[Access, ...] = ()  # by name
 
 
 def strides_in(piece: Piece, index: Index, layout: TensorMeta) -> list[int]:
@@ -113,7 +114,7 @@ def kernel_of(
 ) -> Kernel:
     order = [*axes[0], *axes[1]]
 
-    def access(array: int, index: Index) -> Access:
+    def access(array: int | str, index: Index) -> Access:
         renumbered = (
             Coordinate(offset, tuple((order.index(axis), step) for axis, step in terms))
             for offset, terms in index
@@ -142,4 +143,5 @@ def kernel_of(
         raise OverBudget from error
     accesses = (access(inputs[node], index) for node, index in map(piece.loads.__getitem__, loads))
     stores = (access(place, index) for place, index, _ in stored)
-    return Kernel(formula, extents, len(axes[0]), tuple(accesses), tuple(stores))
+    counters = (access(n.detail, piece.counters[n.detail]) for n in text.parse(formula).counters)
+    return Kernel(formula, extents, len(axes[0]), tuple(accesses), tuple(stores), tuple(counters))

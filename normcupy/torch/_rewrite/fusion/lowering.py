@@ -6,10 +6,12 @@ from typing import Any
 
 from torch.fx import Node
 
+from normcupy._base.layout import dense_strides
 from normcupy._formula import graph, text
 from normcupy._formula.graph import Pairing, Varies, partner
+from normcupy._formula.primitives import MOST_COUNTERS
 from normcupy.torch._rewrite.fusion import pairs
-from normcupy.torch._rewrite.graph.sizes import Size, all_same, is_static, same
+from normcupy.torch._rewrite.graph.sizes import Size, all_same, is_static, same, simplified
 from normcupy.torch._rewrite.graph.tensors import meta
 from normcupy.torch._rewrite.ops.arithmetic import Arithmetic
 from normcupy.torch._rewrite.ops.indexing import (
@@ -23,6 +25,7 @@ from normcupy.torch._rewrite.ops.indexing import (
     divided,
     hashable,
     located,
+    strided,
     within,
 )
 from normcupy.torch._rewrite.ops.movement import ComplexProduct, Joined, Moved, Padded
@@ -60,6 +63,7 @@ class Piece:
         self.row: set[int] = set()  # the axes that it reduces
         self.pair: int | None = None  # the axis along which elements read each other
         self.loads: dict[graph.Node, tuple[Node, Index]] = {}
+        self.counters: dict[str, Index] = {}  # each dropout's row-major index, as one coordinate
         self.values: dict[Node, dict[Index, tuple[Index, graph.Node]]] = {}
         self._light, self._readers, self._stored, self._pairing = light, readers, stored, pairing
         self._path: list[Node] = []
@@ -80,7 +84,7 @@ class Piece:
             own, operation = within(index, meta(node).shape), self._light.get(node)
             try:
                 if isinstance(operation, Arithmetic):
-                    value = self._computed(operation, index, side)
+                    value = self._computed(node, operation, index, side)
                 else:
                     value = self._moved(node, operation, own, side)
             except NotLinear:
@@ -97,7 +101,9 @@ class Piece:
             return graph.constant(operand)
         return self._value(operand, index[len(index) - meta(operand).ndim :], side)
 
-    def _computed(self, operation: Arithmetic, index: Index, side: int | None) -> graph.Node:
+    def _computed(
+        self, node: Node, operation: Arithmetic, index: Index, side: int | None
+    ) -> graph.Node:
         if operation.axes:
             self._reduce(operation, index)
         values = [self._operand(each, index, side) for each in operation.operands]
@@ -106,7 +112,23 @@ class Piece:
                 raise MustStore(operand)  # The operand is padding here.
         if operation.axes and not self.row <= self._axes_read(values[0]):
             raise MustStore(operation.operands[0])  # A formula's sum would miss the repeats.
+        if operation.draws:
+            values.append(self._counter(node, index, values[0]))
         return operation.compute(*values)
+
+    def _counter(self, node: Node, index: Index, like: graph.Node) -> graph.Node:
+        """Numbers a dropout's elements in its own tensor, so that every box finds one mask."""
+        shape = meta(node).shape
+        index = within(index, shape)
+        if axes_of(index) != axes_of(self.box.at):
+            raise MustStore(node)  # The kernel would draw each element many times.
+        if len(self.counters) == MOST_COUNTERS:
+            raise OverBudget
+        offset, steps = strided(index, dense_strides(shape), len(self.extents))
+        terms = tuple((axis, simplified(steps[axis])) for axis in sorted(axes_of(index)))
+        name = f"counter{len(self.counters)}"
+        self.counters[name] = (Coordinate(simplified(offset), terms),)
+        return graph.apply("counter", like, detail=name)
 
     def _axes_read(self, value: graph.Node) -> set[int]:
         """Gives the box's axes along which a value varies."""

@@ -79,7 +79,7 @@ def beats_eager(flow: Dataflow, root: Node, light: Light, pieces: Sequence[Piece
         return False
     if not computes and not all(map(is_static, meta(root).shape)):
         return False
-    if len(working) > 1 or any(piece.row for piece in pieces):
+    if len(working) > 1 or any(piece.row or piece.counters for piece in pieces):
         return True
     if _is_dense_already(flow, root, pieces[0]):
         return False

@@ -33,17 +33,17 @@ def output_like(tensor: TensorMeta) -> Output:
 
 
 def _with_expressions(kernel: Kernel) -> Kernel:
-    loads, stores = (
+    loads, stores, counters = (
         tuple(Access(array, hashable(index)) for array, index in accesses)
-        for accesses in (kernel.loads, kernel.stores)
+        for accesses in (kernel.loads, kernel.stores, kernel.counters)
     )
     extents = tuple(map(expression, kernel.extents))
-    return kernel._replace(extents=extents, loads=loads, stores=stores)
+    return kernel._replace(extents=extents, loads=loads, stores=stores, counters=counters)
 
 
 def _sizes_in(kernel: Kernel) -> Iterator[Any]:
     yield from kernel.extents
-    for _, index in (*kernel.loads, *kernel.stores):
+    for _, index in (*kernel.loads, *kernel.stores, *kernel.counters):
         for offset, terms in index:
             yield from (offset, *(step for _, step in terms))
 
@@ -134,7 +134,7 @@ class Region:
         }
 
     def step(self, place: int, accesses: Mapping[str, Access]) -> KernelCall:
-        formula, extents, leading, loads, stores = self.kernels[place]
+        formula, extents, leading, loads, stores, counters = self.kernels[place]
         aliases = {alias: each.result for alias, each in self.cotangents(place).items()}
         # Only through an output does a saved result have a derivative of its own.
         reused = tuple(
@@ -142,9 +142,8 @@ class Region:
             for name, (result, _) in zip(RESULTS, stores, strict=False)
             if result in self._reusable and result in self.aliases
         )
-        return KernelCall(
-            formula, extents, leading, tuple(a.at for a in loads), accesses, aliases, reused
-        )
+        indices = tuple(each.at for each in loads)
+        return KernelCall(formula, extents, leading, indices, accesses, aliases, reused, counters)
 
     def formula(self, place: int) -> KernelFormula:
         """Gives a kernel's formula, bound to the sizes that were traced."""

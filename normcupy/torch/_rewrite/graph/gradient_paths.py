@@ -77,4 +77,4 @@ def consumes_cotangent(node: Node) -> bool:
         bias = [*node.args[2:], keywords(node).get("bias")][0]
         has_rows = float_meta(node) is not None and meta(node).ndim > 1
         return bias is None or (has_rows and float_meta(bias) is not None and meta(bias).ndim == 1)
-    return name in _COMPUTE_GRADIENTS or (name == "dropout" and _drops(node))
+    return name in (*_COMPUTE_GRADIENTS, "keyed_dropout") or (name == "dropout" and _drops(node))

@@ -15,6 +15,7 @@ import torch
 from normcupy._base.dtypes import NUMPY_DTYPES
 from normcupy._formula import functions, graph
 from normcupy._formula.activations import activate
+from normcupy._formula.dropout import dropout_factor
 from normcupy._formula.functions import length, relu, rsqrt
 from normcupy._formula.graph import Node, Varies, apply, normalize, row_mean, where
 from normcupy._frameworks.lazy_torch import clamp_passes_at_bound
@@ -30,6 +31,7 @@ class Arithmetic(NamedTuple):
     operands: tuple[Any, ...]  # fx nodes of tensors, and numbers
     axes: tuple[int, ...] = ()  # the first operand's axes that it reduces
     is_copy: bool = False  # a cast or a copy, which leaves zeros as they are
+    draws: bool = False  # whether `compute` also takes a counter of the first operand's elements
 
 
 def _number(value: Any) -> float | None:
@@ -199,6 +201,17 @@ def _softplus(input: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
     return _step(partial(apply, "softplus"), input) if is_usual else None
 
 
+def dropped(x: Node, rate: Node, low: Node, high: Node, counter: Node) -> Node:
+    """Gives x after dropout. The key's two words come as fractions."""
+    words = (apply("integer", each * 2.0**31, detail="int64") for each in (low, high))
+    return x * dropout_factor(counter, rate, *words)
+
+
+def _dropout(input: Any, rate: Any, low: Any, high: Any) -> Any:
+    step = _step(dropped, input, rate, low, high)
+    return step and step._replace(draws=True)
+
+
 def _unary(compute: Callable[[Node], Node]) -> Callable[..., Any]:
     return lambda input: _step(compute, input)
 
@@ -254,6 +267,7 @@ ARITHMETIC: dict[str, Callable[..., Arithmetic | None]] = {
         lambda x, slope: x * where(x > 0, 1, slope), input, _number(negative_slope)
     ),
     "softplus": _softplus,
+    "keyed_dropout": _dropout,
     "clamp": _clamp,
     "clamp_min": lambda input, min: _clamp(input, min),
     "clamp_max": lambda input, max: _clamp(input, None, max),

@@ -44,7 +44,7 @@ def _elementwise(node: Node) -> tuple[Any, list[Node]]:
     """Gives a node's formula in the arrays a and b, and the nodes that those stand for. The formula
     is None unless the node is elementwise, and takes nothing else."""
     operation = operation_of(node)
-    if not isinstance(operation, Arithmetic) or operation.axes:
+    if not isinstance(operation, Arithmetic) or operation.axes or operation.draws:
         return None, []
     if len(operands := sources(operation)) > 2 or {*operands} != {*node.all_input_nodes}:
         return None, []

@@ -4,6 +4,7 @@ Dynamo leaves these for a compiler to finish. Called as they are, a checkpoint d
 numbers in its second pass, and a custom Function's backward pass has no derivative of its own.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from normcupy.torch._rewrite.graph.tensors import tensors_in
 
 # A Body takes the graph within a higher-order op, and gives the function that runs it.
 Body = Callable[[GraphModule], Callable[..., Any]]
+_FUNCTION, _REGIONS = "autograd_function_apply", ("tag_activation_checkpoint", "invoke_subgraph")
 
 
 def _checkpointed(node: Node, body: GraphModule, run: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,13 +67,21 @@ def higher_order_name(node: Node) -> str | None:
     return node.target.name() if isinstance(node.target, graphs.HigherOrderOperator) else None
 
 
+def eager_bodies(module: GraphModule) -> list[GraphModule]:
+    """Gives the graphs within the module's checkpoints, nested regions and custom Functions."""
+    calls = (n for n in module.graph.nodes if higher_order_name(n) in (_FUNCTION, *_REGIONS))
+    references = (each for call in calls for each in call.all_input_nodes if each.op == "get_attr")
+    found = (operator.attrgetter(str(each.target))(module) for each in references)
+    return [each for each in found if isinstance(each, GraphModule)]
+
+
 def lower_higher_order_ops(module: GraphModule, function_of: Body) -> None:
     """Replaces the module's checkpoints, nested regions and custom Functions, in place."""
     for node in module.graph.nodes:
         name = higher_order_name(node)
-        if name == "autograd_function_apply":
+        if name == _FUNCTION:
             node.target = _differentiable_once(node)
-        elif name in ("tag_activation_checkpoint", "invoke_subgraph"):
+        elif name in _REGIONS:
             reference: Any = node.args[0]
             body = module.get_submodule(reference.target)
             assert isinstance(body, GraphModule)

@@ -165,7 +165,7 @@ def _hold_numbers(node: Node, held: dict[Any, Node]) -> None:
     """Puts a node's symbolic floats in tensors, which a kernel can read. Layers that differ only in
     a float, such as a LoRA scale, share a graph in which it is symbolic."""
     result = float_meta(node)
-    if not result or name_of(node) not in ("add", "sub", "mul", "div"):
+    if not result or name_of(node) not in ("add", "sub", "mul", "div", "keyed_dropout"):
         return
     dtype = arithmetic_dtype(result.dtype)
     for number in node.args:

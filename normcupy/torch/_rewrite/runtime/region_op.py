@@ -58,6 +58,7 @@ class KernelCall(NamedTuple):
     accesses: Mapping[str, Access]  # what it reads and writes, by the formula's names
     aliases: Mapping[str, str] = {}  # further names of results, with cotangents of their own
     reused: Names = ()  # the results that the backward pass may read
+    counters: tuple[Access, ...] = ()  # each counter's name, and its value as one coordinate
 
 
 def input_names(count: int) -> Names:
@@ -73,6 +74,7 @@ class KernelFormula(BoundFormula):
         program = parse(step.formula)
         results = {**program.results, **{k: program.results[v] for k, v in step.aliases.items()}}
         shapes = {a: _shape(i, extents) for a, i in zip(program.arrays, step.loads, strict=True)}
+        shapes |= {name: _shape(index, extents) for name, index in step.counters}
         # A box can have an axis that only repeats elements, which no array that it reads has.
         program = program._replace(results=results, arrays=(*program.arrays, _WHOLE))
         row = tuple(range(step.leading, len(extents)))
@@ -113,6 +115,15 @@ def _numpy_view(array: Any, offset: int, shape: Shape, strides: Shape) -> Any:
 
 def _buffer_view(view: BufferView, offset: int, shape: Shape, strides: Shape) -> BufferView:
     return replace(view.restrided(shape, strides), offset=offset * view.itemsize)
+
+
+def _counted(at: Coordinate, extents: Shape, library: Library, like: Any) -> Any:
+    """Gives a counter's value at each element of a box."""
+    values = at.offset
+    for axis, step in at.terms:
+        shape = [n if own == axis else 1 for own, n in enumerate(extents)]
+        values = values + library.arange(extents[axis], like).reshape(shape) * step
+    return values
 
 
 def _in_wide_elements(view: BufferView) -> BufferView:
@@ -170,20 +181,25 @@ class RegionOp(Op):
     ) -> Iterator[tuple[KernelCall, Shape, dict[str, Any]]]:
         """Gives each kernel call with its box's extents and its view of each array."""
         value = self._sizes(arrays)
+
+        def known(index: Index) -> Index:
+            return tuple(
+                Coordinate(value(offset), tuple((axis, value(n)) for axis, n in terms))
+                for offset, terms in index
+            )
+
         for step in self._steps:
             extents, views = tuple(map(value, step.extents)), {}
             for name, (own, index) in step.accesses.items():
-                index = tuple(
-                    Coordinate(value(offset), tuple((axis, value(n)) for axis, n in terms))
-                    for offset, terms in index
-                )
+                index = known(index)
                 shape = _shape(index, extents)
                 if own in arrays:
                     offset, strides = strided(index, strides_of(arrays[own]), len(extents))
                     if name == "statistics":  # A row's statistics lie side by side.
                         shape, strides[-1] = (*shape[:-1], arrays[own].shape[-1]), 1
                     views[name] = view(arrays[own], offset, shape, tuple(strides))
-            yield step, extents, views
+            counters = tuple(Access(name, known(index)) for name, index in step.counters)
+            yield step._replace(counters=counters), extents, views
 
     def evaluate(
         self, step: KernelCall, extents: Shape, views: Arrays, library: Library
@@ -191,7 +207,9 @@ class RegionOp(Op):
         """Gives the values of the views that one kernel call writes, in a library's own ops."""
         shapes = {name: view.shape for name, view in views.items()}
         run = backward_pass if self.is_backward else forward_pass
-        return run(KernelFormula(step, extents), views, library, shapes)
+        like = next(iter(views.values()))
+        counters = {name: _counted(at, extents, library, like) for name, (at,) in step.counters}
+        return run(KernelFormula(step, extents), {**views, **counters}, library, shapes)
 
     def run_on_host(self, arrays: Arrays, options: Any) -> None:
         def strides_of(array: Any) -> Shape:
@@ -226,6 +244,10 @@ class RegionOp(Op):
             # The planner fits its tiling to x, which a backward pass may not read.
             whole = (view for view in views.values() if view.shape == extents)
             views["x"] = x = views.get("x") or min(whole, key=lambda view: view.itemsize)
+            for name, index in step.counters:
+                offset, strides = strided(index, (1,), len(extents))
+                counter, shape = BufferView.counter(name, ()), _shape(index, extents)
+                views[name] = _buffer_view(counter, offset, shape, tuple(strides))
             row = (step.leading if x.strides[-1] in (0, 1) else -1,)
             formula = KernelFormula(step, extents)
             calls.append(kernels.call_of(views, formula, step.leading, row, self.is_backward))
