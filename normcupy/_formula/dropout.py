@@ -13,6 +13,7 @@ from normcupy._formula.graph import ONE, Node, apply, rounded, where
 from normcupy._formula.library import Library
 
 _MULTIPLIERS, _KEY_STEPS, _ROUNDS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85), 10
+GROUP = 8  # This many elements share a counter.
 _THRESHOLDS = 2**31
 _LARGEST_THRESHOLD = _THRESHOLDS - 128  # float32 holds nothing between this and 2**31.
 
@@ -31,9 +32,29 @@ def philox(xp: Library, counter: list[Any], key: list[Any]) -> list[Any]:
     return counter
 
 
+def _words(xp: Library, integers: Any) -> tuple[Any, Any]:
+    return xp.as_word(integers), xp.as_word(high_word(integers))
+
+
+def add_words(xp: Library, a: tuple[Any, Any], b: tuple[Any, Any]) -> tuple[Any, Any]:
+    """Adds two integers, each of which is a low and a high word."""
+    low = xp.as_word(a[0] + b[0])
+    return low, xp.as_word(a[1] + b[1] + (low < a[0]))
+
+
 def is_kept(xp: Library, index: Any, threshold: Any, *key: Any) -> Any:
-    group, lane = index >> 3, xp.as_word(index & 7)
-    low, high = xp.as_word(group), xp.as_word(high_word(group))
+    return _is_drawn(xp, _words(xp, index), threshold, *key)
+
+
+def is_kept_at(xp: Library, index: Any, *given: Any) -> Any:
+    """Acts like `is_kept`, at the index plus an offset that is rounded down to a multiple."""
+    *draw, low, high, multiple = given
+    offset = xp.as_word(low) & xp.as_word(-multiple), xp.as_word(high)
+    return _is_drawn(xp, add_words(xp, _words(xp, index), offset), *draw)
+
+
+def _is_drawn(xp: Library, index: tuple[Any, Any], threshold: Any, *key: Any) -> Any:
+    low, high, lane = (index[0] >> 3) | xp.as_word(index[1] << 29), index[1] >> 3, index[0] & 7
     words = philox(xp, [low, high, low * 0, low * 0], [*map(xp.as_word, key)])
     word = sum(each * ((lane >> 1) == place) for place, each in enumerate(words))
     swap = (lane & 1) * 16

@@ -370,6 +370,15 @@ PRIMITIVES |= {
         is_condition=True,
         is_special=True,
     ),
+    "is_kept_at": Primitive(
+        "is_kept(moved<{detail}>({0}, {4}, {5}), {1}, {2}, {3})",
+        dropout.is_kept_at,
+        text_inputs=(6,),
+        text_words={"1": 1, str(dropout.GROUP): dropout.GROUP},
+        integer_inputs=(1, 2, 3, 4, 5),
+        is_condition=True,
+        is_special=True,
+    ),
     # ---- Pairs of columns.
     "partner": Primitive(
         evaluate=partners,

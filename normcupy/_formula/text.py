@@ -18,7 +18,8 @@ of an integer dtype is such a step, and a `bool` result is one of `uint8`.
 
 `pick x column` takes each row's element at an integer column, and `is_picked x column` is a
 condition that holds there. `counter:0 x` numbers the elements of x's shape, for
-`is_kept counter threshold low high`, which is dropout's mask.
+`is_kept counter threshold low high`, which is dropout's mask. `is_kept_at:8` takes two more words,
+of an offset that it adds to the counter. The offset is a multiple of 8, or of 1.
 
 `arithmetic:float64` is a step with no value. It asks for float64 though no array has that dtype.
 
@@ -187,7 +188,7 @@ def _step(text: str, earlier: Mapping[str, Node]) -> tuple[str, Any, list[Node]]
     inputs = [earlier[place] for place in places]
     misplaced = any(
         each.primitive.is_condition != ((op, place) == ("where", 0))
-        or (each.op == "counter") != ((op, place) == ("is_kept", 0))
+        or (each.op == "counter") != (op in ("is_kept", "is_kept_at") and place == 0)
         for place, each in enumerate(inputs)
     )
     takes_array = primitive.reads_row or primitive.pairs or primitive.bind or op in _STORES

@@ -10,6 +10,7 @@ from normcupy._base.layout import Result, Shape, Spec
 from normcupy._cuda.device import Device
 from normcupy._cuda.plan import Plan
 from normcupy._formula.library import Library
+from normcupy._formula.shards import Start
 from normcupy._formula.text import RESULTS
 from normcupy._ops import stored
 
@@ -170,6 +171,13 @@ class Op(ABC):
     def shard_axes(self, shapes: Mapping[str, Shape], options: Any) -> Shape:
         """The axes along which x can be sharded, with a separate call on each shard."""
         return self.independent_axes(len(shapes["x"]), options)
+
+    def for_shard(
+        self, whole: Arrays, shards: Arrays, options: Any, starts: Mapping[int, Start], xp: Library
+    ) -> tuple[Arrays, Any]:
+        """Gives the inputs and options of the call on one shard, which has these `starts` along the
+        axes of x that are cut. Only the shapes of the `whole` arrays are read."""
+        return shards, options
 
     def shard_labels(
         self, shapes: Mapping[str, Shape], options: Any

@@ -12,6 +12,7 @@ from normcupy._formula.evaluate import backward_pass, forward_pass
 from normcupy._formula.graph import Node, leaves, pairing_of
 from normcupy._formula.library import Library
 from normcupy._formula.listing import listed
+from normcupy._formula.shards import Start, can_take_offsets, offsets, with_offsets
 from normcupy._formula.stored_sum import stored_sum
 from normcupy._formula.tables import Tables, find_tables
 from normcupy._formula.text import ARRAYS, RESULTS, parse
@@ -148,12 +149,33 @@ class _FusedOp(BackendOp):
         found = shapes_of(program, padded, row)
         whole = broadcast(padded[name] for name in program.arrays)
         spanning = [padded["x"], *(found[node] for node in program.results.values())]
-        # Swizzling needs all the rows, and a counter each element's place in the whole.
-        if program.counters or any(store.how.swizzle for store in stores_of(options)):
+        # Swizzling needs all the rows, and a counter's offsets need sizes that are not symbolic.
+        is_static = all(isinstance(n, int) for n in whole)
+        cannot_count = program.counters and not (is_static and can_take_offsets(program))
+        if cannot_count or any(store.how.swizzle for store in stores_of(options)):
             return tuple(range(options.batch))
         has_rows = program.statistics or program.rotation or program.stores or pairing_of(found)
         axes = self.independent_axes(ndim, options) if has_rows else range(ndim)
         return tuple(a for a in axes if all(shape[a] == whole[a] for shape in spanning))
+
+    def for_shard(
+        self,
+        whole: Arrays,
+        shards: Arrays,
+        options: FusedOptions,
+        starts: Mapping[int, Start],
+        xp: Library,
+    ) -> tuple[Arrays, FusedOptions]:
+        program, x = parse(options.formula), shards["x"]
+        if not program.counters or 0 in x.shape:
+            return shards, options
+        all_of, own = (
+            self._counters(self.tables(arrays, options).shapes(_shapes(arrays)), options)
+            for arrays in (whole, shards)
+        )
+        found = {n: offsets(xp, all_of[n], own[n], starts, options.batch, x) for n in own}
+        formula, more = with_offsets(program, {name: each for name, each in found.items() if each})
+        return {**shards, **more}, options._replace(formula=formula)
 
     def _result_order(self, x: Spec, options: FusedOptions) -> Shape | None:
         """Results keep x's layout, unless the row is its last axes."""
@@ -209,14 +231,14 @@ class _FusedOp(BackendOp):
             results["statistics"] = Result(shape, real)
         return results
 
-    def _counters(self, arrays: Arrays, options: FusedOptions) -> dict[str, Shape]:
-        """Gives the shape of each counter, from arrays whose tables are expanded. Axes that vmap
-        has added are not counted."""
+    def _counters(self, shapes: Mapping[str, Shape], options: FusedOptions) -> dict[str, Shape]:
+        """Gives the shape of each counter, from those of arrays whose tables are expanded. Axes
+        that vmap has added are not counted."""
         program, batch = parse(options.formula), options.batch
         if not program.counters:
             return {}
-        shapes = self._padded(_shapes(arrays), options)
-        found = shapes_of(program, shapes, self.row_axes(arrays["x"].ndim, options))
+        row = self.row_axes(len(shapes["x"]), options)
+        found = shapes_of(program, self._padded(shapes, options), row)
         return {node.detail: (1,) * batch + found[node][batch:] for node in program.counters}
 
     def bound(self, arrays: Arrays, options: FusedOptions, row: Shape) -> BoundFormula:
@@ -238,7 +260,7 @@ class _FusedOp(BackendOp):
         tables = self.tables(inputs, options)
         expanded = tables.expanded(inputs, library)
         arrays = self._aligned(expanded, options)
-        for name, shape in self._counters(expanded, options).items():
+        for name, shape in self._counters(_shapes(expanded), options).items():
             arrays[name] = library.arange(math.prod(shape), inputs["x"]).reshape(shape)
         # A formula that quantises has no gradient, so only an exporter brings it to a framework.
         if library.is_differentiated and parse(options.formula).stores:
@@ -262,7 +284,8 @@ class _FusedOp(BackendOp):
     def kernel_call(self, views: Views, options: FusedOptions) -> tuple[Views, Call]:
         ndim, row = views["x"].ndim, self.row_axes(views["x"].ndim, options)
         views = _expanded_views(views, self.tables(views, options))
-        views |= {n: BufferView.counter(n, s) for n, s in self._counters(views, options).items()}
+        counters = self._counters(_shapes(views), options)
+        views |= {name: BufferView.counter(name, shape) for name, shape in counters.items()}
         views = self.arranged(views, options)
         leading = ndim - len(row)
         bound = self.bound(views, options, tuple(range(leading, ndim)))

@@ -54,8 +54,7 @@ def _jitted(request: Request) -> Callable[..., Arrays]:
         xs = [inputs[name] for name in primaries]
         if len(xs) > 1 and (sharding.may_vary_apart(xs) or any(x.size == 0 for x in xs)):
             return _one_primary_input_at_a_time(request, primaries, inputs)
-        on_shards = functools.partial(differentiable, request)
-        return by_name(names, sharding.over_explicit_mesh(request, on_shards, arrays))
+        return by_name(names, sharding.over_explicit_mesh(request, differentiable, arrays))
 
     call.__name__ = f"normcupy_{request.op.name}"
     return jax.jit(call)

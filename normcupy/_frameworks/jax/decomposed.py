@@ -14,7 +14,7 @@ from normcupy._frameworks.jax.request import Request
 from normcupy._ops.base import Arrays
 
 
-class _JaxLibrary(Library):
+class JaxLibrary(Library):
     """JAX promotes numbers and integers to its arrays' dtype, so this library needs no `real`."""
 
     exp, log, sqrt, tanh = map(staticmethod, (jnp.exp, jnp.log, jnp.sqrt, jnp.tanh))
@@ -113,5 +113,5 @@ def widened(request: Request, arrays: Arrays, *types: Arrays) -> dict[str, Any]:
 def formula(request: Request, input_types: Arrays, result_types: Arrays, inputs: Arrays) -> Arrays:
     """Gives the call's results in their own dtypes, from `widened` inputs."""
     dtypes = {name: dtype_name(kind.dtype) for name, kind in input_types.items()}
-    found = request.op.decomposed(inputs, dtypes, request.options, _JaxLibrary(None), result_types)
+    found = request.op.decomposed(inputs, dtypes, request.options, JaxLibrary(None), result_types)
     return {name: found[name].reshape(t.shape).astype(t.dtype) for name, t in result_types.items()}

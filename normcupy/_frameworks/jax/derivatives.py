@@ -34,7 +34,7 @@ def _mappable(request: Request) -> Callable[..., tuple[Any, ...]]:
         options = request.options._replace(batch=request.options.batch + 1)
         whole = request._replace(options=options)
         stacked = sharding.stacked(size, mapped, arrays)
-        results = sharding.over_explicit_mesh(whole, _mappable(whole), stacked)
+        results = sharding.over_explicit_mesh(whole, lambda r, *a: _mappable(r)(*a), stacked)
         return results, (True,) * len(results)
 
     return call

@@ -149,7 +149,7 @@ def _batch(
     linear = {
         name: jnp.moveaxis(each, linear_axes[name], 0)
         if name in linear_axes
-        else sharding.repeated(each, size, cut)
+        else sharding.repeated(each, size, cut, like.sharding.mesh)
         for name, each in linear.items()
     }
     varying = jax.typeof(flat[0]).manual_axis_type

@@ -10,10 +10,13 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from normcupy._formula.shards import Start
 from normcupy._frameworks.jax.custom_call import emit
+from normcupy._frameworks.jax.decomposed import JaxLibrary
 from normcupy._frameworks.jax.export import unless_exported
 from normcupy._frameworks.jax.request import Request
 from normcupy._frameworks.jax.x64 import in_this_x64_mode
+from normcupy._ops.base import by_name
 
 # Each entry holds an operand's primary input and, for each axis of the operand, the matching axis
 # of that input, or None.
@@ -64,19 +67,21 @@ def vary_like(arrays: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, ...]:
     )
 
 
-def repeated(array: Any, size: int, cut: Any) -> Any:
-    """Repeats an array along a new first axis, which is sharded over the explicit mesh axes
-    `cut`."""
-    own = jax.typeof(array).sharding
-    placed = own.update(spec=PartitionSpec(cut, *own.spec)) if cut else None
+def repeated(array: Any, size: int, cut: Any, mesh: Any) -> Any:
+    """Repeats an array along a new first axis, which is sharded over the explicit axes `cut` of
+    the mesh. A constant has no mesh of its own."""
+    spec = PartitionSpec(cut, *jax.typeof(array).sharding.spec)
+    placed = NamedSharding(mesh, spec) if cut else None
     return jnp.broadcast_to(array, (size, *array.shape), out_sharding=placed)
 
 
 def stacked(size: int, mapped: Sequence[bool], arrays: Sequence[Any]) -> list[Any]:
     """Adds the mapped axis to each array that vmap does not map, sharded as it is in the others."""
-    cut = jax.typeof(arrays[list(mapped).index(True)]).sharding.spec[0]
+    like = jax.typeof(arrays[list(mapped).index(True)]).sharding
     pairs = zip(arrays, mapped, strict=True)
-    return [array if is_mapped else repeated(array, size, cut) for array, is_mapped in pairs]
+    return [
+        a if is_mapped else repeated(a, size, like.spec[0], like.mesh) for a, is_mapped in pairs
+    ]
 
 
 def manual_axes(mesh: Any, shardings: Sequence[Any]) -> set[Any]:
@@ -86,21 +91,40 @@ def manual_axes(mesh: Any, shardings: Sequence[Any]) -> set[Any]:
     return set() if mesh.are_all_axes_explicit else cut
 
 
+def _on_shard(
+    request: Request, function: Callable[..., Any], whole: Any, shards: Any, spec: Any
+) -> Any:
+    """Calls `function(request, *arrays)` for one device's shards. `spec` is x's."""
+    op, names, options, _ = request
+    cuts = {axis: cut for axis, cut in enumerate(spec) if cut}
+    starts = {a: Start(jax.lax.axis_index(cut), shards[0].shape[a]) for a, cut in cuts.items()}
+    given = by_name(names, whole), by_name(names, shards)
+    arrays, options = op.for_shard(*given, options, starts, JaxLibrary(None))
+    names = tuple(name for name in op.inputs if name in arrays)
+    return function(request._replace(inputs=names, options=options), *map(arrays.get, names))
+
+
 def over_explicit_mesh(
     request: Request, function: Callable[..., Any], arrays: Sequence[Any]
 ) -> Any:
-    """Calls `function`, inside a shard_map if the arrays' types say how they are sharded."""
+    """Calls `function(request, *arrays)`, inside a shard_map if the arrays' types say how they are
+    sharded."""
     shardings = [jax.typeof(array).sharding for array in arrays]
     mesh = next((s.mesh for s in shardings if mesh_axes(s.spec)), None)
     if mesh is None:
-        return function(*arrays)
+        return function(request, *arrays)
     in_specs, out_specs = (_specs(request, side, shardings) for side in _labels(request, arrays))
     placed = [
         jax.sharding.reshard(array, NamedSharding(mesh, spec))
         for array, spec in zip(arrays, in_specs, strict=True)
     ]
+
+    def on_shards(*shards: Any) -> tuple[Any, ...]:
+        results = _on_shard(request, function, arrays, shards, in_specs[0])
+        return _summed(request, results, shards, in_specs, out_specs)
+
     return jax.shard_map(
-        lambda *shards: _summed(request, function(*shards), shards, in_specs, out_specs),
+        on_shards,
         mesh=mesh,
         in_specs=in_specs,
         out_specs=out_specs,
@@ -141,7 +165,8 @@ def partitioned(request: Request, *arrays: Any) -> tuple[Any, ...]:
         shardings = (tuple(NamedSharding(mesh, s) for s in side) for side in (out_specs, in_specs))
 
         def on_shards(*shards: Any) -> tuple[Any, ...]:
-            return _summed(request, emit(request, *shards), shards, in_specs, out_specs)
+            found = _on_shard(request, emit, arguments, shards, in_specs[0])
+            return _summed(request, found, shards, in_specs, out_specs)
 
         return mesh, in_this_x64_mode(on_shards), *shardings
 

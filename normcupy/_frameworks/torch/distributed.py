@@ -3,7 +3,9 @@
 import sys
 from typing import Any
 
+from normcupy._formula.shards import Start
 from normcupy._frameworks.base import Call, run_by
+from normcupy._frameworks.torch.decomposed import TorchLibrary
 from normcupy._frameworks.torch.storage import spec_of
 from normcupy._ops.base import Arrays, Names, Op
 
@@ -16,6 +18,18 @@ def takes(tensors: Arrays) -> bool:
     if 0 < len(local) < len(tensors):
         raise TypeError(f"{local[0]} is a plain tensor among DTensors; distribute it as they are")
     return not local
+
+
+def _starts(shape: Any, cuts: list[int | None], mesh: Any) -> dict[int, Start]:
+    """Finds where this rank's shard starts. Each mesh axis in turn cuts as `torch.chunk` does."""
+    sizes, starts = list(shape), dict[int, Start]()
+    for cut, count, place in zip(cuts, mesh.shape, mesh.get_coordinate() or (), strict=False):
+        if cut is not None:
+            length = -(-sizes[cut] // count)
+            before = min(place * length, sizes[cut])
+            sizes[cut] = min(length, sizes[cut] - before)
+            starts[cut] = Start(1, before + (starts[cut].length if cut in starts else 0))
+    return starts
 
 
 def call(call_locally: Call, op: Op, inputs: Arrays, options: Any, wanted: Names) -> dict[str, Any]:
@@ -41,12 +55,14 @@ def call(call_locally: Call, op: Op, inputs: Arrays, options: Any, wanted: Names
             for cut in cuts
         ]
 
-    shards = {
+    shards: Arrays = {
         name: tensor.redistribute(mesh, placements(name, Replicate())).to_local(
             grad_placements=placements(name, Partial())
         )
         for name, tensor in inputs.items()
     }
+    starts = _starts(shapes["x"], cuts, mesh)
+    shards, options = op.for_shard(inputs, shards, options, starts, TorchLibrary(None))
     return {
         name: DTensor.from_local(
             shard,

@@ -18,6 +18,15 @@ INLINE Counter counter_of(const Row& row, const Layout& layout, const ThreadCoor
   return {first / 8, (u32(first) & 8 - RUN) | i % RUN};
 }
 
+// Adds a shard's offset. If that is a multiple of 8, elements go on sharing their groups.
+template <int MULTIPLE>
+INLINE Counter moved(Counter counter, u32 low, u32 high) {
+  const u64 groups = (u64(high) << 32 | low) / 8;
+  if constexpr (MULTIPLE == 8) return {counter.group + groups, counter.lane};
+  const u32 lane = counter.lane + low % 8;
+  return {counter.group + groups + lane / 8, lane % 8};
+}
+
 INLINE bool is_kept(Counter counter, int threshold, u32 key0, u32 key1) {
   u32 a = u32(counter.group), b = u32(counter.group >> 32), c = 0, d = 0;
 #pragma unroll

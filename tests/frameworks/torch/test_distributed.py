@@ -2,12 +2,15 @@
 
 import copy
 import os
+from contextlib import nullcontext
 from functools import partial
+from itertools import product
 
 import oracle
 import pytest
 import torch
 import torch.distributed as dist
+from masks import oracle_mask
 from torch import nn
 from torch.nn import functional
 
@@ -165,6 +168,28 @@ def losses(rank, mesh):
                 torch.testing.assert_close(a.full_tensor(), b.float(), rtol=1e-4, atol=1e-5)
 
 
+def dropout(rank, mesh):
+    from torch.distributed.tensor import Shard, distribute_tensor
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    def eager(x):
+        return nc.dropout(x, 0.25, key=2**40 + 3)
+
+    torch.manual_seed(0)
+    compiled = torch.compile(eager, fullgraph=True, backend="aot_eager", dynamic=False)
+    shapes = [(5, 3, 16), (3, 5, 7), (2, 1, 3)]  # The last leaves a rank one row, or none.
+    for function, shape, axis in [*product([eager], shapes, range(3)), (compiled, shapes[0], 1)]:
+        whole, mask = torch.randn(2, *shape), torch.tensor(oracle_mask(shape, 0.25, 2**40 + 3))
+        x, dy = (distribute_tensor(each.clone(), mesh, [Shard(axis)]) for each in whole)
+        with CommDebugMode() if function is eager else nullcontext() as communication:
+            y = function(x.requires_grad_())
+            found = y, *torch.autograd.grad(y, x, dy)
+        assert function is compiled or communication.get_total_counts() == 0
+        for ours, theirs in zip(found, whole * mask, strict=True):
+            assert ours.placements == (Shard(axis),)
+            torch.testing.assert_close(ours.full_tensor(), theirs.float())
+
+
 def worker(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
@@ -174,6 +199,7 @@ def worker(rank, store):
         dtensors(rank, mesh)
         column_parallel(rank, mesh)
         losses(rank, mesh)
+        dropout(rank, mesh)
     finally:
         dist.destroy_process_group()
 
