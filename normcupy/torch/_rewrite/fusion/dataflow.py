@@ -6,7 +6,7 @@ from collections.abc import Collection
 from torch.fx import Graph, Node
 
 from normcupy.torch._rewrite.graph.aliases import Aliases
-from normcupy.torch._rewrite.graph.calls import CONVOLUTIONS, located, name_of
+from normcupy.torch._rewrite.graph.calls import CONVOLUTIONS, SOFTMAXES, located, name_of
 from normcupy.torch._rewrite.graph.gradient_paths import may_need_gradient, outputs_reached
 from normcupy.torch._rewrite.graph.tensors import TensorMeta, float_meta, meta
 from normcupy.torch._rewrite.ops.layouts import certain_layouts
@@ -36,6 +36,8 @@ class Dataflow:
     def __init__(self, graph: Graph, under_aot_autograd: bool) -> None:
         self.aliases, self.left = Aliases(graph), list[str]()
         light = light_nodes(graph)
+        if under_aot_autograd:  # Inductor fuses a softmax with masks, which we cannot read.
+            light = {node: op for node, op in light.items() if name_of(node) not in SOFTMAXES}
         self.light = {node: op for node, op in light.items() if self._can_wait(node, op)}
         for node in graph.nodes:
             if name_of(node) == "dropout" and float_meta(node) and node not in light:

@@ -21,6 +21,7 @@ _ACTIVATIONS = {
 }
 _WORDS = {
     **{op: op for op in ("add", "abs", "sigmoid", "tanh", "softplus", "exp", "log", "sqrt")},
+    "softmax": "softmax",
     "subtract": "sub",
     "multiply": "mul",
     "divide": "div",
@@ -74,9 +75,8 @@ class _Words:
         self._absorbed: set[graph.Node] = set()
         for step in reversed(self._steps):
             if step in self._wide and step not in self._absorbed:
-                idiom = (
-                    self._dropout(step) or self._rope(step) or self._norm(step) or self._gated(step)
-                )
+                idioms = self._dropout, self._log_softmax, self._rope, self._norm, self._gated
+                idiom = next(filter(None, (name(step) for name in idioms)), None)
                 self._named[step] = idiom or _WORDS.get(step.op)
 
     def __iter__(self) -> Iterator[str]:
@@ -91,6 +91,12 @@ class _Words:
             return None
         self._absorb(step, step.inputs[0])
         return "dropout"
+
+    def _log_softmax(self, step: graph.Node) -> str | None:
+        if step.op != "subtract" or step.inputs[1].op != "log_total":
+            return None
+        self._absorb(step, *step.inputs[1].inputs)
+        return "log-softmax"
 
     def _norm(self, step: graph.Node) -> str | None:
         """Names the norm that ends at this step, if any. The name covers its weight and bias, and a

@@ -8,7 +8,7 @@ from normcupy._formula import graph
 from normcupy.torch._rewrite.fusion.dataflow import Dataflow, inputs_of
 from normcupy.torch._rewrite.fusion.kernels import strides_in, transposed_axis
 from normcupy.torch._rewrite.fusion.lowering import Piece
-from normcupy.torch._rewrite.graph.calls import COPIES, name_of
+from normcupy.torch._rewrite.graph.calls import COPIES, SOFTMAXES, name_of
 from normcupy.torch._rewrite.graph.sizes import all_same, hint, is_static, same
 from normcupy.torch._rewrite.graph.tensors import float_meta, is_large, meta
 from normcupy.torch._rewrite.ops.arithmetic import Arithmetic
@@ -18,7 +18,7 @@ from normcupy.torch._rewrite.ops.operations import Light, Operation, shares_memo
 Policy = Callable[[Dataflow, Node, Light, Sequence[Piece]], bool]
 
 _FEW_TOKENS = 16
-_FUSED_BY_INDUCTOR = ("where", "masked_fill", "softmax", "log_softmax", "maximum", "minimum", "erf")
+_FUSED_BY_INDUCTOR = ("where", "masked_fill", *SOFTMAXES, "maximum", "minimum", "erf")
 
 
 def _steps(pieces: Sequence[Piece]) -> list[graph.Node]:
@@ -78,6 +78,10 @@ def beats_eager(flow: Dataflow, root: Node, light: Light, pieces: Sequence[Piece
     if any(_grows(*each) for each in working.items()):
         return False
     if not computes and not all(map(is_static, meta(root).shape)):
+        return False
+    # torch saves a softmax's result, which its reader saves anyway. We would save its input too.
+    saves_more = name_of(root) == "softmax" and meta(root).requires_grad
+    if name_of(root) in SOFTMAXES and (saves_more or len(working) == 1):
         return False
     if len(working) > 1 or any(piece.row or piece.counters for piece in pieces):
         return True

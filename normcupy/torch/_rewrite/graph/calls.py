@@ -38,6 +38,7 @@ _SYNONYMS = {
 }
 CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 PRODUCTS = ("linear", "matmul", "bmm", "mm", "scaled_dot_product_attention", *CONVOLUTIONS)
+SOFTMAXES = ("softmax", "log_softmax")
 _FLOAT_CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "double")
 CASTS = (*_FLOAT_CASTS, "bool", "int", "long")
 COPIES = (*_FLOAT_CASTS, "clone", "contiguous")  # These may copy floats to floats.

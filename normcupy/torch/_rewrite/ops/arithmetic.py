@@ -18,6 +18,7 @@ from normcupy._formula.activations import activate
 from normcupy._formula.dropout import dropout_factor
 from normcupy._formula.functions import length, relu, rsqrt
 from normcupy._formula.graph import Node, Varies, apply, normalize, row_mean, where
+from normcupy._formula.softmax import log_softmax
 from normcupy._frameworks.lazy_torch import clamp_passes_at_bound
 from normcupy.torch._rewrite.graph.sizes import is_static
 from normcupy.torch._rewrite.graph.tensors import TensorMeta, example, float_meta, holds, meta
@@ -212,6 +213,18 @@ def _dropout(input: Any, rate: Any, low: Any, high: Any) -> Any:
     return step and step._replace(draws=True)
 
 
+def _softmax(compute: Callable[[Node], Node]) -> Callable[..., Any]:
+    """torch casts x to `dtype` first, which changes nothing if that is float32 or x's own."""
+
+    def step(input: Any, dim: Any, dtype: Any = None, *, _stacklevel: Any = None) -> Any:
+        own = meta(input)
+        is_exact = dtype in (None, torch.float32, getattr(torch, own.dtype))
+        is_last = _axes(input, dim) == (own.ndim - 1,) and is_static(own.shape[-1])
+        return _step(compute, input, axes=(own.ndim - 1,)) if is_exact and is_last else None
+
+    return step
+
+
 def _unary(compute: Callable[[Node], Node]) -> Callable[..., Any]:
     return lambda input: _step(compute, input)
 
@@ -267,6 +280,8 @@ ARITHMETIC: dict[str, Callable[..., Arithmetic | None]] = {
         lambda x, slope: x * where(x > 0, 1, slope), input, _number(negative_slope)
     ),
     "softplus": _softplus,
+    "softmax": _softmax(partial(apply, "softmax")),
+    "log_softmax": _softmax(log_softmax),
     "keyed_dropout": _dropout,
     "clamp": _clamp,
     "clamp_min": lambda input, min: _clamp(input, min),
