@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import torch_programs
+from eager import our_masks
 from torch_programs import FIRST_RESPELLED_SEED, FIRST_WIDE_SEED, check_program
 
 
@@ -33,6 +35,28 @@ def test_programs_of_any_of_torchs_functions(first):
 @pytest.mark.parametrize("first", [200, 276])
 def test_programs_with_symbolic_sizes(first):
     check_all(range(first, first + 6), "cpu", torch.float64, dynamic=True)
+
+
+@pytest.fixture
+def with_dropout(monkeypatch):
+    """Gives programs many dropouts and softmaxes, and each of their runs the same keys."""
+    run = torch_programs.Program.run
+
+    def seeded(*arguments):
+        torch.manual_seed(0)
+        return run(*arguments)
+
+    steps = ["F.dropout({a}, 0.3)"] * 2 + ["{a}.softmax(-1)", "{a}.log_softmax(-1)"]
+    monkeypatch.setattr(torch_programs.Program, "run", seeded)
+    monkeypatch.setattr(torch_programs, "UNARY", steps)
+    with our_masks():
+        yield
+
+
+@pytest.mark.no_gpu
+@pytest.mark.usefixtures("with_dropout")
+def test_programs_with_dropout_and_softmax():
+    check_all(range(400, 406), "cpu", torch.float64)
 
 
 @pytest.mark.no_gpu
