@@ -48,6 +48,7 @@ FUSED = {
         z.log_softmax(-1, dtype=torch.float32).flatten(0, 1), y.view(-1)
     ),
     "all ignored": lambda z, y: flat(z.float(), y * 0 - 100),
+    "one row": lambda z, y: flat(z[0, 0], y[0, :1], reduction="none"),
     "shared": also_returned,
     "checkpoint": lambda z, y: checkpoint(flat, z.float(), y, use_reentrant=False),
 }
@@ -57,6 +58,8 @@ LEFT = {
     "classes first": lambda z, y: F.cross_entropy(z.transpose(1, 2), y),
     "another axis": lambda z, y: F.nll_loss(z[0].log_softmax(0), y[0]),
     "no softmax": lambda z, y: F.nll_loss(z[0], y[0]),
+    "huge ignored label": lambda z, y: flat(z, y % CLASSES, ignore_index=-(2**63)),
+    "old name": lambda z, y: flat(z, y, reduction="elementwise_mean"),
     "updated later": updated_later,
 }
 
@@ -77,6 +80,7 @@ def has_loss(backend):
     return any("cross-entropy" in each for each in backend.fused)
 
 
+@pytest.mark.filterwarnings("ignore:reduction=.elementwise_mean")
 @pytest.mark.parametrize("name", FUSED | LEFT)
 def test_spellings(name, device):
     function = (FUSED | LEFT)[name]
@@ -123,3 +127,13 @@ def test_an_update_of_the_logits_before_the_backward_pass_raises():
     z += 1
     with pytest.raises(RuntimeError, match="out of place"):
         loss.backward()
+
+
+def test_losses_made_without_gradients_may_be_updated_with_them():
+    def scenario(wrap):
+        with torch.no_grad():
+            losses = wrap(flat)(*batch(), reduction="none")
+        losses *= (weights := leaf(12))
+        return torch.autograd.grad(losses.sum(), weights)
+
+    assert has_loss(agrees(scenario))

@@ -1,6 +1,6 @@
 """Cross-entropy has kernels of its own, which read the logits before any cast, copy or soft cap."""
 
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch.fx import Graph, Node
@@ -37,7 +37,9 @@ def fused_cross_entropy(
     loss = losses.cross_entropy(rows, labels.reshape(rows.shape[:-1]), **options)
     if is_watched:
         versions.watch(loss, [logits])
-    return (loss.flatten() if loss.ndim else loss).to(dtype)
+    if options["reduction"] == "none":  # torch's result is no view, so any code may update it.
+        return loss.flatten().to(dtype, copy=True)
+    return loss.to(dtype)
 
 
 def _arguments(
@@ -47,7 +49,9 @@ def _arguments(
     """Gives the logits, the labels, and the options. Those are None if we cannot serve them."""
     is_served = (
         all(each is None for each in (weight, size_average, reduce))
+        and reduction in get_args(losses.Reduction)
         and type(ignore_index) is int
+        and abs(ignore_index) < 2**53  # A formula holds no larger int.
         and isinstance(label_smoothing, int | float)
         and 0 <= label_smoothing < 1
     )
