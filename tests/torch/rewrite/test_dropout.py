@@ -100,6 +100,18 @@ def test_rows_that_change_their_length(device):
     agrees(lambda wrap: [results(wrap(scores), device, n) for n in (8, 5, 6)])
 
 
+@pytest.mark.parametrize("learns", [False, True])
+def test_a_dropout_that_is_in_no_region_may_be_updated(learns, device):
+    function = torch.compile(lambda x: F.dropout(x, 0.5), backend=Backend(), dynamic=True)
+    x = leaf(4, 6, device=device)
+    with torch.set_grad_enabled(learns):
+        y = function(x)
+    expected = y.detach() * (1 + learns)
+    y *= x
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], expected)
+    assert not y.detach_().requires_grad
+
+
 def test_second_derivatives_use_the_same_mask(device):
     def scenario(wrap):
         x, r = leaf(8, 24, device=device), leaf(8, 24, device=device)

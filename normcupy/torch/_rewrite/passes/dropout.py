@@ -45,7 +45,8 @@ def keyed_dropout(x: torch.Tensor, rate: float, low: Any, high: Any) -> torch.Te
     """Does dropout with the mask that a region draws from these words, and with torch's strides."""
     # A kernel is compiled for one width, and x's last axis may change from call to call.
     rows = x.reshape(x.numel() // (width := math.gcd(x.numel(), _LONGEST_ROW)), width)
-    y = _dropped(rows, rate, low, high).view(x.shape)
+    # Autograd would refuse some updates of a view. No backward pass reads the kernel's result.
+    y = torch.ops.aten._unsafe_view(_dropped(rows, rate, low, high), x.shape)
     return y if x.is_contiguous() else torch.empty_like(x).copy_(y)
 
 
