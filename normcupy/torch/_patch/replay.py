@@ -12,6 +12,7 @@ import torch
 from torch.utils.checkpoint import CheckpointError
 
 from normcupy._frameworks.torch.private import capture as private
+from normcupy._frameworks.torch.private import saved_tensor_hooks
 from normcupy.torch._rewrite.passes.dropout import KeyedDropouts
 
 
@@ -35,8 +36,12 @@ class Replay:
         if private.is_in_custom_function():
             earlier = frozenset() if self._is_replayed else self._drew_keys
             self._drew_keys, self._is_replayed = earlier | {draws_keys} - {None}, False
-        elif torch.is_grad_enabled():
-            self._drew_keys = frozenset()
+        elif torch.is_grad_enabled() and saved_tensor_hooks():
+            # A non-reentrant checkpoint may repeat this call, and own code must not redraw there.
+            if self._is_replayed:
+                self._drew_keys = frozenset()
+            elif self._drew_keys and draws_keys is False:
+                self._drew_keys |= {False}
 
     def drew_keys(self) -> bool | None:
         """Says whether the call that this one repeats drew keys, or gives None if there is none."""

@@ -68,6 +68,21 @@ def test_both_passes_draw_one_mask(patched, call, first, second):
         assert_near(ours, expected, 1e-4)
 
 
+@pytest.mark.parametrize("between", [plainly, non_reentrant])
+@pytest.mark.parametrize("first", [False, True])
+def test_another_call_between_the_passes_changes_no_mask(patched, first, between):
+    model, found = patched[0], []
+    for each in (plainly, reentrant):
+        model.zero_grad()
+        with hooked(model, first):
+            loss = forward(model, each)
+        loss += forward(model, between)
+        with hooked(model, not first):
+            loss.backward()
+        found.append(gradients(model))
+    assert_near(*found, 1e-4)
+
+
 def test_reentrant_first_passes_that_took_both_paths_are_refused():
     model, _, _ = trio(Stack(3, dropped))
     with hooked(model, True):
