@@ -1,6 +1,7 @@
 """A transformers model's own loss."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -75,6 +76,19 @@ def test_copies_pickles_and_unpatching(tmp_path):
     nct.patch(model, exclude="model")
     nct.unpatch(model)
     assert (type(model), model.loss_function) == (type(plain), plain.loss_function)
+
+
+def test_a_loss_that_is_built_on_the_models_own_pickles_and_compiles():
+    model, plain, report = only_the_loss()
+    for each in (model, plain):
+        each.loss_function = functools.partial(each.loss_function, ignore_index=int(TOKENS[0, 1]))
+    assert model.loss_function.keywords == plain.loss_function.keywords
+    stored = pickle.dumps(model)
+    assert b"normcupy" not in stored
+    for each in (model, pickle.loads(stored), copy.deepcopy(model)):
+        assert_same_step(each, plain, loss_of)
+    assert report.fused == {"cross-entropy": 1}
+    assert_same_step(torch.compile(model, backend="eager", fullgraph=True), plain, loss_of)
 
 
 def test_torch_compile_sees_the_models_own_loss():
