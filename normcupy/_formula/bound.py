@@ -118,6 +118,8 @@ class BoundFormula:
             if node.op == "integer":  # A kernel takes an int as it is, where a float would round.
                 whole = self._value_of(node.inputs[0], self._numbers)
                 return node.with_inputs([self._number(int(whole) if abs(whole) < 2**63 else 0)])
+            if node.primitive.is_integer:  # A kernel works it out, since a float would not wrap.
+                return node
             value = self._number(self._value_of(node, self._numbers))
             return value > 0 if node.primitive.is_condition else value
 

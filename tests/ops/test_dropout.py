@@ -103,6 +103,7 @@ def test_a_new_key_or_rate_compiles_nothing():
     x, fused = np.ones((8, 64), F32), nc.fuse(lambda x, key: nc.dropout(x, 0.1, key=key))
     assert len({nc.explain(fused, x, key).cuda() for key in (1, 2)}) == 1
     assert len({nc.explain(fused, x, key).cuda() for key in (2**40, 2**50 + 1)}) == 1
+    assert "Native(i64(" in nc.explain(fused, x, -5).cuda()  # A GPU's casts of floats saturate.
     key = np.array(1)
     assert len({nc.explain(nc.dropout, x, rate, key=key).cuda() for rate in (0.1, 0.2)}) == 1
 

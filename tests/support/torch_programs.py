@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from normcupy.torch._rewrite import rewrite
+from normcupy.torch._rewrite.passes.dropout import key_dropouts
 
 UNARY = [
     "F.silu({a})", "F.gelu({a})", "F.gelu({a}, approximate='tanh')", "torch.tanh({a})", "-{a}",
@@ -289,6 +290,7 @@ class Backend:
         self.fused, self.left, self.graphs = [], [], 0
 
     def __call__(self, module, inputs):
+        key_dropouts(module)
         run, fused, left = rewrite(module)
         self.fused, self.left, self.graphs = self.fused + fused, self.left + left, self.graphs + 1
         self.code = module.code

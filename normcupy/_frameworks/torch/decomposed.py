@@ -18,8 +18,8 @@ def _constant(x: Tensor) -> Tensor:
     """Gives x with no derivative. From torch 2.16, `make_fx` records `detach` as an alias, which
     passes gradients on. There x also goes through integers, which have no derivative."""
     x = x.detach()
-    mode = storage.recording_mode(x)
-    if mode and x.is_floating_point() and torch.ops.aten.detach.default in mode.decomposition_table:
+    decomposed = getattr(storage.recording_mode(x), "decomposition_table", ())
+    if x.is_floating_point() and torch.ops.aten.detach.default in decomposed:
         return x.view(getattr(torch, f"int{8 * x.itemsize}")).view(x.dtype)
     return x
 

@@ -7,8 +7,8 @@ graphs whose guards hold. If none does, `capture` makes another: `frame` has Dyn
 
 The other files handle what real models do. `kv_cache` lets layers share a graph though each has its
 own entry in a cache, and `adapters` does so for LoRA adapters. `hooks` finds hooks that a graph
-would skip, and `stages` fuses the code between projections that have them. `checkpoints` and
-`replay` make a checkpoint's second pass repeat its first. `loss` captures a model's loss function.
+would skip, and `stages` fuses the code between projections that have them. `checkpoints`
+makes a checkpoint's second pass repeat its first. `loss` captures a model's loss function.
 `report` tells the user what happened.
 """
 

@@ -10,7 +10,6 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from normcupy._frameworks.torch.private.capture import frame_callback
-from normcupy.torch._patch import replay
 from normcupy.torch._patch.capture import CaptureFailed
 from normcupy.torch._patch.family import Family, Member
 from normcupy.torch._patch.report import Cause, Reporter
@@ -32,35 +31,26 @@ class Block:
     ) -> None:
         self.method, self._family, self._stages = method, family, stages
         self._member = Member(functools.partial(getattr, original, method), reporter, index)
-        self._replay = replay.Replay()
 
     def __deepcopy__(self, memo: Any) -> "Block":
         """Gives a copy that shares the graphs, but not the report."""
         duplicate = copy.copy(self)
         duplicate._member = member = copy.copy(self._member)
         member.reporter = member.reporter.without_report()
-        duplicate._replay = replay.Replay()
         return duplicate
 
     def run(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Gives the method's result, or NotImplemented if torch.compile is tracing the caller."""
-        if is_dynamo_compiling() or frame_callback() is not None or replay.thread.is_redrawing:
+        if is_dynamo_compiling() or frame_callback() is not None:
             return NotImplemented
-        member, drew_keys = self._member, self._replay.drew_keys()
+        member = self._member
         try:
-            graph, result = self._family.run(
-                member, module, module, args, kwargs, drew_keys is False
-            )
+            graph, result = self._family.run(member, module, module, args, kwargs)
         except CaptureFailed as error:
             reason, cause, allow_retry = str(error), error.cause, error.allow_retry
         else:
             member.reporter.ran(graph.fused, graph.left)
-            self._replay.note(graph.draws_keys or None)
             return result
-        self._replay.note(False)
-        if drew_keys:
-            with replay.redrawing():
-                return member.forward()(module, *args, **kwargs)
         try:
             return self._run_in_parts(module, args, kwargs, reason, cause)
         except Exception:

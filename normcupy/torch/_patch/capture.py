@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointError
 
 from normcupy._frameworks.torch.private.capture import STEP_TO_MEMBER
-from normcupy.torch._patch import adapters, gaps, kv_cache
+from normcupy.torch._patch import adapters, checkpoints, gaps, kv_cache
 from normcupy.torch._patch.frame import Frame, TraceSummary
 from normcupy.torch._patch.gaps import Refusal
 from normcupy.torch._patch.report import Cause
@@ -171,6 +171,8 @@ class _Trace:
         self._module, self._options, self._views = module, options, views
         self._restore: Callable[[], None] | None = None
         self._methods: set[str] = set()
+        # The module's own code may have to repeat a stage, with the same masks.
+        self._may_draw_keys = options.prepare is None and not checkpoints.needs_torchs_masks()
         self.on_branch = options.on_branch
 
     def node_added(self, node: Node) -> None:
@@ -208,9 +210,8 @@ class _Trace:
         self.inputs = [
             _tensor_metadata(example(n)) for n in module.graph.find_nodes(op="placeholder")
         ]
-        # The module's own code may have to repeat a stage, with the same masks.
-        self.draws_keys = self._options.prepare is None and key_dropouts(module)
-        self.rewritten = found = rewrite(module, keeps_masks=True)
+        self.draws_keys = self._may_draw_keys and key_dropouts(module)
+        self.rewritten = found = rewrite(module)
         if before is not None:
 
             def run(*inputs: Any) -> Any:

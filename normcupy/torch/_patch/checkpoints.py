@@ -3,7 +3,7 @@
 A non-reentrant checkpoint matches the tensors that its passes save by their order, and a graph
 saves others than the module's own code does. So the first pass notes what each call ran, and later
 passes run just that. Only the innermost checkpoint sees what is saved. A reentrant one's first
-pass saves nothing, so it needs only `replay`.
+pass saves nothing, so its passes may take any paths, as long as they draw the same masks.
 """
 
 import weakref
@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointError
 
 from normcupy._frameworks.torch.private import capture as private
+from normcupy._frameworks.torch.private import saved_tensor_hooks
 from normcupy.torch._patch import subclass
 
 _NOTES = "normcupy_notes"
@@ -72,3 +73,13 @@ def current_pass(pack_hook: Any) -> FirstPass | LaterPass | None:
         private.before_recomputing(checkpoint, notes.require_same_patch)
     setattr(pack_hook, _NOTES, notes)
     return notes
+
+
+def needs_torchs_masks() -> bool:
+    """Whether this call may be one of two passes that no notes tie together. Either may run the
+    module's own code, so both must draw its dropout masks. A reentrant checkpoint runs its first
+    pass in an autograd.Function, and its second in a backward pass."""
+    if private.is_in_custom_function() or private.is_in_backward():
+        return True
+    saving = saved_tensor_hooks()
+    return bool(saving) and current_pass(saving[0]) is None

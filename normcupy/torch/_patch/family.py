@@ -51,6 +51,10 @@ def _kind_of_call(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]
     return _CallKind(modes, (tuple(kwargs), _traits((*args, *kwargs.values()))))
 
 
+def _suits(graph: Graph, call: dict[str, Any]) -> bool:
+    return graph.accepts(call) and not (graph.draws_keys and checkpoints.needs_torchs_masks())
+
+
 class Member:
     """A member is one module's state in its family. It refers to no module, and so serves shallow
     copies too."""
@@ -115,7 +119,6 @@ class Family:
         module: nn.Module,
         args: Sequence[Any],
         kwargs: dict[str, Any],
-        repeats_own_code: bool = False,
     ) -> tuple[Graph, Any]:
         """Runs a call, and gives the graph that ran and its result. `module` is `owner`, or a copy
         of it."""
@@ -130,8 +133,6 @@ class Family:
             if isinstance(notes, checkpoints.LaterPass):
                 return self._run_again(notes.next_call(member.key), member, module, args, kwargs)
             notes.note_call(member.key)
-        if repeats_own_code:
-            raise CaptureFailed(_OWN_CODE_FIRST, Cause.FIRST_PASS)
         if member.obstacle:
             raise CaptureFailed(member.obstacle)
         if has_mode():
@@ -175,10 +176,10 @@ class Family:
         # With gradients the order is fixed, so that a call that another library's checkpoint
         # repeats finds the same graph.
         latest = None if torch.is_grad_enabled() else member.latest
-        if latest is not None and latest.accepts(call):
+        if latest is not None and _suits(latest, call):
             return latest
         for graph in self._graphs:
-            if graph is not latest and graph.accepts(call):
+            if graph is not latest and _suits(graph, call):
                 return graph
         return None
 

@@ -20,7 +20,6 @@ from normcupy.torch._rewrite.ops.layouts import UNGUARDED
 from normcupy.torch._rewrite.passes import masks, products, spelling
 from normcupy.torch._rewrite.passes.casts import join_casts
 from normcupy.torch._rewrite.passes.decoding import shorten_decoding
-from normcupy.torch._rewrite.passes.dropout import key_dropouts
 from normcupy.torch._rewrite.passes.epilogue import fold_gelus
 from normcupy.torch._rewrite.passes.group_norm import fuse_group_norms
 from normcupy.torch._rewrite.passes.higher_order import lower_higher_order_ops
@@ -111,13 +110,9 @@ def run_as_eager(module: GraphModule) -> Callable[..., Any]:
     return GraphModule(module, module.graph).forward
 
 
-def rewrite(
-    module: GraphModule, for_inductor: bool = False, keeps_masks: bool = False
-) -> Rewritten:
+def rewrite(module: GraphModule, for_inductor: bool = False) -> Rewritten:
     """Rewrites the module's graph, and says what was fused. If this raises, the module can still be
-    given to `run_as_eager`. With `keeps_masks`, a dropout that has no key yet stays torch's."""
-    if not (for_inductor or keeps_masks):
-        key_dropouts(module)
+    given to `run_as_eager`. A dropout stays torch's unless `key_dropouts` has given it a key."""
     if reason := why_left(module.graph):
         run = module.forward if for_inductor else run_as_eager(module)
         return Rewritten(run, [], [f"the whole graph, because of {reason}"])
@@ -127,7 +122,7 @@ def rewrite(
     def rewritten_body(body: GraphModule) -> Callable[..., Any]:
         for node in body.graph.find_nodes(op="placeholder"):
             node.meta[UNGUARDED] = True
-        inner = rewrite(body, keeps_masks=True)
+        inner = rewrite(body)
         fused.extend(inner.fused)
         left.extend(inner.left)
         return inner.run

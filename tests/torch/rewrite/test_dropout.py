@@ -14,7 +14,7 @@ def add_and_norm(x, r):
 
 def in_two_regions(x, r):
     h = F.dropout(x, 0.5)
-    return (h * 2 + r).cumsum(-1) * h.transpose(0, 1).flip(0).sum() + h
+    return (h * 2 + r).cumsum(-1) * h.transpose(0, 1).flip(0).mean() + h
 
 
 def rotated(x, r):

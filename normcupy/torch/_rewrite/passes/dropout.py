@@ -1,18 +1,16 @@
 """Gives each dropout a key from torch's generator, so that any kernel can draw its mask.
 
-A checkpoint's passes may run different graphs, or none. So whether a dropout gets a key depends on
-its own arguments alone, and keys are drawn one by one, in the model's order.
+The masks are then not those of the model's own code. So only `patch` does this, as it can make both
+passes of a checkpoint run one graph, which a backend of torch.compile cannot.
 """
 
 import math
 import operator
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from normcupy._base.dtypes import FLOATS, arithmetic_dtype, dtype_name
 from normcupy._fuse.function import fuse
@@ -84,18 +82,3 @@ def key_dropouts(module: GraphModule) -> bool:
     if any(found):
         module.recompile()
     return any([*found, *map(key_dropouts, eager_bodies(module))])
-
-
-class KeyedDropouts(TorchFunctionMode):
-    """Under this mode, a model's own code draws the masks that its rewritten graph would."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        if func in _DROPOUTS:
-            x, rate, draws = _arguments(*args, **kwargs or {})
-            is_strided = x.layout == torch.strided and not x.is_nested
-            is_ours = type(x) in (torch.Tensor, torch.nn.Parameter) and is_strided
-            if is_ours and (dtype := _key_dtype(x, rate, draws)):
-                return keyed_dropout(x, rate, *dropout_key(getattr(torch, dtype), x.device))
-        return func(*args, **kwargs or {})
