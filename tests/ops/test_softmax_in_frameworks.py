@@ -25,6 +25,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import normcupy as nc
+import normcupy.torch
 
 LOGITS, LABELS = normal((4, 3, 16)), np.array([[0, 15, -100], [3, 3, 7]] * 2, np.int32)
 
