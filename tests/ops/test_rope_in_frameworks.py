@@ -25,6 +25,7 @@ from fused_modes import (
 from jax import export
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from ranks import on_two_ranks
 
 import normcupy as nc
 
@@ -178,7 +179,7 @@ def on_dtensors(rank, store):
 
 @pytest.mark.no_gpu
 def test_dtensors(tmp_path):
-    torch.multiprocessing.spawn(on_dtensors, (tmp_path / "store",), nprocs=2)
+    on_two_ranks(on_dtensors, tmp_path / "store")
 
 
 @EACH

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from masks import oracle_mask
+from ranks import on_two_ranks
 from torch import nn
 from torch.nn import functional
 
@@ -206,4 +207,4 @@ def worker(rank, store):
 
 @pytest.mark.no_gpu
 def test_ddp_fsdp_and_dtensor(tmp_path):
-    torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=2)
+    on_two_ranks(worker, tmp_path / "store")

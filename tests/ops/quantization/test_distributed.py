@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from checks import normal
 from quantized import assert_quantized, on_host
+from ranks import on_two_ranks
 
 import normcupy as nc
 
@@ -46,4 +47,4 @@ def worker(rank, store):
 
 @pytest.mark.no_gpu
 def test_each_rank_quantises_its_own_rows(tmp_path):
-    torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=2)
+    on_two_ranks(worker, tmp_path / "store")

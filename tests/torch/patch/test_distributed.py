@@ -7,6 +7,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from ranks import on_two_ranks
 from torch import nn
 
 import normcupy.torch as nct
@@ -70,4 +71,4 @@ def worker(rank, store):
 
 @pytest.mark.no_gpu
 def test_ddp_and_fsdp(tmp_path):
-    torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=2)
+    on_two_ranks(worker, tmp_path / "store")

@@ -21,6 +21,7 @@ __all__ = [
 ]
 
 SET_DATA = "_set_data"  # the function that Dynamo records for `tensor.data = other`
+untracked_view = torch.ops.aten._unsafe_view  # Autograd takes its result for a new tensor.
 
 
 def inductor_backend(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:

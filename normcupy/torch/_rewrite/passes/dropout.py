@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.nn import functional
 
 from normcupy._base.dtypes import FLOATS, arithmetic_dtype, dtype_name
+from normcupy._frameworks.torch.private.graphs import untracked_view
 from normcupy._fuse.function import fuse
 from normcupy.torch._rewrite.graph.calls import insert
 from normcupy.torch._rewrite.graph.effects import Kind, declared
@@ -44,7 +45,7 @@ def keyed_dropout(x: torch.Tensor, rate: float, low: Any, high: Any) -> torch.Te
     # A kernel is compiled for one width, and x's last axis may change from call to call.
     rows = x.reshape(x.numel() // (width := math.gcd(x.numel(), _LONGEST_ROW)), width)
     # Autograd would refuse some updates of a view. No backward pass reads the kernel's result.
-    y = torch.ops.aten._unsafe_view(_dropped(rows, rate, low, high), x.shape)
+    y = untracked_view(_dropped(rows, rate, low, high), x.shape)
     return y if x.is_contiguous() else torch.empty_like(x).copy_(y)
 
 
