@@ -19,6 +19,7 @@ from normcupy._fuse.reads import (
     ITEM,
     KEYS,
     LENGTH,
+    MEMBERS,
     MISSING,
     PURE_MODULES,
     Read,
@@ -227,6 +228,8 @@ class Shared:
             for place, read in bwd.reads.items()
             if is_shared(read)
             and not (read.expression in (LENGTH, KEYS) and id(read.holder) in may_grow)
+            # A set that bwd adds to is its own record, as of the warnings that it has given.
+            and not (read.expression == MEMBERS and id(read.holder) in bwd.added_to)
         ]
         by_owner = defaultdict(list)
         for each in fwd.arrays:

@@ -242,6 +242,7 @@ def test_a_second_call_that_adds_to_what_bwd_reads_is_refused(setup, store, read
         ("collections.defaultdict(list)", "c[name].append(x)"),
         ("collections.deque(maxlen=2)", "c.append(name)"),
         ("[]", "c.append(name)"),
+        ("set()", "len(x) in c or c.add(len(x))"),
         ("{}", "c.setdefault(len(x), np.ones(len(x)))"),
         ("collections.defaultdict(lambda: np.ones(2))", "c[len(x)]"),
     ],
