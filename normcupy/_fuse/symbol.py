@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from normcupy._base.arguments import Symbolic, float_dtype
+from normcupy._base.arguments import Symbolic, float_dtype, refuse_range
 from normcupy._base.dtypes import FLOATS, INTEGERS, ITEMSIZE, NUMPY_DTYPES, SIGNED, dtype_name
 from normcupy._formula.functions import centered, relu, rsqrt
 from normcupy._formula.graph import (
@@ -507,10 +507,29 @@ class Symbol(Symbolic):
         """Gives the larger or the smaller operand, or NaN if either is."""
         type = self.common_type(a, b)
         if type.dtype not in FLOATS:
+            for each in (a, b):
+                self._require_fit(each, type, is_low=is_larger)
             return self.choose(self.compare("less", *((a, b) if is_larger else (b, a))), b, a)
         x, y = self.value_of(a), self.value_of(b)
         node = apply("maximum", x, y) if is_larger else -apply("maximum", -x, -y)
         return self.made(node, type, a, b)
+
+    def _require_fit(self, bound: Any, type: Type, *, is_low: bool) -> None:
+        """Refuses an int that would be chosen, and then wrap around. A lower bound may be below the
+        dtype's range, and an upper one above it."""
+        if bound is None or self.type_of(bound).is_array:
+            return
+        if not (type.is_array and type.dtype in INTEGERS):
+            return
+        limits, name = np.iinfo(type.dtype), f"a bound on {type.dtype}"
+        low, high = (-math.inf, limits.max) if is_low else (limits.min, math.inf)
+        if not isinstance(bound, Symbol):
+            if not low <= bound <= high:
+                refuse_range(name, bound, low, high)
+        elif bound.node.op == "number":
+            self.trace.require_between(name, bound, low, high)
+        elif self.trace.largest(bound.node) > min(-low, high):
+            raise TypeError("a bound that may not fit cannot be worked out at launch")
 
     def _bounded(self, bound: Any, smaller: Any, larger: Any, test: str) -> "Symbol":
         """Gives this value where `smaller` and `larger` pass the test, and else the bound, or NaN
@@ -520,22 +539,57 @@ class Symbol(Symbolic):
         return self.choose(self.compare(test, smaller, larger), self, beyond)
 
     def between(self, low: Any, high: Any, test: str = "less_equal") -> "Symbol":
-        y = self if low is None else self._bounded(low, low, self, test)
+        type = self.common_type(self, *(each for each in (low, high) if each is not None))
+        for each, is_low in ((low, True), (high, False), (self, low is not None)):
+            self._require_fit(each, type, is_low=is_low)
+        is_whole = type.category == 1 and self.type.is_array
+        y = self._converted(type._replace(ndim=self.ndim)) if is_whole else self
+        y = y if low is None else y._bounded(low, low, y, test)
         return y if high is None else y._bounded(high, y, high, test)
+
+    def _between_tensors(self, low: "Symbol", high: "Symbol") -> "Symbol":
+        """Clips as torch does to two tensors. Where they meet or cross, or at a NaN, the gradient
+        need not go to the operand that gave the value."""
+        x, choose, is_open = self, self.choose, low < high
+        if self.trace.promotion.passes_at_bound():
+            own = choose((low <= x) & (x <= high), x, 0)
+            to_low, to_high = is_open & (x < low), x > high
+        else:
+            own = choose(is_open & (x <= low), x * 0.5 + low * 0.5, x)
+            own = choose(is_open & (x >= high), x * 0.5 + high * 0.5, own)
+            own = choose((x < low) | (x > high), 0, own)
+            to_low, to_high = (low <= high) & (x < low), (low <= high) & (x > high)
+        takers = own + choose(to_high | (high < low), high, choose(to_low, low, 0))
+        y = x.between(low, high)
+        return y.made(apply("straight_through", y.detach().node, takers.node), y.type)
 
     def clip(self, min: Any = None, max: Any = None) -> "Symbol":
         """Clips to bounds. At a bound, this value gets the gradient that its framework gives."""
         promotion, y = self.trace.promotion, self._converted(self.type)  # It never gives x itself.
-        are_numbers = not any(
-            self.type_of(each).is_array for each in (min, max) if each is not None
-        )
-        if (min is None and max is None) or not promotion.splits_ties(are_numbers):
+        given = [each for each in (min, max) if each is not None]
+        type, arrays = self.common_type(y, *given), [self.type_of(n).is_array for n in given]
+        if type.is_array and type.category == 1:
+            return y.between(y._as_wrapped(min, type), y._as_wrapped(max, type))
+        if arrays == [True, True] and type.category == 2 and isinstance(promotion, TorchPromotion):
+            return y._between_tensors(min, max)
+        if not given or not promotion.splits_ties(not all(arrays)):
             return y.between(min, max, "less_equal" if promotion.passes_at_bound() else "less")
         for bound, is_low in ((min, True), (max, False)):
             y = y if bound is None else y.extreme(y, y._as_compared(bound), is_larger=is_low)
         if isinstance(promotion, JaxPromotion) and y.type.dtype in FLOATS:
             return y.choose(y <= math.inf, y, y.detach())  # JAX gives a NaN no gradient.
         return y
+
+    def _as_wrapped(self, bound: Any, type: Type) -> Any:
+        """Converts a bound on integers to their dtype, if the framework's `clip` does so whether or
+        not it fits. JAX does that to any bound, and torch to a tensor."""
+        if bound is None:
+            return None
+        own = self.type_of(bound)
+        if not (own.is_array or isinstance(self.trace.promotion, JaxPromotion)):
+            return bound
+        source = bound if own.is_array else Symbol(self.trace, self.node, own)
+        return source.made(self.integer_of(bound, type.dtype), type._replace(ndim=own.ndim))
 
     def _as_compared(self, operand: Any) -> Any:
         """Rounds a number as a comparison with this value would, so that the two can tie."""

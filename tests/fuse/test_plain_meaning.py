@@ -522,6 +522,46 @@ def test_gradients_at_special_values_are_torchs(backend):
         np.testing.assert_array_equal(backend.get(ours)[x != 1], theirs.detach()[x != 1])
 
 
+def test_relu_of_negative_zero_is_zero(backend):
+    assert same_bits(backend.get(nc.math.relu(backend.put(SPECIAL))), np.maximum(SPECIAL, 0))
+
+
+def clips(x, low, high):
+    return x.clip(low, high), x.clip(low), x.clip(None, high)
+
+
+def test_clip_to_tensors_has_torchs_gradients_where_they_meet_or_cross_or_are_nan(device):
+    grid = torch.meshgrid(*[torch.tensor(SPECIAL, device=device)] * 3, indexing="ij")
+    leaves = [each.flatten().requires_grad_() for each in grid]
+    weights = [torch.full_like(leaves[0], 4**k) for k in range(3)]
+    found, wanted = (
+        (*(y := f(*leaves)), *torch.autograd.grad(y, leaves, weights))
+        for f in (nc.fuse(clips), clips)
+    )
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@NO_GPU
+@pytest.mark.parametrize("framework", CONVERT)
+def test_clip_to_integers_that_do_not_fit(framework):
+    convert, fused = CONVERT[framework], nc.fuse(clips)
+    i = convert(np.array([-128, -5, 5, 127], "int8"))
+    bounds = [(-7, 7), (convert(np.array(-200)), convert(np.array(200)))]
+    bounds += {"numpy": [(-200, 300)], "torch": [], "jax": [(-200, 300), (300, -200)]}[framework]
+    for low, high in bounds:
+        assert_same(fused(i, low, high), clips(i, low, high))
+    refused = [
+        lambda i, n: nc.math.clip(i, n),
+        lambda i, n: nc.math.clip(i, None, -n),
+        lambda i, n: nc.math.maximum(i, n * 100),
+        lambda i, n: nc.math.minimum(-200, i),
+        lambda i, n: i.clip(n),
+    ]
+    for formula in refused[: -1 if framework == "jax" else None]:
+        with pytest.raises(ValueError, match="a bound on int8"):
+            nc.fuse(formula)(i, 200)
+
+
 def test_a_tie_keeps_its_value(backend):
     a = np.array([-0.0, 0.0, 3e38, np.inf, 3 * 2.0**-149], F32)
     b = np.array([0.0, -0.0, *a[2:]], F32)
