@@ -9,7 +9,7 @@ import numpy as np
 from normcupy._base.arguments import number_or_array
 from normcupy._base.dtypes import INTEGERS, ITEMSIZE, SIGNED
 from normcupy._formula.dropout import dropout_factor
-from normcupy._formula.graph import Node, apply, in_order
+from normcupy._formula.graph import Node, apply, in_order, leaves
 from normcupy._frameworks import registry
 from normcupy._fuse.function import fuse
 from normcupy._fuse.named_ops import float_array
@@ -34,6 +34,11 @@ def _key_words(x: Symbol, key: Any) -> list[Node]:
     if not isinstance(key, Symbol) or key.type.dtype not in INTEGERS:
         given = key.type.dtype if isinstance(key, Symbol) else type(key).__name__
         raise TypeError(f"key is a {given}; pass an int, an array of one integer, or a JAX key")
+    arrays = leaves([key.node], "array")
+    if not key.is_shared and any(each.detail[0] in x.trace.narrowed for each in arrays):
+        raise TypeError(
+            "JAX has no 64-bit integers in which to compute this key; compute it before the call"
+        )
     is_argument = key.node.op == "integer" and key.node.inputs[0].op == "array"
     if is_argument and isinstance(x.trace.promotion, JaxPromotion):
         return [with_step(key.node, KEY_WORD, place) for place in range(2)]

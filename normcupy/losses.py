@@ -1,11 +1,14 @@
 """Softmax and cross-entropy, for any framework's arrays. Each is a short formula."""
 
+import math
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar, cast, get_args
 
 from normcupy._base.arguments import axes, choice, flag, float_dtype, integer, number_or_array
-from normcupy._base.dtypes import INTEGERS, arithmetic_dtype
+from normcupy._base.dtypes import FLOATS, INTEGERS, arithmetic_dtype, dtype_name
 from normcupy._formula import softmax as steps
-from normcupy._formula.graph import ONE, Node, apply, rounded
+from normcupy._formula.derivative import vjp
+from normcupy._formula.graph import ONE, ROW_WIDTH, Node, apply, rounded, substituted
 from normcupy._fuse.function import fuse
 from normcupy._fuse.named_ops import float_array
 from normcupy._fuse.promotion import Type
@@ -39,6 +42,13 @@ def _log_softmax(x: Any, axis: Any, dtype: str | None) -> Any:
 def _logsumexp(x: Any, axis: Any, dtype: str | None, keepdims: bool) -> Any:
     y = _over_rows(x, lambda node: apply("logsumexp", node), axis, dtype)
     return y if keepdims else y.without_reduced_axes()
+
+
+def _has_empty_rows(x: Any, along: tuple[int, ...]) -> bool:
+    if isinstance(x, Symbol) or 0 not in getattr(x, "shape", ()):
+        return False
+    is_valid = dtype_name(x.dtype) in FLOATS and all(-x.ndim <= each < x.ndim for each in along)
+    return is_valid and any(x.shape[each] == 0 for each in along)
 
 
 def softmax(x: _Array, *, axis: _Axis = -1, dtype: Any = None, out: Any = None) -> _Array:
@@ -79,7 +89,12 @@ def logsumexp(x: _Array, *, axis: _Axis = -1, keepdims: bool = False, dtype: Any
         >>> nc.logsumexp(np.array([[1000.0, -np.inf], [-np.inf, -np.inf]]))
         array([1000.,  -inf])
     """
-    return _logsumexp(x, axes(axis), float_dtype(dtype), flag("keepdims", keepdims))
+    given: Any = x
+    along, dtype = axes(axis), float_dtype(dtype)
+    if _has_empty_rows(given, along):  # A kernel takes no such rows, and one -inf acts alike.
+        dtype = dtype or dtype_name(given.dtype)
+        given = given.sum(along, keepdims=True) - math.inf
+    return _logsumexp(given, along, dtype, flag("keepdims", keepdims))
 
 
 def is_counted(labels: Any, ignore_index: Any) -> Any:
@@ -89,8 +104,9 @@ def is_counted(labels: Any, ignore_index: Any) -> Any:
 
 def row_losses(
     logits: Symbol, labels: Any, ignore_index: Any, smoothing: Any, softcap: Any, z_loss: Any
-) -> tuple[Symbol, Symbol, Node]:
-    """Gives each row's loss, whether it counts, and the loss's gradient in a row that does."""
+) -> tuple[Symbol, Symbol, Callable[[], Node]]:
+    """Gives each row's loss, whether it counts, and a maker of the loss's gradient in a row that
+    does. That is for a kernel that stores both in one pass."""
     z, labels = logits.value_of(logits), labels.astype("int64").with_reduced_axes()
     counted, cap_slope = is_counted(labels, ignore_index), ONE
     # An ignored label is out of range, and its NaN would reach a framework's own derivatives.
@@ -102,7 +118,13 @@ def row_losses(
     options = [None if each is None else logits.value_of(each) for each in (smoothing, z_loss)]
     real = Type(arithmetic_dtype(logits.type.dtype), ndim=logits.ndim)
     losses = logits.made(steps.cross_entropy(z, column, *options), real).without_reduced_axes()
-    slope = steps.cross_entropy_slope(z, column, *options) * cap_slope
+
+    def slope() -> Node:
+        # The labels stay out of the cotangent, whose mean over the row would be a reduction.
+        loss, width = steps.loss_if_in_range(z, column, *options), apply("row_count", z)
+        terms = substituted(vjp([(loss, ONE / width)], {"z": z}), {ROW_WIDTH: width})
+        return terms["z"] * steps.one_if_in_range(z, column) * cap_slope
+
     return losses.choose(counted, losses, 0), counted, slope
 
 

@@ -84,11 +84,10 @@ def log_softmax(x: Node) -> Node:
     return (x - apply("row_shift", x)) - apply("log_total", x)
 
 
-def cross_entropy(
+def loss_if_in_range(
     logits: Node, labels: Node, smoothing: Node | None = None, z_loss: Node | None = None
 ) -> Node:
-    """Gives each row's loss, from int64 labels. A label out of range makes the loss and its
-    gradient NaN. The shift is subtracted first, so large logits cost the loss no digits."""
+    """The shift is subtracted first, so large logits cost the loss no digits."""
     shift = apply("row_shift", logits)
     gap = shift - apply("pick", logits, labels)
     if smoothing:
@@ -98,22 +97,16 @@ def cross_entropy(
     loss = gap + apply("log_total", logits)
     if z_loss:
         loss += z_loss * (apply("logsumexp", logits) * apply("logsumexp", logits))
-    return loss * _one_if_in_range(logits, labels)
+    return loss
 
 
-def cross_entropy_slope(
-    logits: Node, labels: Node, smoothing: Node | None = None, z_loss: Node | None = None
-) -> Node:
-    """Gives the gradient of each row's loss, for a kernel that stores both in one pass."""
-    slope, target = apply("softmax", logits), where(apply("is_picked", logits, labels), 1, 0)
-    if z_loss:
-        slope *= ONE + 2 * z_loss * apply("logsumexp", logits)
-    if smoothing:
-        target = (ONE - smoothing) * target + smoothing / apply("row_count", logits)
-    return (slope - target) * _one_if_in_range(logits, labels)
+def cross_entropy(logits: Node, labels: Node, *options: Node | None) -> Node:
+    """Gives each row's loss, from int64 labels. A label out of range makes the loss and its
+    gradient NaN."""
+    return loss_if_in_range(logits, labels, *options) * one_if_in_range(logits, labels)
 
 
-def _one_if_in_range(logits: Node, labels: Node) -> Node:
+def one_if_in_range(logits: Node, labels: Node) -> Node:
     classes = apply("integer", apply("row_count", logits), detail="int64")
     is_negative = labels < apply("integer", 0, detail="int64")
     return where(is_negative, math.nan, where(labels < classes, 1, math.nan))

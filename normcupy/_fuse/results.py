@@ -17,6 +17,11 @@ class StandIn:
     framework = "numpy"
 
 
+def mean_loss(total: Any, counted: Any) -> Any:
+    with np.errstate(invalid="ignore"):  # The mean of no losses is NaN.
+        return total / counted.sum(dtype=total.dtype)
+
+
 class Slot(NamedTuple):
     place: int  # among the op's results, or the function's arguments
     takes_out: bool = False
@@ -33,10 +38,7 @@ class Slot(NamedTuple):
         if not self.is_total:
             kept = (n for axis, n in enumerate(y.shape, -y.ndim) if axis not in self.dropped)
             return y.reshape(tuple(kept))
-        if self.counted is None:
-            return y.sum()
-        with np.errstate(invalid="ignore"):  # The mean of no losses is NaN.
-            return y.sum() / results[self.counted].sum(dtype=y.dtype)
+        return y.sum() if self.counted is None else mean_loss(y.sum(), results[self.counted])
 
 
 class Group(NamedTuple):

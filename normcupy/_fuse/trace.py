@@ -108,6 +108,7 @@ def _array_symbol(trace: Trace, place: int, kind: ArrayKind) -> Symbol:
     if dtype == "bool":
         node = apply("real", apply("integer", node, detail="uint8")) > 0
     elif dtype in INTEGERS:
+        trace.narrowed |= {place} if trace.promotion.held(dtype) != dtype else set()
         node = apply("integer", node, detail=trace.promotion.held(dtype))
     elif dtype not in FLOATS:
         raise TypeError(

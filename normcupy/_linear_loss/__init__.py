@@ -15,6 +15,7 @@ from normcupy._frameworks import lazy_torch, opaque
 from normcupy._frameworks.dlpack import adapter as dlpack
 from normcupy._frameworks.registry import adapter_for
 from normcupy._fuse.function import fuse, unwrapped
+from normcupy._fuse.results import mean_loss
 from normcupy._linear_loss.chunks import Options
 from normcupy.losses import Reduction, is_counted, loss_options
 
@@ -66,9 +67,7 @@ def _call(x: Any, weight: Any, bias: Any, labels: Any, *given: Any) -> Any:
     loss = importlib.import_module(f"{__name__}.{framework}").loss(x, weight, bias, labels, options)
     if reduction != "mean":
         return loss
-    count = _is_counted(labels, options.ignore_index).sum(dtype=loss.dtype)
-    with np.errstate(invalid="ignore"):  # The mean of no losses is NaN, and its gradients are 0.
-        return loss / (count + (count == 0)) + 0 / count
+    return mean_loss(loss, _is_counted(labels, options.ignore_index))
 
 
 _TOKEN = opaque.register(_call)

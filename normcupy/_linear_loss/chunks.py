@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from normcupy._base.dtypes import arithmetic_dtype, dtype_name
-from normcupy._formula.graph import where
+from normcupy._formula.graph import apply, where
 from normcupy._fuse.function import fuse
 from normcupy._fuse.promotion import Type
 from normcupy.losses import row_losses
@@ -82,13 +82,16 @@ def _chunk_loss(logits: Any, bias: Any, labels: Any, cotangent: Any, *options: A
     losses, counted, slope = row_losses(logits, labels, *options)
     if cotangent is None:
         return losses
-    scaled = slope * logits.value_of(cotangent.with_reduced_axes())
+    scaled = slope() * logits.value_of(cotangent.with_reduced_axes())
     return losses, logits.made(where(logits.value_of(counted) > 0, scaled, 0), logits.type)
 
 
 @fuse
 def _scaled(gradient: Any, factor: Any, dtype: str) -> Any:
-    node = gradient.value_of(gradient) * gradient.value_of(factor)
+    """Keeps zeros, since the factor is infinite if a mean has no label that counts."""
+    value, scale = gradient.value_of(gradient), gradient.value_of(factor)
+    finite = where(apply("abs", scale) < math.inf, scale, 0)
+    node = value * where(apply("abs", value) <= 0, finite, scale)
     return gradient.made(node, Type(dtype, ndim=gradient.ndim))
 
 

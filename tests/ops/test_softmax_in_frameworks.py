@@ -125,6 +125,34 @@ def test_jax_keys(device):
             nc.dropout(x, 0.3, key=keys)
 
 
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("change", [lambda key: key + 1, lambda key: key.astype("int32")])
+def test_jax_does_not_narrow_a_key_that_a_formula_computes(change):
+    x, key = jnp.asarray(LOGITS), np.array(2**40 + 1)
+    fused = nc.fuse(lambda x, key: nc.dropout(x, 0.3, key=change(key)))
+    with pytest.raises(TypeError, match="compute it before the call"):
+        fused(x, key)
+    with jax.enable_x64(True):
+        found = np.asarray(fused(x, key))
+    assert_close(found, as_double(LOGITS * oracle_mask(x.shape, 0.3, int(change(key)))))
+
+
+@pytest.mark.parametrize(("axis", "keepdims"), [(1, False), ((-2, 0), True), ((0, 1, 2), False)])
+def test_logsumexp_of_an_empty_axis(device, axis, keepdims):
+    def ours(x):
+        return nc.logsumexp(x, axis=axis, keepdims=keepdims)
+
+    x = torch.zeros(2, 0, 3, dtype=torch.float16, device=device, requires_grad=True)
+    wanted, host = torch.logsumexp(x, axis, keepdims), x.detach().cpu().numpy()
+    for run in (ours, torch.compile(ours, backend="aot_eager", fullgraph=True)):
+        torch.testing.assert_close(run(x), wanted)
+        assert torch.autograd.grad(run(x).sum(), x)[0].shape == x.shape
+    for vjp, given in ((nc.vjp, host), (jax.vjp, jnp.asarray(host))):
+        y, pullback = vjp(ours, given)
+        np.testing.assert_array_equal(y, wanted.detach().cpu().numpy(), strict=True)
+        assert pullback(np.ones_like(y))[0].shape == x.shape
+
+
 def methods(x, low):
     return x.clip(0.0, 1.0), x.clip(low), x.var(-1, keepdims=True)
 
