@@ -1,10 +1,12 @@
 """Trains a small transformer on Python's own documentation, with no framework.
 
-It runs on CuPy where there is a GPU and on NumPy otherwise. On a GPU it also times the same model
-with each of normcupy's ops written out in plain CuPy.
+It runs on CuPy where there is a GPU and on NumPy otherwise. On a GPU each step is one replay of
+a CUDA graph, and at the end it is timed beside the same model in plain CuPy.
 """
 
 import argparse
+import re
+import textwrap
 import time
 from pydoc_data.topics import topics
 from types import SimpleNamespace
@@ -45,12 +47,20 @@ def capped_softmax(scores, is_visible, scale):
     return weights / weights.sum(-1, keepdims=True)
 
 
+def adam(parameter, gradient, mean, square, rate):
+    mean = mean + 0.1 * (gradient - mean)
+    square = square + 0.01 * (gradient * gradient - square)
+    return parameter - rate * mean / (square**0.5 + 1e-8), mean, square
+
+
 FUSED = SimpleNamespace(
     rms_norm=nc.rms_norm,
     add_rms_norm=nc.add_rms_norm,
     qk_norm_rope=nc.qk_norm_rope,
     swiglu=nc.swiglu,
     capped_softmax=capped_softmax,
+    cross_entropy=nc.cross_entropy,
+    adam=nc.fuse(adam),
 )
 
 
@@ -102,33 +112,41 @@ def logits(p, tokens, size, ops=FUSED):
 
 def loss(parameters, batch, size, ops=FUSED):
     """The cross-entropy of each next character."""
-    scores = logits(parameters, batch[:, :-1], size, ops)
-    scores = scores - scores.max(-1, keepdims=True)
-    chosen = xp.take_along_axis(scores, batch[:, 1:].reshape(-1, 1), -1)
-    return xp.mean(xp.log(xp.exp(scores).sum(-1, keepdims=True)) - chosen)
+    return ops.cross_entropy(logits(parameters, batch[:, :-1], size, ops), batch[:, 1:].ravel())
 
 
 class Trainer:
     """Adam, on random windows of the text."""
 
-    def __init__(self, text, size, ops=FUSED):
+    def __init__(self, text, size, ops=FUSED, capture=True):
         self.text, self.size, self.ops = text, size, ops
         self.parameters = initial_parameters(size, int(text.max()) + 1)
         self.moments = {n: xp.zeros((2, *p.shape), "float32") for n, p in self.parameters.items()}
         self.random, self.steps = np.random.default_rng(0), 0
+        # A replay runs no Python, so all that changes from step to step is kept in arrays.
+        self.batch, self.rate = self.next_batch(), xp.zeros(1, "float32")
+        self.run = nc.capture(self.update) if capture else self.update
+        for moments in self.moments.values():
+            moments[...] = 0  # Capturing has taken one step, at a rate of 0.
+
+    def next_batch(self):
+        starts = self.random.integers(len(self.text) - self.size.context, size=(self.size.batch, 1))
+        return xp.asarray(self.text[starts + np.arange(self.size.context + 1)])
+
+    def update(self):
+        value, gradients = nc.value_and_grad(loss)(self.parameters, self.batch, self.size, self.ops)
+        for name, gradient in gradients.items():
+            parameter, (mean, square) = self.parameters[name], self.moments[name]
+            self.ops.adam(
+                parameter, gradient, mean, square, self.rate, out=(parameter, mean, square)
+            )
+        return value
 
     def step(self, rate):
-        size, self.steps = self.size, self.steps + 1
-        starts = self.random.integers(len(self.text) - size.context, size=(size.batch, 1))
-        batch = xp.asarray(self.text[starts + np.arange(size.context + 1)])
-        value, gradients = nc.value_and_grad(loss)(self.parameters, batch, size, self.ops)
-        rate *= (1 - 0.99**self.steps) ** 0.5 / (1 - 0.9**self.steps)
-        for name, gradient in gradients.items():
-            mean, square = self.moments[name]
-            mean += 0.1 * (gradient - mean)
-            square += 0.01 * (gradient * gradient - square)
-            self.parameters[name] -= rate * mean / (xp.sqrt(square) + 1e-8)
-        return float(value)
+        self.steps += 1
+        self.batch[...] = self.next_batch()
+        self.rate[...] = rate * (1 - 0.99**self.steps) ** 0.5 / (1 - 0.9**self.steps)
+        return float(self.run())
 
 
 def train(trainer, steps, seconds):
@@ -154,7 +172,7 @@ def sample(parameters, size, alphabet, prompt, length):
 
 
 class Plain:
-    """The same five ops in CuPy's or NumPy's own functions, which `nc.grad` differentiates too."""
+    """The same ops in CuPy's or NumPy's own functions, which `nc.grad` differentiates too."""
 
     def rms_norm(self, x, weight):
         return x / xp.sqrt(xp.mean(x * x, -1, keepdims=True) + 1e-6) * weight
@@ -178,15 +196,33 @@ class Plain:
         weights = xp.where(is_visible, xp.exp(CAP * xp.tanh(scores * (scale / CAP))), 0)
         return weights / weights.sum(-1, keepdims=True)
 
+    def cross_entropy(self, scores, labels):
+        scores = scores - scores.max(-1, keepdims=True)
+        chosen = xp.take_along_axis(scores, labels[:, None], -1)
+        return xp.mean(xp.log(xp.exp(scores).sum(-1, keepdims=True)) - chosen)
 
-def step_milliseconds(text, size, ops):
+    def adam(self, *arrays, out):
+        for array, new in zip(out, adam(*arrays), strict=True):
+            array[...] = new
+
+
+def step_milliseconds(trainer):
     """The median of 15 steps. Each ends by reading the loss, which waits for the GPU."""
-    trainer, times = Trainer(text, size, ops), []
+    times = []
     for _ in range(15):
         start = time.perf_counter()
         trainer.step(rate=1e-4)
         times.append(time.perf_counter() - start)
     return 1e3 * np.median(times)
+
+
+def prose():
+    """The sentences of Python's documentation, without its tables, headings and code."""
+    paragraphs = (" ".join(each.split()) for each in "\n\n".join(topics.values()).split("\n\n"))
+    sentences = (each for p in paragraphs for each in re.split(r"(?<=\.) ", re.sub('[*"]', "", p)))
+    return " ".join(
+        each for each in sentences if re.fullmatch(r"[A-Z][A-Za-z_,;\u2019() ]+\.", each)
+    )
 
 
 def main():
@@ -195,16 +231,17 @@ def main():
     parser.add_argument("--seconds", type=float, default=110, help="stop after this long")
     arguments = parser.parse_args()
 
-    characters = " ".join(" ".join(topics.values()).split())
-    alphabet, text = np.unique(list(characters), return_inverse=True)
+    alphabet, text = np.unique(list(prose()), return_inverse=True)
     print(f"Training on {GPU} with CuPy." if GPU else "Training with NumPy: no GPU was found.")
     trainer = Trainer(text, SMALL)
     losses = train(trainer, arguments.steps, arguments.seconds)
     print(f"The loss fell from {losses[0]:.2f} to {np.mean(losses[-20:]):.2f}. The model writes:\n")
-    print(sample(trainer.parameters, SMALL, list(alphabet), "The function ", 240), end="\n\n")
+    written = sample(trainer.parameters, SMALL, list(alphabet), "The function ", 320)
+    print(textwrap.fill(written, 100), end="\n\n")
     for size in (SMALL, LARGE) if GPU else ():
-        ours, plain = (step_milliseconds(text, size, ops) for ops in (FUSED, Plain()))
-        print(f"{size}: a step takes {ours:.1f} ms with normcupy, and {plain:.1f} in plain CuPy.")
+        ways = {"captured": (FUSED, True), "uncaptured": (FUSED, False), "plain": (Plain(), False)}
+        times = {way: step_milliseconds(Trainer(text, size, *how)) for way, how in ways.items()}
+        print(f"{size}: a step takes", ", ".join(f"{t:.1f} ms {way}" for way, t in times.items()))
 
 
 if __name__ == "__main__":

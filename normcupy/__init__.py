@@ -5,6 +5,7 @@ import typing as _typing
 from importlib import import_module as _import_module
 
 from normcupy import math, nn
+from normcupy._capture import capture
 from normcupy._dropout import dropout
 from normcupy._explain import explain
 from normcupy._fuse.function import fuse
@@ -26,6 +27,7 @@ __all__ = [
     "NVFP4",
     "add_layer_norm",
     "add_rms_norm",
+    "capture",
     "cross_entropy",
     "custom_vjp",
     "dropout",

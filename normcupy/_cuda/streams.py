@@ -18,7 +18,7 @@ def cupys_stream(ordinal: int) -> int:
     return int(driver.import_cupy().cuda.get_current_stream(ordinal).ptr)
 
 
-def _is_captured(stream: int) -> bool:
+def is_captured(stream: int) -> bool:
     """Whether the stream is being captured. The legacy stream never is, and asking about it fails
     during a blocking stream's capture."""
     return stream > LEGACY and bool(checked(driver.api().cuStreamIsCapturing(stream)))
@@ -42,7 +42,7 @@ def _order(ordinal: int, worker: int, lender: int, lender_waits: bool) -> None:
         return
     with context.made_current(ordinal):
         # A capture runs nothing yet, and CUDA lets it neither wait for nor hold up other work.
-        if _is_captured(worker) and not _is_captured(lender):
+        if is_captured(worker) and not is_captured(lender):
             return
         first, second = (worker, lender) if lender_waits else (lender, worker)
         with _end_of(first) as event:
@@ -61,7 +61,7 @@ def hand_back(ordinal: int, worker: int, lender: int | None) -> None:
         return _order(ordinal, worker, lender, lender_waits=True)
     api, worker = driver.api(), worker or LEGACY
     with context.made_current(ordinal):
-        if _is_captured(worker):
+        if is_captured(worker):
             return
         with _end_of(worker) as event:
             if checked(api.cuDriverGetVersion()) >= _CONTEXT_WAITS:

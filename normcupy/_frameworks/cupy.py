@@ -9,7 +9,7 @@ import numpy as np
 from normcupy._base.code_builder import CodeBuilder
 from normcupy._base.dtypes import BYTE_FLOATS, NUMPY_DTYPES
 from normcupy._base.layout import Result, Spec
-from normcupy._cuda import driver
+from normcupy._cuda import driver, graph
 from normcupy._frameworks.base import Adapter, Outs, strided_spec
 from normcupy._frameworks.gpu import GpuRunner
 from normcupy._frameworks.launcher import Launcher
@@ -66,8 +66,8 @@ class CupyAdapter(GpuRunner, Adapter):
     def scratch_allocator(self, size: int, ordinal: int) -> Callable[[], Any]:
         def allocate() -> Any:
             stream = self.stream(ordinal)
-            if stream and cupy.cuda.runtime.streamIsCapturing(stream):
-                # A pool would hand the memory out again while the graph still writes to it.
+            if stream and cupy.cuda.runtime.streamIsCapturing(stream) and not graph.is_recording():
+                # A shared pool would hand the memory out again while the graph still writes to it.
                 # With a stream-ordered allocation, the graph itself allocates and frees it.
                 return cupy.ndarray((size,), np.uint8, cupy.cuda.malloc_async(size))
             return cupy.ndarray((size,), np.uint8)

@@ -31,7 +31,6 @@ from normcupy._fuse.reads import (
     is_within,
 )
 
-_MOST_READS = 512  # Beyond this, tracing again is not much slower than comparing.
 _VERSIONS_KEPT = 8  # Dynamo keeps this many graphs of a frame.
 _IMPURE_BUILTINS = (eval, exec, globals, input, open, __import__)
 # NumPy is taken to be pure, but for what has these names.
@@ -41,6 +40,8 @@ _ARRAY_TESTS = ("ndarray", "Tensor", "Parameter", "Array", "Tracer", "is_tensor"
 
 
 class Snapshot(Walk):
+    most_reads: float = 512  # Beyond this, tracing again is not much slower than comparing.
+
     def __init__(self, *roots: Any, has_changed: bool = False) -> None:
         """The roots are the function, and those of its arguments that are constants. `has_changed`
         says that an earlier snapshot of them no longer holds."""
@@ -55,7 +56,7 @@ class Snapshot(Walk):
         self._numbers: set[int] = set()  # the ids of those that were read
         self._added_to: set[int] = set()  # the ids of lists and sets
         self._pending += roots
-        while self._pending and len(self.reads) <= _MOST_READS:
+        while self._pending and len(self.reads) <= self.most_reads:
             self._follow(self._pending.pop())
         self.is_complete &= not self._pending
         self.needs_numbers |= any(id(each.holder) in self._added_to for each in self.reads.values())
@@ -135,7 +136,7 @@ class Snapshot(Walk):
             self.is_complete = False
 
     def _follow_items(self, holder: Any, items: Iterable[tuple[Any, Any]]) -> None:
-        if len(holder) > _MOST_READS:
+        if len(holder) > self.most_reads:
             self.is_complete = False
         else:
             super()._follow_items(holder, items)
@@ -154,7 +155,7 @@ class Snapshot(Walk):
         self._add_literals((function.__kwdefaults__ or {}).values())
         super()._follow_function(function, bound, arguments)
 
-    def _paths(self, function: types.FunctionType, summary: Summary) -> list[Path]:
+    def _paths(self, function: types.FunctionType, summary: Summary) -> Iterable[Path]:
         self._add_literals(summary.literals)
         self.needs_numbers |= summary.inspects or summary.writes
         self.is_complete &= _IMPURE_NAMES.isdisjoint(summary.names)

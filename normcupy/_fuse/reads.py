@@ -335,7 +335,7 @@ class Walk(abc.ABC):
             )
             self._follow_path(value, path, known)
 
-    def _paths(self, function: types.FunctionType, summary: Summary) -> list[Path]:
+    def _paths(self, function: types.FunctionType, summary: Summary) -> Iterable[Path]:
         return summary.paths
 
     def _follow_defaults(self, function: types.FunctionType) -> None:
