@@ -1,6 +1,7 @@
 """Evaluates a formula with any array library. Its arrays all have one rank here."""
 
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,15 +15,22 @@ from normcupy._formula.primitives import lowered
 Arrays = Mapping[str, Any]
 
 
+@functools.lru_cache(256)
+def _schedule(
+    keeps_norms: bool, *named: tuple[str, Node]
+) -> tuple[Mapping[str, Node], Sequence[Node], Mapping[Node, Node | None]]:
+    """Gives the lowered results, their nodes in order, and the node after which each is freed."""
+    results = lowered(dict(named), keep=["normalize"] if keeps_norms else [])
+    order = in_order(results.values())
+    last_user: dict[Node, Node | None] = {each: node for node in order for each in node.inputs}
+    return results, order, last_user | dict.fromkeys(results.values())
+
+
 def evaluate(formula: Formula, arrays: Arrays, library: Library) -> dict[str, Any]:
     """Gives the value of each result. A framework keeps each norm as one step, because it can then
     take more stable derivatives of it."""
-    results = lowered(formula.results, keep=["normalize"] if library.is_differentiated else [])
-    order = in_order(results.values())
+    results, order, last_user = _schedule(library.is_differentiated, *formula.results.items())
     given = {**library.operands(order, arrays), **formula.numbers}
-    # Each value is freed after its last use, unless it is a result.
-    last_user: dict[Node, Node | None] = {each: node for node in order for each in node.inputs}
-    last_user |= dict.fromkeys(results.values())
     values: dict[Node, Any] = {}
     for node in order:
         if not node.inputs:

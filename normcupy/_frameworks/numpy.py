@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from normcupy._base.dtypes import NUMPY_DTYPES
-from normcupy._base.layout import Result
+from normcupy._base.layout import Result, Spec
 from normcupy._frameworks.base import Adapter, Outs, mixed_devices, not_writable, strided_spec
 from normcupy._ops.base import OUT_ARGUMENTS, Arrays, Names, Op, by_name
 from normcupy._ops.overlap import OverlapCheck
@@ -49,6 +49,14 @@ def fill(op: Op, views: Arrays, fresh: Mapping[str, Result], options: Any) -> No
         op.run_on_host(rest, options)
 
 
+@functools.lru_cache(256)
+def _checked(
+    op: Op, options: Any, wanted: Names, *specs: tuple[str, Spec]
+) -> tuple[Mapping[str, Result], OverlapCheck]:
+    """Makes the checks that depend on layouts alone, which would take much of a small call."""
+    return op.fresh_results(dict(specs), options, wanted), OverlapCheck(op, dict(specs))
+
+
 class NumpyAdapter(Adapter):
     def call(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs
@@ -56,8 +64,9 @@ class NumpyAdapter(Adapter):
         given = by_name(op.slots, (*arrays, *(outs or ())))
         views = {name: _plain(name, array, name in op.outputs) for name, array in given.items()}
         specs = {name: strided_spec(name, view, view.ctypes.data) for name, view in views.items()}
-        fresh = op.fresh_results(specs, options, wanted)
-        OverlapCheck(op, specs).check([view.ctypes.data for view in views.values()])
+        fresh, overlap = _checked(op, options, wanted, *specs.items())
+        if outs:
+            overlap.check([view.ctypes.data for view in views.values()])
         for name, result in fresh.items():
             views[name] = strided_allocator(np.empty, result, NUMPY_DTYPES[result.dtype])()
         fill(op, views, fresh, options)
