@@ -1,5 +1,6 @@
-"""`python -m normcupy`: reports the set-up, checks each op against float64, and times it."""
+"""Reports the set-up, checks each op against float64, and times it on the GPU if there is one."""
 
+import argparse
 import ctypes
 import functools
 import math
@@ -140,4 +141,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser("python -m normcupy", description=__doc__).parse_args()
     sys.exit(main())

@@ -13,9 +13,9 @@ from normcupy.autodiff._arrays import is_plain_array, on_device
 from normcupy.autodiff._rules import transfer
 from normcupy.autodiff._traced import Traced, apply, untraced
 from normcupy.autodiff._transforms import vjp_without_copies
-from normcupy.autodiff._trees import Layer
+from normcupy.autodiff._trees import Layer, named_arrays
 
-__all__ = ["GeGLU", "Gradients", "GroupNorm", "LayerNorm", "RMSNorm", "SwiGLU"]
+__all__ = ["GeGLU", "Gradients", "GroupNorm", "LayerNorm", "RMSNorm", "SwiGLU", "named_parameters"]
 
 
 _Array = TypeVar("_Array")
@@ -35,6 +35,22 @@ class Gradients(NamedTuple):
     input_grad: Any
     weight_grad: Any
     bias_grad: Any
+
+
+def named_parameters(model: Any) -> dict[str, Any]:
+    """Gives the float arrays of anything that `nc.grad` takes, by name. They are not copied, so
+    update them in place to train or load the model. Its gradient's arrays have the same names.
+
+    Example:
+        >>> import numpy as np, normcupy as nc
+        >>> list(nc.nn.named_parameters({"blocks": [nc.nn.LayerNorm(2)], "head": np.eye(2)}))
+        ['blocks.0.weight', 'blocks.0.bias', 'head']
+    """
+    named: dict[str, Any] = {}
+    for name, array in named_arrays(model):
+        if named.setdefault(name, array) is not array:
+            raise ValueError(f"two arrays would both be named {name!r}; change one of their keys")
+    return named
 
 
 def _moved(parameter: Any, device: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 
 from normcupy._capture.outside import Outside
 from normcupy.autodiff._arrays import array_module, is_capturing
-from normcupy.autodiff._trees import leaves
+from normcupy.autodiff._trees import kept, leaves
 
 if TYPE_CHECKING:
     from normcupy._capture.recording import Recording
@@ -24,7 +24,10 @@ def _record(function: Callable[[], Any], results: Any) -> "Recording | None":
     if "cupy" not in sys.modules:
         return None
     outside = Outside(function)
-    arrays = [*outside.arrays, *(each for each in leaves(results) if array_module(each) is not np)]
+    arrays = [
+        *outside.arrays,
+        *(each for each in leaves(results, kept) if array_module(each) is not np),
+    ]
     if not arrays or is_capturing(arrays[0]):
         return None
     if len({each.device.id for each in arrays}) > 1:

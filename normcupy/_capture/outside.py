@@ -15,20 +15,21 @@ from typing import Any
 
 import numpy as np
 
+from normcupy._frameworks.registry import PROTOCOLS
 from normcupy._fuse.bytecode import Access, Path, Summary, Taking
 from normcupy._fuse.outside import Snapshot
 from normcupy._fuse.reads import FRAMEWORKS, KEYS, LENGTH, Read, Walk, is_same
 from normcupy.autodiff._arrays import array_module
 from normcupy.autodiff._trees import held_by
 
-_LIBRARIES = {*sys.stdlib_module_names, *FRAMEWORKS, "cupyx", "cupy_backends", "numpy", "ml_dtypes"}
+_LIBRARIES = {*sys.stdlib_module_names, *FRAMEWORKS, "normcupy", "numpy", "ml_dtypes"}
+_LIBRARIES |= {"cupyx", "cupy_backends", "cuda", "numba"}
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 
 
 def is_library(module: Any) -> bool:
     """Whether the module of this name has no state that a recording could depend on."""
-    package = str(module).partition(".")[0]
-    return package in _LIBRARIES or package == "normcupy"
+    return str(module).partition(".")[0] in _LIBRARIES
 
 
 def _described(path: Path | None, key: Any = None) -> str:
@@ -113,7 +114,9 @@ class Outside(Snapshot):
         self._pending.append(value)
 
     def _step(self, holder: Any, access: Access) -> Any:
-        if hasattr(type(holder), "__dlpack__") or isinstance(holder, np.generic):
+        if any(hasattr(type(holder), each) for each, _ in PROTOCOLS) or isinstance(
+            holder, np.generic
+        ):
             raise LookupError("An array is followed whole, since `.T` is new each time.")
         if isinstance(holder, types.ModuleType) and is_library(holder.__name__):
             return getattr(holder, access.key)

@@ -62,7 +62,7 @@ class Recording:
         with _Allocations() as allocations:
             try:
                 with self._graph.recording():
-                    self._results = tree_map(allocations.disowned, function())
+                    self._results = tree_map(allocations.disowned, function(), allocations.disowned)
             except Exception as error:
                 line = _users_line(reversed([*traceback.walk_tb(error.__traceback__)]))
                 raise RuntimeError(
@@ -105,6 +105,6 @@ class Recording:
             stream = cupy.cuda.get_current_stream()
             stream.wait_event(self._finished)  # The last replay may have been on another stream.
             self._graph.launch(stream)
-            results = tree_map(copied, self._results)
+            results = tree_map(copied, self._results, copied)
             self._finished.record(stream)
         return results

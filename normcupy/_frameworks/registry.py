@@ -16,8 +16,12 @@ _FRAMEWORKS = (
     ("torch", ("Tensor",), "torch"),
     ("jax", ("Array", "core.Tracer"), "jax"),
 )
-# An object of any other type is known by a method. Each row holds one, and its adapter's module.
-PROTOCOLS = (("__jax_array__", "jax"), ("__dlpack__", "dlpack"))
+# An object of any other type is known by an attribute. Each row holds one, and its adapter.
+PROTOCOLS = (
+    ("__jax_array__", "jax"),
+    ("__dlpack__", "dlpack"),
+    ("__cuda_array_interface__", "dlpack"),
+)
 _by_type: dict[type, Adapter] = {}
 # This gives a type's adapter if that is known, else None. Unlike `adapter_for` it runs no Python.
 known_adapter = _by_type.get
@@ -55,5 +59,5 @@ def _adapter_name(name: str, array: Any) -> tuple[str, bool]:
             return adapter, hasattr(type(array), method) and not forwards
     raise TypeError(
         f"{name} is a {type(array).__name__}; it must be a CuPy, NumPy, torch or JAX array, "
-        "or have __dlpack__ or __jax_array__"
+        "or have __dlpack__, __cuda_array_interface__ or __jax_array__"
     )

@@ -16,7 +16,7 @@ from normcupy.autodiff._functions import FUNCTIONS
 from normcupy.autodiff._traced import has_traced, untraced
 
 _lock = threading.Lock()
-_originals: dict[str, Any] = {}
+_originals: dict[tuple[Any, str], Any] = {}  # by module and name
 _users = 0  # differentiations in progress, on all threads
 
 
@@ -43,11 +43,13 @@ def dispatching() -> Iterator[None]:
         return
     with _lock:
         if not _users:
-            for name, ours in (FUNCTIONS | {"get_array_module": _get_array_module}).items():
-                original = vars(cupy).get(name)
+            for path, ours in (FUNCTIONS | {"get_array_module": _get_array_module}).items():
+                *submodules, name = path.split(".")
+                module = functools.reduce(getattr, submodules, cupy)
+                original = vars(module).get(name)
                 if original is not None and not isinstance(original, cupy.ufunc):
-                    _originals[name] = original
-                    setattr(cupy, name, _dispatching(original, ours))
+                    _originals[module, name] = original
+                    setattr(module, name, _dispatching(original, ours))
         _users += 1
     try:
         yield
@@ -55,5 +57,6 @@ def dispatching() -> Iterator[None]:
         with _lock:
             _users -= 1
             if not _users:
-                vars(cupy).update(_originals)
+                for (module, name), original in _originals.items():
+                    setattr(module, name, original)
                 _originals.clear()

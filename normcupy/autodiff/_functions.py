@@ -124,18 +124,18 @@ def _accumulated(rule: Rule, a: Any, dtype: Any, **options: Any) -> Any:
     return apply(rule, _as(a, dtype), **options)
 
 
-@_method("sum")
-def _sum(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False
-) -> Any:
-    return _accumulated(_rules.SUM, a, dtype, axis=axis, keepdims=keepdims)
+def _total(rule: Rule) -> _Function:
+    def call(
+        a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False
+    ) -> Any:
+        return _accumulated(rule, a, dtype, axis=axis, keepdims=keepdims)
+
+    return call
 
 
-@_method("mean")
-def _mean(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False
-) -> Any:
-    return _accumulated(_rules.MEAN, a, dtype, axis=axis, keepdims=keepdims)
+_method("sum")(_total(_rules.SUM))
+_method("prod")(_total(_rules.PROD))
+_method("mean")(_total(_rules.MEAN))
 
 
 def _dispersion(rule: Rule) -> _Function:
@@ -164,6 +164,21 @@ def _max(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> A
 @_method("min", "amin")
 def _min(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
     return apply(_rules.MIN, a, axis=axis, keepdims=keepdims)
+
+
+@_function("linalg.norm")
+def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    rank = x.ndim if axis is None else len(normalize_axis_tuple(axis, x.ndim))
+    wide = _as(x, "float32" if x.itemsize < 4 else None)
+    if ord is None or (ord, rank) in ((2, 1), ("fro", 2)):
+        norm = FUNCTIONS["sqrt"]((wide * wide).sum(axis, keepdims=keepdims))
+    elif rank != 1 or isinstance(ord, str) or ord == 0:
+        refuse(f"linalg.norm with ord={ord!r} over {rank} axes")
+    elif math.isinf(ord):
+        norm = (_max if ord > 0 else _min)(abs(wide), axis, keepdims=keepdims)
+    else:
+        norm = (abs(wide) ** ord).sum(axis, keepdims=keepdims) ** (1 / ord)
+    return _as(norm, x.dtype)
 
 
 def _with_axis(a: Any, axis: int | None) -> tuple[Any, int]:
@@ -294,6 +309,19 @@ def _stack(arrays: Any, axis: int = 0, out: Any = None, *, dtype: Any = None) ->
     arrays = _arrays(arrays)
     axis = normalize_axis_index(axis, arrays[0].ndim + 1)
     return _concatenate([each[_rules.along(axis, None)] for each in arrays], axis, dtype=dtype)
+
+
+def _with_rank(arrays: Any, least: int) -> list[Any]:
+    return [each[(None,) * (least - each.ndim)] for each in _arrays(arrays)]
+
+
+@_function("hstack")
+def _hstack(tup: Any, *, dtype: Any = None) -> Any:
+    arrays = _with_rank(tup, 1)
+    return _concatenate(arrays, min(arrays[0].ndim - 1, 1), dtype=dtype)
+
+
+_function("vstack")(lambda tup, *, dtype=None: _concatenate(_with_rank(tup, 2), dtype=dtype))
 
 
 def _splitting(split: _Function) -> _Function:

@@ -49,6 +49,11 @@ def _off_center(gradient: Any, distance: Any) -> Any:
     return xp.where(distance == 0, 0, gradient)
 
 
+def _share(mine: Any, other: Any) -> Any:
+    """Gives exp(mine) as a share of both exponentials. Equal infinities have half each."""
+    return 1 / (1 + xp.exp(xp.where(mine == other, 0, other - mine)))
+
+
 def _power_to_a(g: Any, a: Any, b: Any) -> Any:
     gradient = g * (b * a ** (b - 1 + (b == 0)))
     is_even = array_module(b) is np and np.ndim(b) == 0 and b > 0 and b % 2 == 0
@@ -86,6 +91,9 @@ UFUNCS = {
     "minimum": _arithmetic(
         xp.minimum, lambda g, a, b: _to_larger(g, b, a), lambda g, a, b: _to_larger(g, a, b)
     ),
+    "logaddexp": _arithmetic(
+        xp.logaddexp, lambda g, a, b: g * _share(a, b), lambda g, a, b: g * _share(b, a)
+    ),
     "matmul": Rule(keeping_bfloat16(operator.matmul), _matmul_to_a, _matmul_to_b),
     "negative": Elementwise(operator.neg, lambda g: -g),
     "positive": Elementwise(operator.pos, lambda g: g),
@@ -96,6 +104,7 @@ UFUNCS = {
     "exp": Elementwise(xp.exp, lambda g, a: g * xp.exp(a)),
     "expm1": Elementwise(xp.expm1, lambda g, a: g * xp.exp(a)),
     "log": Elementwise(xp.log, lambda g, a: g / a),
+    "log2": Elementwise(xp.log2, lambda g, a: g / a / math.log(2)),
     "log1p": Elementwise(xp.log1p, lambda g, a: g / (1 + a)),
     "tanh": Elementwise(xp.tanh, lambda g, a: g / xp.square(xp.cosh(a))),  # 1 - tanh² would cancel
     "sin": Elementwise(xp.sin, lambda g, a: g * xp.cos(a)),
@@ -178,7 +187,22 @@ def _standard_deviation_to_a(g: Any, a: Any, axis: Any, ddof: float) -> Any:
     return _off_center(_spread(g, a.shape, axis) * (scaled / length), extent)
 
 
+def _product_to_a(g: Any, a: Any, axis: Any) -> Any:
+    """Gives each element the product of the others, with no division, since it may be zero."""
+    if not a.size or not a.ndim:
+        return _spread(g, a.shape, axis)
+    axes = normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)
+    last = tuple(range(-len(axes), 0))
+    moved = xp.moveaxis(a, axes, last)
+    rows = moved.reshape(g.size, -1)
+    others = xp.ones_like(rows)
+    others[:, 1:] *= rows[:, :-1].cumprod(1)
+    others[:, :-1] *= rows[:, :0:-1].cumprod(1)[:, ::-1]
+    return xp.moveaxis((others * g.reshape(-1, 1)).reshape(moved.shape), last, axes)
+
+
 SUM = _reduction("sum", _spread)
+PROD = _reduction("prod", _product_to_a)
 MEAN = _reduction(
     "mean", lambda g, shape, axis: _spread(g * (g.size / (math.prod(shape) or 1)), shape, axis)
 )

@@ -12,7 +12,7 @@ from normcupy.autodiff._borrowed import Borrowed, require_current
 from normcupy.autodiff._cupy_dispatch import dispatching
 from normcupy.autodiff._tape import CONSTANT, Node, Tape, sweep
 from normcupy.autodiff._traced import Traced, has_traced, tape_of, untraced, value_of
-from normcupy.autodiff._trees import held_by, leaves, matched, tree_map, with_leaves
+from normcupy.autodiff._trees import dropped, held_by, kept, leaves, matched, tree_map, with_leaves
 from normcupy.autodiff._views import Memory, View
 
 _P = ParamSpec("_P")
@@ -29,8 +29,8 @@ def _argument(array: Any) -> Any:
     if not is_plain_array(array):
         raise TypeError(
             f"cannot differentiate with respect to a {type(array).__name__}; pass CuPy or NumPy "
-            "arrays, alone or in dicts, lists and tuples, or use torch's or JAX's own "
-            "differentiation for theirs"
+            "arrays, alone or in dicts, lists, tuples and dataclasses, or use torch's or JAX's "
+            "own differentiation for theirs"
         )
     return array
 
@@ -39,7 +39,7 @@ def vjp(f: Callable[..., Any], *arrays: Any, has_aux: bool = False) -> tuple[Any
     """Returns `(f(*arrays), pullback)`, and f's second result last if `has_aux`.
 
     `pullback(dy)` gives a tuple with a gradient for each argument, and may be called again. An
-    argument is an array or a layer of `nc.nn`, or a dict, list or tuple of them. The pullback keeps
+    argument is an array or a layer of `nc.nn`, or a tree of them, as for `grad`. The pullback keeps
     its own copy of what it needs. `grad` lists what f may do with the arrays.
 
     Example:
@@ -67,7 +67,7 @@ def _vjp(
 ) -> tuple[Any, ...]:
     """Implements `vjp`. `others` are f's arguments that get no gradient. With `once`, the pullback
     may be called only once."""
-    tape, given = Tape(), [_argument(array) for array in leaves(arrays)]
+    tape, given = Tape(), [_argument(array) for array in leaves(arrays, kept)]
     values = tape.record([], [copied(array) if copy else array for array in given], None)
     tape.taken.update(map(owner, given))
     traced = []
@@ -76,13 +76,13 @@ def _vjp(
         traced.append(Traced(View(Memory(tape, value, array, borrowed))))
     try:
         with dispatching():
-            result, aux = f(*with_leaves(arrays, traced)), None
+            result, aux = f(*with_leaves(arrays, traced, kept)), None
         if has_aux:
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise TypeError("with has_aux=True, f must return a pair: (result, aux)")
             result, aux = result
-        tape_of([*traced, *leaves(result)])
-        for leaf in leaves(result):
+        tape_of([*traced, *leaves(result, kept)])
+        for leaf in leaves(result, kept):
             if not (isinstance(leaf, Traced | int | float) or is_plain_array(leaf)):
                 raise TypeError(
                     f"f returned a {type(leaf).__name__}; return arrays, alone or in dicts, "
@@ -90,13 +90,13 @@ def _vjp(
                 )
         for other in leaves(others):
             require_current(other)
-        result_nodes = tree_map(lambda leaf: value_of(leaf).node, result)
-        result, aux = tree_map(functools.partial(_release, tape), (result, aux))
+        result_nodes = tree_map(lambda leaf: value_of(leaf).node, result, dropped)
+        result, aux = tree_map(functools.partial(_release, tape), (result, aux), kept)
     finally:
         tape.close()
     guard = tape.guard
     guard.verify()
-    argument_nodes = with_leaves(arrays, (value.node for value in values))
+    argument_nodes = with_leaves(arrays, (value.node for value in values), dropped)
 
     def pullback(dy: Any) -> tuple[Any, ...]:
         cotangents = list(matched(result_nodes, dy, "the cotangent"))
@@ -104,7 +104,9 @@ def _vjp(
         found = sweep(seeds, once)
         taken = {owner(cotangent) for cotangent in cotangents}
         return tree_map(
-            lambda node: _gradient(node, found and found[node.position], taken), argument_nodes
+            lambda node: _gradient(node, found and found[node.position], taken),
+            argument_nodes,
+            kept,
         )
 
     return (result, pullback, aux) if has_aux else (result, pullback)
@@ -181,18 +183,20 @@ def grad(
 ) -> Callable[_P, Any]:
     """Makes a function that gives the gradient of scalar f with respect to arguments `argnums`.
 
-    An argument is a CuPy or NumPy array or a layer of `nc.nn`, or a dict, list or tuple of them,
-    and its gradient has the same structure. With `has_aux`, f returns `(value, aux)` and the new
-    function `(gradient, aux)`.
+    An argument is a CuPy or NumPy array or a layer of `nc.nn`, or a dict, list, tuple or
+    dataclass of them, and its gradient has the same structure. What a dataclass holds besides float
+    arrays is None there. With `has_aux`, f returns `(value, aux)` and the new function
+    `(gradient, aux)`.
 
     f may use all of normcupy, arithmetic, comparisons and indexing, and these functions of CuPy or
     NumPy, or the methods of the same names. Any other raises TypeError.
 
         add subtract multiply divide power negative positive reciprocal absolute square sqrt
-        exp expm1 log log1p tanh sin cos maximum minimum clip where tril triu
-        sum mean var std max min cumsum matmul dot tensordot outer einsum
+        exp expm1 log log2 log1p logaddexp tanh sin cos maximum minimum clip where tril triu
+        sum prod mean var std max min cumsum linalg.norm matmul dot tensordot outer einsum
         astype copy reshape ravel flatten squeeze expand_dims broadcast_to transpose swapaxes
-        moveaxis flip roll concatenate stack split array_split repeat tile pad take take_along_axis
+        moveaxis flip roll concatenate stack hstack vstack split array_split repeat tile pad
+        take take_along_axis
 
     Example:
         >>> import numpy as np, normcupy as nc
@@ -214,7 +218,7 @@ def is_jax(value: Any) -> bool:
 
 
 def stop_gradient(x: _T) -> _T:
-    """Gives x (or a dict, list or tuple) with no gradient. A CuPy or NumPy array is copied.
+    """Gives x (or a tree, as for `grad`) with no gradient. A CuPy or NumPy array is copied.
 
     Example:
         >>> import numpy as np, normcupy as nc
@@ -237,4 +241,4 @@ def stop_gradient(x: _T) -> _T:
         # A plain array is copied too, so that f is the same function when it is not traced.
         return leaf.detach() if hasattr(leaf, "requires_grad") else copied(untraced(leaf))
 
-    return tree_map(stop, x)
+    return tree_map(stop, x, stop)

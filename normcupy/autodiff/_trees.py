@@ -1,7 +1,12 @@
-"""Nested dicts, lists, tuples and layers of arrays."""
+"""Nested dicts, lists, tuples, layers and dataclasses of arrays.
+
+A dataclass is a tree if it holds a traced value, or if a function is given `settings`, which maps
+its leaves that are no float arrays. Otherwise it is a leaf, since its identity may matter.
+"""
 
 import contextlib
 import copy
+import dataclasses
 import gc
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +17,17 @@ import numpy as np
 
 from normcupy.autodiff._arrays import is_plain_array
 from normcupy.autodiff._tape import Node
+from normcupy.autodiff._traced import Traced
+
+LeafMap = Callable[[Any], Any]
+
+
+def kept(leaf: Any) -> Any:
+    return leaf
+
+
+def dropped(leaf: Any) -> None:
+    return None
 
 
 class Layer:
@@ -37,6 +53,42 @@ def _parameters(layer: Layer) -> dict[str, Any]:
 
 def _is_float_array(value: Any) -> bool:
     return is_plain_array(value) and value.dtype.kind not in "biu"
+
+
+def _is_dataclass(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type | Node)
+
+
+def _fields(tree: Any) -> dict[str, Any]:
+    names = (each.name for each in dataclasses.fields(tree))
+    fields = {name: getattr(tree, name) for name in names if hasattr(tree, name)}
+    for name, value in getattr(tree, "__dict__", {}).items():
+        if name not in fields and any(map(_is_float_array, leaves(value))):
+            raise TypeError(
+                f"{type(tree).__name__}.{name} would get no gradient, since it is not one of the "
+                "dataclass's fields; make it one, or a property"
+            )
+    return fields
+
+
+def _is_traced(tree: Any, within: tuple[int, ...] = ()) -> bool:
+    """Whether it holds a traced value, or the node of one. An object may hold itself."""
+    children: Iterable[Any] = ()
+    if isinstance(tree, dict | list | tuple):
+        children = tree.values() if isinstance(tree, dict) else tree
+    elif isinstance(tree, Layer):
+        children = tree.weight, tree.bias
+    elif _is_dataclass(tree):
+        children = (getattr(tree, each.name, None) for each in dataclasses.fields(tree))
+    inner = (_is_traced(each, (*within, id(tree))) for each in children)
+    return isinstance(tree, Traced | Node) or (id(tree) not in within and any(inner))
+
+
+def _is_setting(leaf: Any) -> bool:
+    """Whether a dataclass's leaf has no gradient, as a size, a rate or a mask has none."""
+    if isinstance(leaf, type) or not hasattr(leaf, "dtype"):
+        return True
+    return getattr(leaf.dtype, "kind", "f") in "biu" or not hasattr(leaf, "shape")
 
 
 def _with_items(tree: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
@@ -67,7 +119,7 @@ def _with_items(tree: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
     return new
 
 
-def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+def tree_map(function: LeafMap, tree: Any, settings: LeafMap | None = None) -> Any:
     """Applies a function to the leaves. None stays None."""
     if isinstance(tree, Layer):
         mapped = tree_map(function, _parameters(tree))
@@ -77,22 +129,44 @@ def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
         vars(layer).update(vars(tree), **mapped)
         return layer
     if isinstance(tree, dict):
-        items = {key: tree_map(function, value) for key, value in tree.items()}
+        items = {key: tree_map(function, value, settings) for key, value in tree.items()}
         return items if type(tree) is dict else _with_items(tree, items)
     if isinstance(tree, list | tuple):
-        children = [tree_map(function, child) for child in tree]
+        children = [tree_map(function, child, settings) for child in tree]
         return type(tree)(*children) if hasattr(tree, "_fields") else type(tree)(children)
+    if _is_dataclass(tree) and (settings or _is_traced(tree)):
+        new, rest = copy.copy(tree), settings or kept
+        for name, value in _fields(tree).items():
+            value = tree_map(lambda x: (rest if _is_setting(x) else function)(x), value, rest)
+            object.__setattr__(new, name, value)  # It may be frozen.
+        return new
     return None if tree is None else function(tree)
 
 
-def leaves(tree: Any) -> list[Any]:
+def leaves(tree: Any, settings: LeafMap | None = None) -> list[Any]:
     found: list[Any] = []
-    tree_map(found.append, tree)
+    tree_map(found.append, tree, settings)
     return found
 
 
+def named_arrays(tree: Any, *path: Any) -> Iterator[tuple[str, Any]]:
+    """Yields the float arrays, each with the keys that lead to it, joined by dots."""
+    children: dict[Any, Any] = {}
+    if isinstance(tree, Layer):
+        children = _parameters(tree)
+    elif isinstance(tree, dict | list | tuple):
+        keys = tree if isinstance(tree, dict) else getattr(tree, "_fields", range(len(tree)))
+        children = dict(zip(keys, tree.values() if isinstance(tree, dict) else tree, strict=True))
+    elif _is_dataclass(tree):
+        children = _fields(tree)
+    elif not _is_setting(tree):
+        yield ".".join(map(str, path)), tree
+    for key, child in children.items():
+        yield from named_arrays(child, *path, key)
+
+
 def held_by(leaf: Any) -> Iterator[Any]:
-    """Yields all that an object that is not a tree, such as a dataclass, holds."""
+    """Yields all that an object that is not a tree holds."""
     pending, seen = [leaf], {id(leaf): leaf}
     while pending:
         holder = pending.pop()
@@ -108,9 +182,9 @@ def held_by(leaf: Any) -> Iterator[Any]:
         yield from new.values()
 
 
-def with_leaves(tree: Any, new: Iterable[Any]) -> Any:
+def with_leaves(tree: Any, new: Iterable[Any], settings: LeafMap | None = None) -> Any:
     remaining = iter(new)
-    return tree_map(lambda _: next(remaining), tree)
+    return tree_map(lambda _: next(remaining), tree, settings)
 
 
 def matched(tree: Any, cotangents: Any, name: str) -> Iterator[Any]:
@@ -132,6 +206,10 @@ def matched(tree: Any, cotangents: Any, name: str) -> Iterator[Any]:
             raise TypeError(f"{name} must be a tuple of {len(tree)}, with None for an absent one")
         for child, cotangent in zip(tree, cotangents, strict=True):
             yield from matched(child, cotangent, name)
+    elif _is_dataclass(tree):
+        if not isinstance(cotangents, type(tree)):
+            raise TypeError(f"{name} must be a {type(tree).__name__}, as the value is")
+        yield from matched(_fields(tree_map(kept, tree, dropped)), _fields(cotangents), name)
     else:
         yield None if tree.step is None else _checked_cotangent(tree, cotangents, name)
 

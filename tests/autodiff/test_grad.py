@@ -202,7 +202,7 @@ def test_stop_gradient_and_custom_vjp():
     [
         "xp.arctan(x)",
         "xp.sort(x)",
-        "np.linalg.norm(x)",
+        "np.linalg.inv(x)",
         "np.emath.sqrt(x)",
         "np.add.reduce(x)",
         "xp.asarray(x)",

@@ -281,8 +281,8 @@ def test_a_buffer_that_bwd_fills_may_be_shared_and_cleared(real_backend):
 
 
 def test_stop_gradient_refuses_an_object_that_it_cannot_enter():
-    with pytest.raises(TypeError, match="inside a Box"):
-        nc.grad(lambda x: (x * nc.stop_gradient(Box(x)).scale).sum())(np.ones(2))
+    with pytest.raises(TypeError, match="inside a SimpleNamespace"):
+        nc.grad(lambda x: (x * nc.stop_gradient(SimpleNamespace(x=x)).x).sum())(np.ones(2))
 
 
 @pytest.mark.gpu

@@ -26,6 +26,12 @@ EXPRESSIONS = [
     "xp.mean(c, 1), c.mean(axis=None, keepdims=True), c.sum().sum()",
     "xp.max(c, axis=1), c.max(), xp.amax(a, 0, keepdims=True), xp.min(c, (0, 2)), xp.amin(b)",
     "xp.var(c), c.var(-1, keepdims=True), xp.var(c, (0, 1), ddof=1), xp.std(a, 1), c.std(ddof=1)",
+    "xp.prod(c), c.prod(1), xp.prod(c, (2, 0), keepdims=True), a[:0].prod(0)",
+    "xp.prod(a[:, :1], 1), b[0].prod(), (a * (k > 0)).prod(0)",
+    "xp.log2(a), xp.logaddexp(a, b), xp.logaddexp(c, 0), xp.logaddexp(k, b), xp.logaddexp(b, b)",
+    "xp.linalg.norm(c), xp.linalg.norm(c, axis=1, keepdims=True), xp.linalg.norm(a, 'fro')",
+    "*(xp.linalg.norm(c, p, -1) for p in (1, 2, 3, 0.5, -1, xp.inf, -xp.inf)),",
+    "xp.hstack([a, k]), xp.hstack((b, b[0])), xp.hstack([c, c]), xp.vstack([a, b])",
     "xp.cumsum(c), c.cumsum(1), xp.cumsum(a, axis=-2)",
     "xp.matmul(a, c), xp.matmul(k, c), xp.dot(a, c), c.dot(a), xp.dot(k, b), b.dot(b)",
     "xp.dot(b, c), xp.dot(b.sum(), a), xp.outer(a, b), xp.outer(k, b)",
@@ -146,7 +152,7 @@ def test_what_needs_no_gradient_is_as_for_plain_arrays(real_backend, expression)
 
 def test_every_function_is_tested_and_documented():
     tested, plain = (
-        set(re.findall(r"xp\.(\w+)", " ".join(each))) for each in (EXPRESSIONS, WITHOUT_GRADIENT)
+        set(re.findall(r"xp\.([\w.]+)", " ".join(each))) for each in (EXPRESSIONS, WITHOUT_GRADIENT)
     )
     assert FUNCTIONS.keys() - tested - plain == {"astype"}  # which is tested as a method
     aliases = {"amax", "amin", "concat", "true_divide"}
@@ -160,6 +166,9 @@ def test_every_function_is_tested_and_documented():
         ("xp.minimum(x, x[::-1])", [2, 1, 1, 0]),
         ("x[:3].max() + x[1:].min()", [0, 1, 1, 0]),
         ("x.clip(0, 1)", [1, 1, 1, 0]),
+        ("x.prod()", [2, 0, 0, 0]),
+        ("xp.linalg.norm(x[:1])", [0, 0, 0, 0]),
+        ("xp.logaddexp(x - xp.inf, x[::-1] - xp.inf) + xp.logaddexp(x, -xp.inf)", [2, 2, 2, 2]),
         ("abs(x - 1)", [-1, 0, 0, 1]),
     ],
 )
@@ -172,8 +181,9 @@ def test_ties_and_corners(real_backend, expression, expected):
     ("call", "message"),
     [
         (np.arctan, "no derivative for arctan"),
-        (np.linalg.norm, "no derivative for linalg.norm"),
-        (lambda x: x.prod(), r"no derivative for \.prod"),
+        (np.linalg.det, "no derivative for linalg.det"),
+        (lambda x: np.linalg.norm(x[None], 2), "no derivative for linalg.norm with ord=2"),
+        (lambda x: x.cumprod(), r"no derivative for \.cumprod"),
         (lambda x: np.max(x, initial=0), "no derivative for the option initial= of max"),
         (lambda x: np.ones(2).__iadd__(x), r"write `a = a \+ b`"),
         (lambda x: pytest.importorskip("cupy").sum([x, x]), "join them with stack"),

@@ -341,6 +341,9 @@ def test_the_docs_recipe_for_equinox(on_device, name, tmp_path):
     assert len(found) == 4
     for a, b in zip(found, expected, strict=True):
         np.testing.assert_allclose(a, b, atol=1e-5 * float(abs(b).max()))
+    for state in (None, eqx.nn.State(theirs)):
+        for y, returned in (ours(x[0], state), ours(x[0], state=state, key=None)):
+            assert returned is state and (y == ours(x[0])).all()
 
 
 @pytest.mark.no_gpu

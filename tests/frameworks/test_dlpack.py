@@ -1,5 +1,6 @@
 import gc
 import weakref
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -243,3 +244,27 @@ def test_pinned_tensors_are_host_arrays():
             out = torch.zeros(4, 8).pin_memory()
             nc.rms_norm(first, wrap(torch.tensor(weight).pin_memory()), out=wrap(out))
             assert_close(out.numpy(), expected)
+
+
+@pytest.mark.gpu
+def test_an_array_with_only_the_cuda_array_interface_is_used_in_place():
+    import cupy
+
+    def bare(array, **changes):
+        return SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__ | changes)
+
+    x, out = cupy.asarray(normal((4, 16))), cupy.zeros((4, 8), "float32")
+    expected = oracle.row_norm(as_double(x.get()[:, ::-2]), None, centered=False, eps=1e-6)[0]
+    assert address(nc.rms_norm(bare(x[:, ::-2]), out=bare(out))) == out.data.ptr
+    assert_close(out.get(), expected)
+    assert (nc.fuse(lambda a: 2 * a)(bare(x)) == 2 * x).all()
+    assert nc.rms_norm(bare(x[:0])).shape == (0, 16)
+    with pytest.raises(ValueError, match="out is read-only"):
+        nc.rms_norm(out, out=bare(out, data=(out.data.ptr, True)))
+
+
+@pytest.mark.gpu
+def test_numbas_arrays_are_accepted():
+    cuda, x = pytest.importorskip("numba.cuda"), normal((4, 8))
+    y = nc.rms_norm(cuda.to_device(x, stream=cuda.stream()))
+    assert_close(y.get(), oracle.row_norm(as_double(x), None, centered=False, eps=1e-6)[0])

@@ -94,6 +94,18 @@ class Unknown(Torch):
         return super().copy(array.array)
 
 
+class Interface(Unknown):
+    """It has only `__cuda_array_interface__`, which names its stream."""
+
+    def full(self, value):
+        array = Torch.full(self, value)
+        interface = array.__cuda_array_interface__ | {
+            "version": 3,
+            "stream": self.stream.cuda_stream,
+        }
+        return SimpleNamespace(__cuda_array_interface__=interface, array=array)
+
+
 class Jax(Torch):
     def current(self):
         return jax.default_device(jax.devices("cuda")[0])
@@ -112,6 +124,7 @@ class Jax(Torch):
 def frameworks():
     pytest.importorskip("cupy")
     each = {"torch": Torch(), "cupy": Cupy(), "jax": Jax(), "unknown": Unknown()}
+    each["interface"] = Interface()
     with contextlib.ExitStack() as stack:
         for framework in each.values():
             stack.enter_context(framework.current())
@@ -143,7 +156,7 @@ ROUNDS = range(2)
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("call", [plain, fused], ids=["plain", "fused"])
-@pairs("torch cupy jax", "torch cupy unknown")
+@pairs("torch cupy jax", "torch cupy unknown interface")
 def test_a_weight_may_be_overwritten_after_the_call(frameworks, worker, lender, call):
     worker, lender = frameworks[worker], frameworks[lender]
     for _ in ROUNDS:

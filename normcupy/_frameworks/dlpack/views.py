@@ -1,5 +1,6 @@
 """Views of one framework's memory as another's array, with no copy."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,24 @@ def on_plain_device(array: Any) -> Any:
     return _Export(array, (abi.CUDA, array.device.id), streams.cupys_stream(array.device.id))
 
 
+def _interface_view(name: str, producer: Any, writing: bool) -> Any:
+    """Views an array that has only `__cuda_array_interface__`."""
+    interface = producer.__cuda_array_interface__
+    if writing and interface["data"][1]:
+        raise not_writable(name, "read-only")
+    if interface.get("mask") is not None:
+        raise TypeError(f"{name} has a mask, which would be ignored; fill it first")
+    # Given the stream, CuPy would make the host wait for it.
+    owner = SimpleNamespace(__cuda_array_interface__=interface | {"stream": None}, array=producer)
+    cupy = driver.import_cupy()
+    address = interface["data"][0]
+    ordinal = cupy.cuda.runtime.pointerGetAttributes(address).device if address else None
+    with cupy.cuda.Device(ordinal) as device:  # CuPy would copy it to the current device.
+        if interface.get("stream") is not None:
+            streams.borrow(device.id, streams.cupys_stream(device.id), interface["stream"])
+        return cupy.asarray(owner)
+
+
 def view(
     name: str,
     producer: Any,
@@ -80,6 +99,8 @@ def view(
 
     The producer is asked for its device unless that is given. `stream` is its own, if known.
     """
+    if not hasattr(producer, "__dlpack__"):
+        return _interface_view(name, producer, writing)
     device_type, ordinal = device or producer.__dlpack_device__()
     if device_type in (abi.CPU, abi.PINNED):
         array = np.from_dlpack(export := _Export(producer, HOST))
