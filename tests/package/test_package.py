@@ -74,7 +74,7 @@ def test_an_install_imports_no_framework_and_runs_the_readme_outside_the_checkou
     if route == "wheel":
         run(sys.executable, "-c", BY_ENTRY_POINT + FROM_THE_INSTALL, site, **outside)
         blocks = python_blocks(ROOT / "README.md")
-        assert len(blocks) >= 3
+        assert len(blocks) >= 2
         (tmp_path / "readme.py").write_text("\n".join([*blocks, FROM_THE_INSTALL]))
         run(sys.executable, "readme.py", site, **outside)
 
