@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, cast, get_args
 
+import numpy as np
+
 from normcupy._base.arguments import axes, choice, flag, float_dtype, integer, number_or_array
 from normcupy._base.dtypes import FLOATS, INTEGERS, arithmetic_dtype, dtype_name
 from normcupy._formula import softmax as steps
@@ -95,6 +97,11 @@ def logsumexp(x: _Array, *, axis: _Axis = -1, keepdims: bool = False, dtype: Any
         dtype = dtype or dtype_name(given.dtype)
         given = given.sum(along, keepdims=True) - math.inf
     return _logsumexp(given, along, dtype, flag("keepdims", keepdims))
+
+
+def as_labels(labels: Any) -> Any:
+    """NumPy gives a scalar for one row's label, where the other frameworks give an array."""
+    return np.asarray(labels) if isinstance(labels, np.integer) else labels
 
 
 def is_counted(labels: Any, ignore_index: Any) -> Any:
@@ -201,4 +208,4 @@ def cross_entropy(
         array([   0., 1000.,    0.])
     """
     options = loss_options(ignore_index, label_smoothing, softcap, z_loss, reduction)
-    return cast(_Array, _cross_entropy(logits, labels, *options))
+    return cast(_Array, _cross_entropy(logits, as_labels(labels), *options))

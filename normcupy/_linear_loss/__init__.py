@@ -17,7 +17,7 @@ from normcupy._frameworks.registry import adapter_for
 from normcupy._fuse.function import fuse, unwrapped
 from normcupy._fuse.results import mean_loss
 from normcupy._linear_loss.chunks import Options
-from normcupy.losses import Reduction, is_counted, loss_options
+from normcupy.losses import Reduction, as_labels, is_counted, loss_options
 
 _Array = TypeVar("_Array")
 _is_counted = fuse(is_counted)
@@ -102,6 +102,7 @@ def linear_cross_entropy(
         >>> nc.linear_cross_entropy(x, weight, np.array([0, 1]), reduction="none")
         array([   0., 2000.])
     """
+    labels = as_labels(labels)
     given = x, weight, bias, labels, ignore_index, label_smoothing, softcap, z_loss, reduction
     if hasattr(x, "__torch_function__") and lazy_torch.is_dynamo_compiling():
         from normcupy._frameworks.torch.dynamo import opaque_in_graph

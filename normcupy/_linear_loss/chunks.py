@@ -44,6 +44,9 @@ class Framework:
     def cast(self, array: Any, dtype: Any) -> Any:
         return array.astype(dtype, copy=False)
 
+    def concatenate(self, arrays: Sequence[Any]) -> Any:
+        return self.xp.concatenate(arrays)
+
     def add_product(self, total: Any, a: Any, b: Any, dtype: Any) -> Any:
         """Gives total + a @ b in `dtype`. It may overwrite the total, which is None at first."""
         if total is None:
@@ -57,7 +60,7 @@ class Framework:
         for start in range(0, max(len(arrays[0]), 1), size):
             sums, piece = step(sums, [each[start : start + size] for each in arrays])
             pieces.append(piece)
-        return sums, [self.xp.concatenate(each) for each in zip(*pieces, strict=True)]
+        return sums, [self.concatenate(each) for each in zip(*pieces, strict=True)]
 
 
 def product_dtype(x: Any, weight: Any, bias: Any) -> str:
@@ -70,7 +73,7 @@ def product_dtype(x: Any, weight: Any, bias: Any) -> str:
 def _chunk_rows(rows: int, classes: int) -> int:
     """Shares the rows about evenly among the fewest chunks."""
     count = -(-rows // max(CHUNK_ROWS, CHUNK_LOGITS // classes))
-    return -(-rows // (count * ROW_MULTIPLE)) * ROW_MULTIPLE if rows else 1
+    return 1 if rows == 0 else -(-rows // (count * ROW_MULTIPLE)) * ROW_MULTIPLE
 
 
 @fuse
@@ -125,10 +128,9 @@ def run(
         return (dweight, dbias), [losses, *dx]
 
     arrays = [x.reshape(rows, x.shape[-1]), labels.reshape(rows)]
-    if any(wanted) and cotangent is None:
-        arrays.append(xp.ones_like(arrays[1], dtype=real))
-    elif any(wanted):
-        arrays.append(xp.broadcast_to(cotangent, labels.shape).reshape(rows))
+    if any(wanted):
+        ones = xp.ones_like(arrays[1], dtype=real)
+        arrays.append(ones if cotangent is None else ones * cotangent.reshape(-1))
     sums, (losses, *dx) = framework.scan(step, arrays, _chunk_rows(rows, weight.shape[0]))
     loss = losses.sum() if options.is_summed else losses.reshape(labels.shape)
     return loss, [dx[0].reshape(x.shape) if dx else None, *sums]

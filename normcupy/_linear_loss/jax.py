@@ -25,9 +25,9 @@ class _Jax(chunks.Framework):
     def scan(self, step: Step, arrays: Sequence[Any], size: int) -> tuple[Any, Sequence[Any]]:
         """A chunk takes rows at even intervals, so that each device has its share of it. The rows
         that pad the arrays have a cotangent of 0."""
-        rows = len(arrays[0])
+        rows = arrays[0].shape[0]
         count = -(-rows // size)
-        if count <= 1:
+        if count in (0, 1):  # It is symbolic in an export with a symbolic batch.
             return step((None, None), arrays)
 
         def split(array: Any) -> Any:

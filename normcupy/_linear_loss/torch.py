@@ -4,7 +4,8 @@ Its loop is one operator, so that a compiler neither unrolls it nor holds two ch
 exported program stores another, which finds out at each call which gradients are needed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from normcupy._base.dtypes import arithmetic_dtype, dtype_name
 from normcupy._base.layout import dense_strides
+from normcupy._frameworks.base import mixed_devices
 from normcupy._frameworks.torch import distributed
 from normcupy._linear_loss import chunks
 from normcupy._linear_loss.chunks import Options, Wanted
@@ -25,6 +27,9 @@ class _Torch(chunks.Framework):
     def cast(self, array: Any, dtype: Any) -> Any:
         return array.to(dtype)
 
+    def concatenate(self, arrays: Sequence[Any]) -> Any:
+        return torch.cat([*arrays])
+
     def add_product(self, total: Any, a: Any, b: Any, dtype: Any) -> Any:
         if a.is_cuda and a.dtype != dtype and a.numel():  # Only CUDA has `out_dtype`.
             if total is None:
@@ -34,17 +39,31 @@ class _Torch(chunks.Framework):
         return a @ b if total is None else total.addmm_(a, b)
 
 
+class _OldBatching(_Torch):
+    """The batching of `is_grads_batched` and gradcheck takes no `out=`."""
+
+    overwrites = False
+
+    def add_product(self, total: Any, a: Any, b: Any, dtype: Any) -> Any:
+        return a.to(dtype) @ b.to(dtype) + (0 if total is None else total)
+
+
+def _run(framework: _Torch, *arguments: Any) -> list[Tensor]:
+    """Gives the loss, and then the wanted gradients."""
+    inputs, (cotangent, wanted, *options) = arguments[:4], arguments[4:]
+    with torch.autocast(inputs[0].device.type, enabled=False):
+        loss, gradients = chunks.run(framework, inputs, cotangent, Options(*options), wanted)
+    # autograd would refuse an update in place, such as `losses *= mask`, if the loss were a view.
+    return [loss.clone(), *(each.contiguous() for each in gradients if each is not None)]
+
+
 @torch.library.custom_op(
     "normcupy::linear_cross_entropy_chunks",
     mutates_args=(),
     schema=f"({_INPUTS}, Tensor? cotangent, bool[] wanted, {_OPTIONS}) -> Tensor[]",
 )
 def _chunks(*arguments: Any) -> list[Tensor]:
-    """Gives the loss, and then the wanted gradients."""
-    inputs, (cotangent, wanted, *options) = arguments[:4], arguments[4:]
-    with torch.autocast(inputs[0].device.type, enabled=False):
-        loss, gradients = chunks.run(_Torch(torch), inputs, cotangent, Options(*options), wanted)
-    return [each.contiguous() for each in (loss, *gradients) if each is not None]
+    return _run(_Torch(torch), *arguments)
 
 
 @_chunks.register_fake
@@ -58,11 +77,14 @@ def _fake(x: Any, weight: Any, bias: Any, labels: Any, _: Any, wanted: Wanted, *
 
 @_chunks.register_vmap
 def _batched(info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
-    def sample(n: int) -> list[Any]:
+    def sample(take: Callable[[Tensor, int], Tensor]) -> list[Any]:
         pairs = zip(arguments, in_dims, strict=True)
-        return [each.select(dim, n) if isinstance(dim, int) else each for each, dim in pairs]
+        return [take(each, dim) if isinstance(dim, int) else each for each, dim in pairs]
 
-    samples = (_chunks(*sample(n)) for n in range(info.batch_size))
+    if not info.batch_size:  # A sample of zeros gives the results' shapes.
+        results = _chunks(*sample(lambda each, dim: each.sum(dim, dtype=each.dtype)))
+        return [each.new_empty(0, *each.shape) for each in results], 0
+    samples = (_chunks(*sample(partial(Tensor.select, index=n))) for n in range(info.batch_size))
     return [torch.stack(each) for each in zip(*samples, strict=True)], 0
 
 
@@ -135,6 +157,7 @@ def _differentiable(x: Any, weight: Any, bias: Any, labels: Any, *given: Any) ->
 _LIBRARY = torch.library.Library("normcupy", "FRAGMENT")
 _LIBRARY.define(f"linear_cross_entropy({_INPUTS}, {_OPTIONS}) -> Tensor")
 _LIBRARY.impl("linear_cross_entropy", _differentiable, "CompositeImplicitAutograd")
+_LIBRARY.impl("linear_cross_entropy_chunks", partial(_run, _OldBatching(torch)), "Batched")
 
 
 def _on_shards(x: Any, weight: Any, bias: Any, labels: Any, options: Options) -> Any:
@@ -143,15 +166,15 @@ def _on_shards(x: Any, weight: Any, bias: Any, labels: Any, options: Options) ->
 
     mesh, whole = x.device_mesh, [Replicate()] * x.device_mesh.ndim
     rows = [p if type(p) is Shard and p.dim < labels.ndim else Replicate() for p in x.placements]
-    partial = [Partial() if p.is_shard() else p for p in rows]
+    summed = [Partial() if p.is_shard() else p for p in rows]
     x, own_labels = (each.redistribute(mesh, rows).to_local() for each in (x, labels))
     weight, bias = (
-        None if each is None else each.redistribute(mesh, whole).to_local(grad_placements=partial)
+        None if each is None else each.redistribute(mesh, whole).to_local(grad_placements=summed)
         for each in (weight, bias)
     )
     local = loss(x, weight, bias, own_labels, options)
     if options.is_summed:
-        return DTensor.from_local(local, mesh, partial).redistribute(mesh, whole)
+        return DTensor.from_local(local, mesh, summed).redistribute(mesh, whole)
     strides = dense_strides(labels.shape)
     return DTensor.from_local(local, mesh, rows, shape=labels.shape, stride=strides)
 
@@ -159,6 +182,9 @@ def _on_shards(x: Any, weight: Any, bias: Any, labels: Any, options: Options) ->
 def loss(x: Any, weight: Any, bias: Any, labels: Any, options: Options) -> Any:
     if distributed.takes(by_name(("x", "weight", "bias", "labels"), (x, weight, bias, labels))):
         return _on_shards(x, weight, bias, labels, options)
+    for name, tensor in (("weight", weight), ("bias", bias), ("labels", labels)):
+        if tensor is not None and tensor.device != x.device:
+            raise mixed_devices(name, str(tensor.device), str(x.device))
     dtype, device = getattr(torch, chunks.product_dtype(x, weight, bias)), x.device.type
     if dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)

@@ -14,7 +14,7 @@ from backends import Producer, needs_gigabytes
 from checks import as_double
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from jax_calls import mesh_of
+from jax_calls import mesh_of, reloaded
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -194,6 +194,70 @@ def test_a_label_out_of_range_spoils_its_own_row(run):
     losses, dx, _ = run(ARRAYS[:2], labels, reduction="none")
     assert np.array_equal(np.isnan(losses), labels == 19)
     assert np.array_equal(np.isnan(dx).any(-1), labels == 19)
+
+
+def test_one_rows_label_may_be_a_numpy_scalar():
+    expected = oracle(double(X[0, 0]), double(WEIGHT), LABELS[0, 0])
+    assert_near([nc.linear_cross_entropy(X[0, 0], WEIGHT, LABELS[0, 0])], [expected])
+    assert_near([nc.cross_entropy(WEIGHT @ X[0, 0], LABELS[0, 0])], [expected])
+
+
+@REDUCTIONS
+def test_the_loss_may_be_updated_in_place(reduction):
+    floats, labels = tensors()
+    ours, plain = (
+        loss_of(f, labels, reduction=reduction) for f in (nc.linear_cross_entropy, oracle)
+    )
+    expected = in_torch(lambda *given: plain(*given).div_(4), map(double, floats))
+    assert_near(in_torch(lambda *given: ours(*given).div_(4), floats), expected)
+
+
+@REDUCTIONS
+def test_a_vectorized_jacobian(device, reduction):
+    def jacobian(function, floats, labels):
+        loss = loss_of(function, labels, reduction=reduction)
+        return torch.autograd.functional.jacobian(loss, tuple(floats), vectorize=True)
+
+    floats, labels = tensors(device)
+    expected = jacobian(oracle, map(double, floats), LABELS)
+    assert_near(jacobian(nc.linear_cross_entropy, floats, labels), expected)
+
+
+def test_vmap_over_no_samples():
+    (x, weight, _), labels = tensors()
+    gradient = torch.func.grad_and_value(nc.linear_cross_entropy, 1)
+    dweight, loss = torch.vmap(gradient, (0, None, 0))(x[:0], weight, labels[:0])
+    assert (dweight.shape, loss.shape) == ((0, *weight.shape), (0,))
+
+
+def test_a_weight_on_another_device_is_refused():
+    (x, weight, _), labels = tensors()
+    with pytest.raises(ValueError, match="weight is on meta"):
+        nc.linear_cross_entropy(x, weight.to("meta"), labels)
+
+
+@pytest.mark.no_gpu
+@REDUCTIONS
+def test_jax_exports_a_symbolic_batch(reduction):
+    (batch,) = jax.export.symbolic_shape("batch")
+    shapes = ((batch, 5, 8), "f4"), (WEIGHT.shape, "f4"), ((batch, 5), "i4")
+    ours = functools.partial(nc.linear_cross_entropy, reduction=reduction)
+    with jax.default_device(jax.devices("cpu")[0]):
+        program = reloaded(ours, *(jax.ShapeDtypeStruct(*each) for each in shapes), vjp_order=1)
+        for rows in (1, 4):
+            arrays, labels = (X[:rows], WEIGHT), LABELS[:rows]
+            found = in_jax(lambda *given, labels=labels: program(*given, labels), *arrays)
+            check(found, arrays, labels, reduction=reduction)
+
+
+def test_jax_has_second_derivatives_where_a_gradient_is_zero(on_device):
+    def mixed(transforms, function, x, weight):
+        slope = transforms.grad(lambda x, weight: function(x, weight, LABELS))
+        return transforms.grad(lambda weight: (slope(x, weight) * x).sum())(weight * 0)
+
+    with jax.default_matmul_precision("highest"):
+        found = mixed(jax, nc.linear_cross_entropy, X, WEIGHT)
+    assert_near([found], [mixed(torch.func, oracle, double(X), double(WEIGHT))])
 
 
 def test_narrow_labels_do_not_wrap_the_ignored_index():
