@@ -10,6 +10,7 @@ from benchmarks.harness.results import OUR_VARIANTS
 KERNEL_SUITES = ("ops", "sweep", "scale", "formulas", "serving", "quantised", "fusions")
 KERNEL_SUITES += ("softmax", "dropout")
 ALL_SUITES = (*KERNEL_SUITES, "losses", "calls", "first", "jax", "flax", "models", "jobs")
+ALL_SUITES += ("projections",)
 ENVIRONMENT = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.2",

@@ -14,7 +14,7 @@ from benchmarks.harness import results
 from benchmarks.harness.batch import batches
 from benchmarks.harness.pool import run_in_pool
 from benchmarks.report.tables import tables
-from benchmarks.suites import losses
+from benchmarks.suites import losses, projections
 from benchmarks.suites.calls import CallsTask
 from benchmarks.suites.cases import SUITES
 from benchmarks.suites.first_call import first_call_jobs, slowest_so_far
@@ -39,6 +39,8 @@ def tasks_of(suites, variants):
         yield from map(FlaxTask, BLOCKS)
     if "losses" in suites:
         yield from (losses.LossTask(case, variants) for case in losses.CASES)
+    if "projections" in suites:
+        yield from map(projections.ProjectionsTask, projections.DECODERS)
     if "calls" in suites:
         yield CallsTask()
     for suite in SUITES:

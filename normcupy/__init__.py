@@ -9,6 +9,7 @@ from normcupy._capture import capture
 from normcupy._dropout import dropout
 from normcupy._explain import explain
 from normcupy._fuse.function import fuse
+from normcupy._linear import linear
 from normcupy._linear_loss import linear_cross_entropy
 from normcupy._quantizing import quantize
 from normcupy.activations import geglu, reglu, swiglu
@@ -38,6 +39,7 @@ __all__ = [
     "group_norm",
     "l2_norm",
     "layer_norm",
+    "linear",
     "linear_cross_entropy",
     "log_softmax",
     "logsumexp",

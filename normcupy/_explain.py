@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from normcupy._base.dtypes import NUMPY_DTYPES
-from normcupy._base.layout import Shape, Spec, dense_strides
+from normcupy._base.layout import Result, Shape, Spec, dense_strides
 from normcupy._cuda import driver
 from normcupy._cuda.device import H100
 from normcupy._cuda.plan import Kernel
@@ -123,6 +123,11 @@ def _stored_bytes(spec: Spec) -> int:
 
 class _FakeAdapter(Adapter):
     takes_any_array = True
+
+    def product(self, x: Any, weight: Any, bias: Any, dtype: str) -> Any:
+        x = x if isinstance(x, _FakeArray) else _fake("x", x, weight.explanation)
+        x.explanation.steps.append(Step("matrix product", 0, 0, "the framework's own"))
+        return dataclasses.replace(x, spec=Result((*x.shape[:-1], weight.shape[0]), dtype).spec())
 
     def call(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs

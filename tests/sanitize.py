@@ -62,6 +62,12 @@ def every_tier():
         labels = cupy.asarray(np.resize([0, width - 1, -100, width, -1], rows))
         both_passes(lambda x: nc.dropout(nc.softmax(x), 0.1, key=1), random(rows, width))
         both_passes(functools.partial(nc.cross_entropy, labels=labels), random(rows, width))
+    products = nc.fuse(
+        lambda x, a, b: (nc.linear(h := nc.layer_norm(x), a) * nc.linear(h, b), x * 2)
+    )
+    for rows, width, height in ((1, 1024, 9000), (5, 2312, 70), (8, 37, 9), (3, 20_000, 20)):
+        nc.linear(random(rows, width), random(height, width), random(height))
+        products(random(rows, width), random(height, width), random(height, width))
     for size, span, interleaved in ((128, 128, False), (80, 24, False), (11, 6, True)):
         positions = cupy.asarray(np.arange(-1, 8)[:, None])  # both ends are outside the tables
         options = {"rotary_dim": span, "interleaved": interleaved, "positions": positions}

@@ -204,6 +204,7 @@ def behind(results):
             for k in kernels(results, suite)
             if k.peers
         },
+        "A layer's projections, over cuBLAS's": over("projections", "layer_us", "cublas"),
         "A call's host time, over torch's": over("calls", "host_us", "torch"),
         "A Flax block, over that with Flax's layers": over("flax", "block_us", "flax"),
     }
@@ -246,6 +247,7 @@ SECTIONS = {
     ),
     "kernels": kernel_table,
     "losses": losses,
+    "projections": partial(pair_table, "projections", "layer_us", "cublas", "cuBLAS"),
     "calls": partial(pair_table, "calls", "host_us", "torch", "torch"),
     "first": first,
     "flax": partial(pair_table, "flax", "block_us", "flax", "Flax's layers"),

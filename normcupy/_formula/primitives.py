@@ -400,6 +400,7 @@ PRIMITIVES |= {
     "rotate": Primitive(vjp=_rotate_vjp, lower=_rotated, pairs=True),
     # ---- Steps of the text that are gone once a formula is parsed and its shapes are known.
     "rope": Primitive(bind=_bind_rope, text_inputs=(3, 4)),
+    "linear": Primitive(text_inputs=(2,), text_words=_words(FLOATS), by_element=True),
     "quantize": Primitive(text_inputs=(1, 2)),
     "result": Primitive(text_inputs=(1,), text_words=_words((*FLOATS, *INTEGERS, "bool"))),
 }

@@ -21,6 +21,10 @@ condition that holds there. `counter:0 x` numbers the elements of x's shape, for
 `is_kept counter threshold low high`, which is dropout's mask. `is_kept_at:8` takes two more words,
 of an offset that it adds to the counter. The offset is a multiple of 8, or of 1.
 
+`linear:bfloat16 h weight` is h @ weight.T. h is an array or a `round`, and the weight an array. A
+framework's product is rounded to the dtype. products.py cuts such a formula into stages, which are
+all that an exported program holds.
+
 `arithmetic:float64` is a step with no value. It asks for float64 though no array has that dtype.
 
 The text may come from a file, so parsing takes nothing from it but known words and numbers.
@@ -91,6 +95,7 @@ class Program(NamedTuple):
     integers: tuple[str, ...] = ()  # the arrays that `integer` steps read
     in_float64: bool = False  # whether it asks for float64 though no operand has that dtype
     counters: tuple[Node, ...] = ()
+    products: tuple[Node, ...] = ()
 
     @property
     def positions(self) -> tuple[str, ...]:
@@ -201,6 +206,8 @@ def _step(text: str, earlier: Mapping[str, Node]) -> tuple[str, Any, list[Node]]
         or (op == "rope" and any(each.op != "array" for each in inputs[3:]))
         or (op == "quantize" and any(n.inputs and n.varies != Varies.NEVER for n in inputs[1:]))
         or (op != "result" and any(each.op == "quantize" for each in inputs))
+        or (op == "linear" and (inputs[0].op not in ("array", "round") or inputs[1].op != "array"))
+        or (op == "linear" and inputs[0].varies == Varies.NEVER)
         or (op == "activate" and len(inputs) == 2 and word != "silu")
     ):
         raise ValueError(f"the formula's step {text!r:.60} takes the wrong kind of value")
@@ -285,6 +292,7 @@ def parse(text: str) -> Program:
         integers,
         in_float64,
         counters,
+        tuple(leaves(results.values(), "linear")),
     )
     slots = {*program.arrays}, {*program.numbers}, {*ARRAYS[len(arrays) :][: len(given)]}
     if not results or (arrays, numbers, given) != slots:

@@ -1,18 +1,20 @@
 """The base class of the adapters, and the helpers and errors that they share."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from normcupy._base.dtypes import NUMPY_DTYPES, dtype_name
+from normcupy._base.dtypes import NUMPY_DTYPES, arithmetic_dtype, dtype_name
 from normcupy._base.layout import Spec, alignment_of
 from normcupy._cuda import streams
 from normcupy._ops.base import OUT_ARGUMENTS, Arrays, Names, Op, Run, by_name
 
 Outs = tuple[Any, ...] | None
 Call = Callable[[Op, Sequence[Any], Any, Names, Outs], Sequence[Any]]
+Function = Callable[..., Sequence[Any]]  # from arrays to arrays
 
 
 class Adapter(ABC):
@@ -32,6 +34,24 @@ class Adapter(ABC):
         """Runs the fast path, which is tried first and may be given any arrays. If it returns None,
         the arrays are brought into one framework and `call` gets them."""
         return None
+
+    def call_either(self, quick: Function, general: Function, arrays: Sequence[Any]) -> Any:
+        """Calls one of two functions that have the same results. `quick` cannot be differentiated,
+        mapped, sharded or exported, so it is called only where none of those can happen."""
+        return quick(*arrays)
+
+    def product(self, x: Any, weight: Any, bias: Any, dtype: str) -> Any:
+        """Gives x @ weight.T + bias in this dtype, by the framework's own ops. The dtype holds
+        each array's, and the bias may be None."""
+        native = NUMPY_DTYPES[dtype]
+        # CuPy has no product of bfloat16, and NumPy no fast one of either 16-bit float.
+        is_widened = dtype == "bfloat16" or isinstance(x, np.ndarray)
+        wide = NUMPY_DTYPES[arithmetic_dtype(dtype)] if is_widened else native
+        x, weight = (each if each.dtype == wide else each.astype(wide) for each in (x, weight))
+        with np.errstate(all="ignore"):
+            y = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) @ weight.T
+            y = (y if bias is None else y + bias).reshape(*x.shape[:-1], len(weight))
+            return y if y.dtype == native else y.astype(native)
 
     def to_foreign(self, name: str, array: Any, writing: bool) -> Any:
         """Gives a NumPy or CuPy view of an array, for a call that belongs to another framework."""

@@ -11,11 +11,13 @@ from typing import Any
 
 from normcupy._base.arguments import refuse_range
 from normcupy._base.code_builder import CodeBuilder, listed
+from normcupy._formula.text import parse
 from normcupy._frameworks.base import Adapter
 from normcupy._frameworks.dispatch import call
 from normcupy._frameworks.registry import known_adapter
 from normcupy._fuse.paths import follow
 from normcupy._fuse.results import Returned, Slot, place_outs
+from normcupy._fuse.stages import call_with_products
 from normcupy._fuse.state import LARGEST_INT
 from normcupy._fuse.trace import (
     FLOAT,
@@ -104,7 +106,9 @@ def write_caller(traced: Traced, values: Sequence[Any], keywords: tuple[str, ...
             f"{code.bind('follow', follow)}({listed(names)}, {code.bind('paths', traced.arrays)})"
         )
         code.add(f"{listed(arrays)} = {parts}")
-    code.add(f"arrays = {listed(arrays + ['None'] * (len(FUSED.inputs) - len(arrays)))}")
+    has_products = bool(parse(traced.formula).products)
+    absent = [] if has_products else ["None"] * (len(FUSED.inputs) - len(arrays))
+    code.add(f"arrays = {listed(arrays + absent)}")
     code.bind("returned", traced.returned)
     checked = f"{code.bind('checked_outs', _checked_outs)}(out, returned)"
     code.add(f"outs = None if out is None else {checked}")
@@ -121,13 +125,14 @@ def write_caller(traced: Traced, values: Sequence[Any], keywords: tuple[str, ...
     options = f"{code.bind('formula', traced.formula)}, numbers, {code.bind('axis', traced.axis)}"
     results = f"{code.bind('call', call)}({code.bind('op', FUSED)}, arrays, outs, (), {options})"
     adapter = known_adapter(type(values[traced.arrays[0][0]]))
-    if not adapter or type(adapter).call_directly is Adapter.call_directly:
+    made = f"{code.bind('options_of', FUSED.cached_options)}({options})"
+    if all(isinstance(each, float) for each in traced.numbers):
+        made = code.bind("options", FUSED.make_options(traced.formula, traced.numbers, traced.axis))
+    if has_products:
+        results = f"{code.bind('with_products', call_with_products)}({made}, arrays, outs)"
+    elif not adapter or type(adapter).call_directly is Adapter.call_directly:
         code.add(f"{code.bind('set_names', array_names.set)}({code.bind('names', traced.names)})")
     else:
-        made = f"{code.bind('options_of', FUSED.cached_options)}({options})"
-        if all(isinstance(each, float) for each in traced.numbers):
-            fixed = FUSED.make_options(traced.formula, traced.numbers, traced.axis)
-            made = code.bind("options", fixed)
         directly = code.bind("directly", adapter.call_directly)
         results = f"{directly}(op, arrays, {made}, (), outs) or {results}"
     code.add(f"results = {results}")

@@ -32,10 +32,13 @@ _ANY_NUMBER = 2.0  # It stands in for a symbolic option. No definition treats it
 
 def _halves(packed: Node, packing: str) -> list[Node]:
     """Gives the gate and up, computed from those halves of each array."""
-    if any(node.primitive.reads_row or node.primitive.bind for node in in_order([packed])):
+    steps = in_order([packed])
+    if any(
+        node.primitive.reads_row or node.primitive.bind or node.op == "linear" for node in steps
+    ):
         raise ValueError(
-            "a formula cannot split what it has normalised or summed or rotated or dropped out; "
-            "pass `up` apart from the gate"
+            "a formula cannot split what it has normalised or summed or rotated or dropped out, or "
+            "a product; pass `up` apart from the gate"
         )
     return [with_step(packed, packing, half) for half in range(2)]
 

@@ -34,6 +34,7 @@ class Trace:
     counters: int = 0
     # The places of the arguments that JAX narrows to 32 bits, and the plain function would not.
     narrowed: set[int] = field(default_factory=set)
+    products: list[Node] = field(default_factory=list)
     # The number arguments that have a range: each one's position, its name, and that range.
     ranges: list[tuple[int, str, float, float]] = field(default_factory=list)
     # The numbers that are passed at launch though they are not arguments, by their nodes.

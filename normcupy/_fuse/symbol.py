@@ -26,6 +26,7 @@ from normcupy._formula.graph import (
     where,
 )
 from normcupy._formula.integer_sums import sum_of_integers, whole_sum
+from normcupy._formula.products import check_products
 from normcupy._formula.text import MOST_STEPS, check_limit
 from normcupy._fuse.paths import EXPAND, KEY_WORD, SCALAR, last_step, with_step
 from normcupy._fuse.promotion import (
@@ -75,6 +76,8 @@ class Symbol(Symbolic):
     def __init__(self, trace: Trace, node: Node, type: Type, *sources: Any) -> None:
         trace.steps += 1
         check_limit(trace.steps, 16 * MOST_STEPS, "steps, counting unused ones")
+        if trace.products:
+            check_products([*trace.products, node])
         self.trace, self.node, self.type = trace, node, type
         # The reduced axes that it has lost, counted from the last. Its node still has them.
         self.dropped: tuple[int, ...] = ()
@@ -601,7 +604,7 @@ class Symbol(Symbolic):
     __hash__ = __array_ufunc__ = None  # type: ignore[assignment]
     __bool__ = _refusal("branch on an array", "use nc.math.where")
     __getitem__ = __setitem__ = __iter__ = __len__ = _refusal("index", "index before the call")
-    __matmul__ = __rmatmul__ = _refusal("multiply matrices", "do that before or after the call")
+    __matmul__ = __rmatmul__ = _refusal("multiply matrices", "use nc.linear")
     __array__ = __float__ = __index__ = _refusal("call another library", "use nc.math")
     __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _refusal("use // or %", "do that outside")
     # These would raise an AttributeError, which `hasattr` would take for an answer.
@@ -628,7 +631,7 @@ def _lost_axes(operands: list[Symbol]) -> tuple[int, ...]:
 def _in_rows(value: Node, others: list[Node], axes: tuple[int, ...]) -> Node:
     """Lines `others`, which the value is computed from, up with the rows of a reduction over these
     axes. Their arrays get those axes, with length 1."""
-    if any(node.primitive.reads_row or node.op == "rope" for node in in_order(others)):
+    if any(node.primitive.reads_row or node.op in ("rope", "linear") for node in in_order(others)):
         raise TypeError("a formula cannot mix a value that lost its axes with one that kept them")
     known = {
         node

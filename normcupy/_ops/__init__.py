@@ -4,6 +4,7 @@ from normcupy._ops.base import Op
 from normcupy._ops.fused import FUSED, FUSED_BACKWARD
 from normcupy._ops.gated import GATED, GATED_BACKWARD
 from normcupy._ops.group_norm import GROUP_NORM, GROUP_NORM_BACKWARD
+from normcupy._ops.linear import LINEAR
 from normcupy._ops.quantization.op import QUANTIZE
 from normcupy._ops.rope import ROPE, ROPE_BACKWARD
 from normcupy._ops.row_norm import ROW_NORM, ROW_NORM_BACKWARD
@@ -15,6 +16,7 @@ __all__ = [
     "GATED_BACKWARD",
     "GROUP_NORM",
     "GROUP_NORM_BACKWARD",
+    "LINEAR",
     "OPS",
     "QUANTIZE",
     "ROPE",
@@ -37,5 +39,6 @@ OPS: dict[str, Op] = {
         FUSED_BACKWARD,
         ROPE,
         ROPE_BACKWARD,
+        LINEAR,
     )
 }

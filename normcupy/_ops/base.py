@@ -150,10 +150,9 @@ class Op(ABC):
         """The results that must be allocated. Outputs in `given` are checked and left out."""
         inputs = {name: spec for name, spec in given.items() if name in self.inputs}
         results = self.results(inputs, options, wanted)
-        for name, argument in OUT_ARGUMENTS.items():
-            if name in given:
-                _check_out(argument, given[name], results.pop(name), self.rounds_to_out)
-        return results
+        outs = {name: given[name] for name in OUT_ARGUMENTS if name in given}
+        check_outs(outs, results, may_round=self.rounds_to_out)
+        return {name: result for name, result in results.items() if name not in outs}
 
     def check_differentiable(self, options: Any, has_outs: bool) -> None:
         if has_outs:
@@ -249,7 +248,12 @@ def by_input(gradients: Arrays) -> dict[str, Any]:
     return {name.removeprefix("d"): gradient for name, gradient in gradients.items()}
 
 
-def _check_out(argument: str, out: Spec, result: Result, may_round: bool) -> None:
+def check_outs(outs: Specs, results: Mapping[str, Result | Spec], *, may_round: bool) -> None:
+    for name, out in outs.items():
+        _check_out(OUT_ARGUMENTS[name], out, results[name], may_round)
+
+
+def _check_out(argument: str, out: Spec, result: Result | Spec, may_round: bool) -> None:
     if tuple(out.shape) != tuple(result.shape):
         raise ValueError(
             f"{argument} has shape {tuple(out.shape)}; the result's is {tuple(result.shape)}"

@@ -187,6 +187,8 @@ class _FusedOp(BackendOp):
         slots = {*program.arrays, *(store.given for store in program.stores.values())} - {None}
         if {*inputs} & {*ARRAYS} != slots or len(options.numbers) != len(program.numbers):
             raise ValueError("the call's arrays and numbers are not those that its formula takes")
+        if program.products:
+            raise ValueError("this op takes no formula with a product")
         arrays = {name: inputs[name] for name in program.arrays}
         expanded = self.tables(arrays, options).shapes(_shapes(arrays))
         if not all(options.batch <= len(shape) <= x.ndim for shape in expanded.values()):

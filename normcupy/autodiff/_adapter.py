@@ -5,7 +5,7 @@ from typing import Any
 
 from normcupy._base.dtypes import FLOATS, dtype_name
 from normcupy._frameworks import mixed, registry
-from normcupy._frameworks.base import Adapter, Outs
+from normcupy._frameworks.base import Adapter, Function, Outs
 from normcupy._ops.base import Names, Op, by_name
 from normcupy.autodiff._arrays import is_plain_array
 from normcupy.autodiff._tape import CONSTANT
@@ -15,6 +15,9 @@ from normcupy.autodiff._views import Memory, View
 
 class TracedAdapter(Adapter):
     takes_any_array = True
+
+    def call_either(self, quick: Function, general: Function, arrays: Sequence[Any]) -> Any:
+        return general(*arrays)
 
     def call(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs

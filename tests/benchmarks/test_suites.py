@@ -17,7 +17,7 @@ from benchmarks.harness.batch import batches
 from benchmarks.harness.steps import is_heavy, split_device_time
 from benchmarks.report import names
 from benchmarks.report.sections import SECTIONS
-from benchmarks.suites import jobs, losses, models
+from benchmarks.suites import jobs, losses, models, projections
 from benchmarks.suites.cases import SUITES, Case
 from benchmarks.suites.catalog import MODELS
 from benchmarks.suites.first_call import STAGES, slowest_so_far
@@ -99,6 +99,14 @@ def test_a_loss_is_timed_beside_torchs_same_loss(case, turns, on_the_host):
     source = {"card": "H100", "version": "0.2.0", "run": "a"}
     text = SECTIONS["losses"]({"rows": [row | source for row in task.measure()]})
     assert text.count("in 2.0 GiB") == 2
+
+
+def test_both_variants_of_the_projections_compute_the_same_layers():
+    task = projections.ProjectionsTask("Llama 1B")
+    task.decoder = projections.Decoder(32, 48, 64, 16, 2)
+    found = [call().float() for *_, call in task.calls(2, "cpu")]
+    for ours, theirs in zip(found[::2], found[1::2], strict=True):
+        assert (ours - theirs).norm() < 2e-2 * theirs.norm()
 
 
 def test_an_ops_first_call_is_that_of_its_slowest_shape():

@@ -11,6 +11,7 @@ import plans
 import pytest
 from nvrtc import compiled, compiler, figure
 
+import normcupy as nc
 from normcupy._base.quantization import Quantization
 from normcupy._cuda import compile, driver, source
 from normcupy._cuda.compile import _options, stop_flushing
@@ -19,6 +20,12 @@ from normcupy._cuda.launch import load
 from normcupy._ops import GROUP_NORM, ROW_NORM
 
 pytestmark = pytest.mark.no_gpu
+
+
+def gated_products(x, gate, up):
+    h = nc.layer_norm(x)
+    return nc.swiglu(nc.linear(h, gate), nc.linear(h, up))
+
 
 SILU = {"activation": "silu"}
 NVFP4 = Quantization("e2m1", "e4m3", 16, swizzle=True, number=1.0)
@@ -50,6 +57,12 @@ COVERING = {
     "softmax": (plans.fused, [(64, 20_000), (64, 1)], {"formula": formulas.attention_weights}),
     "swept rows": (plans.fused, [(64, 20_001)], {"formula": formulas.row_summary}),
     "integers": (plans.with_integers, (64, 1024), {}),
+    "products": (plans.products, [(8, 4096), *[(1000, 4096)] * 2], {"formula": gated_products}),
+    "float products": (
+        plans.products,
+        [(3, 1001), (70, 1001)],
+        {"formula": nc.linear, "dtype": "float32"},
+    ),
     "ragged groups": (plans.group_norm, (2, 320, 61, 67), {"pre_bias": True, **SILU}),
     "huge groups": (plans.group_norm, (1, 128, 1024, 1024), {"channels_last": True, **SILU}),
     "double groups": (

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import normcupy.torch as nct
 from normcupy.torch._patch.report import Reporter
+from normcupy.torch._rewrite.passes import few_rows
 
 transformers = pytest.importorskip("transformers")
 
@@ -235,3 +236,10 @@ class Cache:
 def language_model(family="qwen3", **settings):
     config = transformers.AutoConfig.for_model(family, **SIZES | settings)
     return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def with_our_products(monkeypatch):
+    """Has the rewriter give our kernel every few-row layer, of any size, dtype and device."""
+    monkeypatch.setattr(few_rows, "beats_cublas", lambda weight: True)
+    monkeypatch.setattr(few_rows, "is_large_count", lambda elements: True)
+    torch.compiler.reset()

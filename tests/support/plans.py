@@ -8,7 +8,7 @@ from normcupy._base.dtypes import FLOATS, NUMPY_DTYPES
 from normcupy._base.layout import Spec, dense_strides
 from normcupy._cuda.device import H100, Device
 from normcupy._fuse import trace
-from normcupy._ops import FUSED, FUSED_BACKWARD, GATED, GROUP_NORM, ROW_NORM
+from normcupy._ops import FUSED, FUSED_BACKWARD, GATED, GROUP_NORM, LINEAR, ROW_NORM
 
 DEVICES = {
     75: Device("T4", 75, 40, 64 << 10, 4 << 20, 1),
@@ -77,6 +77,16 @@ def fused(device, shapes, formula, dtype="bfloat16", order=None):
     return both_passes(
         FUSED, inputs, FUSED.options_type(traced.formula, traced.numbers, traced.axis), device
     )
+
+
+def products(device, shapes, formula, dtype="bfloat16"):
+    kinds = [trace.ArrayKind(NUMPY_DTYPES[dtype], len(shape)) for shape in shapes]
+    traced = trace.trace(formula, shapes, (), kinds)
+    places = zip(LINEAR.inputs, traced.arrays, strict=False)
+    specs = {name: spec(shapes[place], dtype) for name, (place,) in places}
+    options = LINEAR.options_type(traced.formula, traced.numbers, traced.axis)
+    specs |= {name: result.spec() for name, result in LINEAR.results(specs, options).items()}
+    return [LINEAR.plan(specs, options, device)]
 
 
 def launches(plans):

@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from normcupy._base.dtypes import arithmetic_dtype
 from normcupy._base.layout import Spec
-from normcupy._frameworks.base import Adapter, Call, Outs, lost_gradient, not_writable
+from normcupy._frameworks.base import Adapter, Call, Function, Outs, lost_gradient, not_writable
 from normcupy._frameworks.dlpack import views
 from normcupy._frameworks.jax import sharding
 from normcupy._frameworks.jax.derivatives import differentiable
 from normcupy._frameworks.jax.request import Request, dense_spec
+from normcupy._frameworks.jax.shortcut import unless_transformed
 from normcupy._ops.base import OUT_ARGUMENTS, Arrays, Names, Op, by_name
 
 # `explain` sets this, to be told of each call in a function that it traces.
@@ -94,6 +96,21 @@ class JaxAdapter(Adapter):
             *map(_unwrapped, inputs.values())
         )
         return [results.get(name) for name in op.outputs]
+
+    def call_either(self, quick: Function, general: Function, arrays: Sequence[Any]) -> Any:
+        """Under jit nothing says whether the arrays will be sharded, so `quick` needs a lone
+        device. It is called as it is for arrays that are not traced."""
+        if jax.device_count() > 1 or jax.sharding.get_abstract_mesh().manual_axes:
+            return general(*arrays)
+        if watcher.get() or not any(map(self.traces, arrays)):
+            return quick(*arrays)
+        return unless_transformed(quick, general, arrays)
+
+    def product(self, x: Any, weight: Any, bias: Any, dtype: str) -> Any:
+        # By default a GPU would round float32 factors to TF32.
+        how: Any = {"precision": "highest", "preferred_element_type": arithmetic_dtype(dtype)}
+        y = jnp.matmul(x, weight.T, **how)
+        return (y if bias is None else y + bias).astype(dtype)
 
     def to_foreign(self, name: str, array: Any, writing: bool) -> Any:
         if writing:

@@ -55,14 +55,16 @@ def _types(arrays: Arrays) -> dict[str, Any]:
     return {name: jax.typeof(array) for name, array in arrays.items()}
 
 
-def _jvp_of(function: Callable[..., Arrays], primals: Sequence[Arrays], tangents: Any) -> Arrays:
-    """Gives the results' tangents. A missing tangent is zero, and is never multiplied by an
-    infinity."""
+def jvp_of(
+    function: Callable[..., Arrays], primals: Sequence[Arrays], tangents: Any
+) -> tuple[Arrays, Arrays]:
+    """Gives the results and their tangents. A missing tangent is zero, and is never multiplied by
+    an infinity."""
 
     def of_perturbed(*perturbed: Arrays) -> Arrays:
         return function(*({**a, **b} for a, b in zip(primals, perturbed, strict=True)))
 
-    return jax.jvp(of_perturbed, tuple(map(_only, primals, tangents)), tuple(tangents))[1]
+    return jax.jvp(of_perturbed, tuple(map(_only, primals, tangents)), tuple(tangents))
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class _Jacobian:
     def _decomposed_jvp(self, saved: Arrays, tangents: Arrays) -> Arrays:
         formula, inputs = self._formula(saved)
         wide = decomposed.widened(self.request, tangents, self.inputs, self.results)
-        return _jvp_of(formula, [inputs], [wide])
+        return jvp_of(formula, [inputs], [wide])[1]
 
     def _decomposed_vjp(self, needed: Names, saved: Arrays, cotangents: Arrays) -> Arrays:
         formula, inputs = self._formula(saved)
@@ -105,7 +107,7 @@ class _Jacobian:
             return _only(self._decomposed_jvp(*arguments), needed)
 
         def jvp(primals: Sequence[Arrays], theirs: Sequence[Arrays]) -> tuple[Arrays, Arrays]:
-            return self.jvp(primals[0], primals[1], needed), _jvp_of(value, primals, theirs)
+            return self.jvp(primals[0], primals[1], needed), jvp_of(value, primals, theirs)[1]
 
         # With its types given, the formula is not even traced for reverse mode.
         return bind(Rules(value, jvp, self.vjp), saved, tangents, _only(self.results, needed))
@@ -119,7 +121,7 @@ class _Jacobian:
 
         def jvp(primals: Sequence[Arrays], theirs: Sequence[Arrays]) -> tuple[Arrays, Arrays]:
             found = self.vjp(primals[0], primals[1], needed)
-            return found, _jvp_of(partial(self._decomposed_vjp, tuple(found)), primals, theirs)
+            return found, jvp_of(partial(self._decomposed_vjp, tuple(found)), primals, theirs)[1]
 
         return bind(Rules(value, jvp, self.jvp), saved, cotangents)
 

@@ -4,13 +4,14 @@ Anything that must see the call (a compiler, a transform, a subclass) gets a reg
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 from normcupy._base.layout import Spec
-from normcupy._frameworks.base import Adapter, Outs, lost_gradient, not_writable
+from normcupy._frameworks.base import Adapter, Function, Outs, lost_gradient, not_writable
 from normcupy._frameworks.torch import (
     checks,
     distributed,
@@ -61,6 +62,21 @@ class TorchAdapter(Adapter):
             out.copy_(result.view(out.dtype) if out.dtype == torch.uint8 else result)
             results[name] = out
         return [results.get(name) for name in op.outputs]
+
+    def call_either(self, quick: Function, general: Function, arrays: Sequence[Any]) -> Any:
+        """A compiler's tensors are functional, and it sees both passes at once. Any other tracer's
+        program may be differentiated later."""
+        is_settled = private.PRESENT and eager.can_bypass_dispatcher(arrays)
+        if not is_settled and all(hasattr(each, "from_functional") for each in arrays):
+            is_settled = not (torch.compiler.is_exporting() or any(map(tangents.is_dual, arrays)))
+        return (quick if is_settled and not records_gradient(arrays) else general)(*arrays)
+
+    def product(self, x: Any, weight: Any, bias: Any, dtype: str) -> Any:
+        storage.check_devices({"x": x, "weight": weight})
+        native, device = getattr(torch, dtype), x.device.type
+        is_cast = device != "meta" and torch.is_autocast_enabled(device)
+        with torch.autocast(device, enabled=False) if is_cast else nullcontext():
+            return torch.nn.functional.linear(x.to(native), weight.to(native), bias)
 
     def to_foreign(self, name: str, array: Any, writing: bool) -> Any:
         storage.spec_of(name, array)  # refuses sparse and nested tensors, which DLPack cannot carry

@@ -333,3 +333,45 @@ INLINE u32 e2m1_pair(float low, float high) {
 constexpr bool HAS_E2M1 = false;
 __device__ u32 e2m1_pair(float low, float high);
 #endif
+
+// ---- Products of a few rows with large weights.
+
+// Loads 16 bytes that are read only once, and so keeps them out of L1.
+INLINE void load_once(u32* words, const char* address) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("ld.relaxed.cta.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(__cvta_generic_to_global(address)));
+#else
+  load_global<16, true>(words, address);
+#endif
+}
+
+// The address and the size must be multiples of 16. Before sm_90 this does nothing.
+INLINE void prefetch_range_to_l2(const char* address, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(address)),
+               "r"(bytes));
+#endif
+}
+
+// A warp adds the product of two 8 x 16 matrices, a @ b.T, to `sums`. Lanes 4i to 4i + 3 hold row i
+// of each: four 16-bit floats apiece of a and b, and two adjacent sums. The instruction takes 16
+// rows of a, so the other 8 are zeros.
+#if __CUDA_ARCH__ >= 800
+template <bool BFLOAT16>
+INLINE void mma(float* sums, const u32* a, const u32* b) {
+  float unused[2];
+#define MMA(TYPE)                                                                             \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "                          \
+      "{%0, %1, %2, %3}, {%4, %8, %5, %8}, {%6, %7}, {%0, %1, %9, %9};"                       \
+      : "+f"(sums[0]), "+f"(sums[1]), "=f"(unused[0]), "=f"(unused[1])                        \
+      : "r"(a[0]), "r"(a[1]), "r"(b[0]), "r"(b[1]), "r"(0), "f"(0.f))
+  if constexpr (BFLOAT16) MMA("bf16");
+  else MMA("f16");
+#undef MMA
+}
+#else  // Declared only: a plan that used it here would not link.
+template <bool BFLOAT16>
+__device__ void mma(float*, const u32*, const u32*);
+#endif

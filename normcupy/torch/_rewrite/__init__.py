@@ -17,7 +17,7 @@ from normcupy.torch._rewrite.graph.aliases import why_left
 from normcupy.torch._rewrite.graph.calls import copy_node
 from normcupy.torch._rewrite.graph.tensors import example, symbols_of
 from normcupy.torch._rewrite.ops.layouts import UNGUARDED
-from normcupy.torch._rewrite.passes import masks, products, spelling
+from normcupy.torch._rewrite.passes import few_rows, masks, products, spelling
 from normcupy.torch._rewrite.passes.casts import join_casts
 from normcupy.torch._rewrite.passes.decoding import shorten_decoding
 from normcupy.torch._rewrite.passes.epilogue import fold_gelus
@@ -43,6 +43,7 @@ PASSES: tuple[tuple[Callable[[Graph], None], set[str]], ...] = (
     (masks.drop_constant_masks_for_inductor, {_INDUCTOR}),
     (masks.make_biases_row_major, {_EAGER, _INDUCTOR}),
     (shorten_decoding, {_EAGER, _INDUCTOR}),
+    (few_rows.fuse_few_rows, {_EAGER, _INDUCTOR}),
     (fold_gelus, {_EAGER, _INDUCTOR}),
     (fuse_group_norms, {_EAGER, _INDUCTOR}),
     (join_casts, {_EAGER}),
@@ -86,6 +87,7 @@ def _fused(original: Graph, for_inductor: bool) -> Schedule:
     graph = _after_passes(original, [run for run, runners in PASSES if runner_name in runners])
     is_worthwhile = policy.beats_inductor if for_inductor else policy.beats_eager
     schedule = Schedule(graph, is_worthwhile, under_aot_autograd=for_inductor)
+    schedule.fused += few_rows.fused_layers(graph)
     runner = autograd.Runner()
     regions = {
         node: autograd.RegionOps(region, runner) for node, region in schedule.regions.items()

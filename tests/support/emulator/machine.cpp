@@ -46,7 +46,7 @@ struct Barrier {
 
 struct Warp {
   Barrier barrier;
-  unsigned words[2][32];
+  unsigned words[2][32], fours[2][32][4];
 };
 
 struct Block {
@@ -172,13 +172,22 @@ void fail(const char* message) {
   _longjmp(scheduler, 1);
 }
 
-void check_access(const char* address, int bytes, bool writing) {
-  if (!current->may_access) fail("global memory was used before the PDL wait");
-  if (reinterpret_cast<uintptr_t>(address) % bytes) fail("misaligned global access");
+static void check_bounds(const char* address, int bytes, bool writing) {
   for (const Span* span = launch.spans; span < launch.spans + launch.span_count; ++span)
     if (span->low <= address && address + bytes <= span->high && (span->writable || !writing))
       return;
   fail(writing ? "write outside the results" : "read out of bounds");
+}
+
+void check_access(const char* address, int bytes, bool writing) {
+  if (!current->may_access) fail("global memory was used before the PDL wait");
+  if (reinterpret_cast<uintptr_t>(address) % bytes) fail("misaligned global access");
+  check_bounds(address, bytes, writing);
+}
+
+void check_range(const char* address, int bytes) {
+  if ((reinterpret_cast<uintptr_t>(address) | bytes) % 16) fail("misaligned prefetch");
+  check_bounds(address, bytes, false);
 }
 
 void pdl_wait() { current->may_access = true; }
@@ -191,6 +200,14 @@ unsigned shuffle_xor(unsigned word, int mask) {
   words[current->thread % 32] = word;
   meet(warp.barrier, 32);
   return words[(current->thread % 32) ^ mask];
+}
+
+const unsigned* gather(const unsigned* four_words) {
+  Warp& warp = current->block->warps[current->thread / 32];
+  auto* fours = warp.fours[warp.barrier.passed % 2];
+  memcpy(fours[current->thread % 32], four_words, sizeof fours[0]);
+  meet(warp.barrier, 32);
+  return fours[0];
 }
 
 char* static_shared(const void* key, unsigned long bytes) {

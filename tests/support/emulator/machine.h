@@ -8,9 +8,11 @@ extern Coordinate threadIdx, blockIdx;
 
 namespace machine {
 void check_access(const char* address, int bytes, bool writing);
+void check_range(const char* address, int bytes);
 void pdl_wait();
 void sync_block();
 unsigned shuffle_xor(unsigned word, int mask);
+const unsigned* gather(const unsigned* four_words);  // gives those of all the warp's lanes
 char* static_shared(const void* key, unsigned long bytes);
 char* dynamic_shared();
 void cp_async(char* shared, const char* global, int bytes);

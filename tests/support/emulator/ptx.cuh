@@ -102,3 +102,21 @@ inline float e4m3_to_float(u32 code) {
 }
 constexpr bool HAS_E2M1 = false;
 u32 e2m1_pair(float low, float high);
+
+inline void load_once(u32* words, const char* address) { load_global<16>(words, address); }
+inline void prefetch_range_to_l2(const char* address, u32 bytes) { machine::check_range(address, bytes); }
+
+template <bool BFLOAT16>
+void mma(float* sums, const u32* a, const u32* b) {
+  const u32 own[4] = {a[0], a[1], b[0], b[1]}, *all = machine::gather(own);
+  const auto value = [](const u32* words, int i) {
+    const u16 bits = words[i / 2] >> i % 2 * 16;
+    return BFLOAT16 ? bit_cast<float>(u32(bits) << 16) : float16_to_float(bits);
+  };
+  const int lane = threadIdx.x % 32;
+  for (int sum = 0; sum < 2; ++sum)
+    for (int k = 0; k < 16; ++k) {
+      const int of_a = lane / 4 * 4 + k / 4, of_b = (lane % 4 * 2 + sum) * 4 + k / 4;
+      sums[sum] += value(all + 4 * of_a, k % 4) * value(all + 4 * of_b + 2, k % 4);
+    }
+}

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from patching import assert_near, transformers
+from patching import assert_near, regions_run, transformers, with_our_products
 
 import normcupy.torch as nct
 
@@ -46,6 +46,16 @@ def test_the_same_greedy_tokens(device, kind, name, prompt, answer):
     assert torch.equal(ours, theirs)
     assert answer in tokenizer.decode(ours[0])
     assert_fused(report)
+
+
+def test_the_same_greedy_tokens_from_our_products(device, monkeypatch):
+    with_our_products(monkeypatch)
+    model, plain, _ = patched_and_plain(transformers.AutoModelForCausalLM, SMOLLM, device)
+    given = fetched(transformers.AutoTokenizer, SMOLLM)("The capital of", return_tensors="pt")
+    options = {**given.to(device), "max_new_tokens": 8, "do_sample": False}
+    with regions_run() as regions:
+        assert torch.equal(model.generate(**options), plain.generate(**options))
+    assert {"RMSNorm + linear", "linear + add", "RMSNorm + linear + SwiGLU"} <= {*regions}
 
 
 @torch.no_grad()

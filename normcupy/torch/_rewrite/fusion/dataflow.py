@@ -19,7 +19,7 @@ from normcupy.torch._rewrite.ops.operations import (
     sources,
 )
 
-IGNORE_LAYOUTS = ("linear", "linear_gelu")
+IGNORE_LAYOUTS = ("linear", "linear_gelu", "linear_layers")
 
 
 def takes_any_layout(node: Node) -> bool:

@@ -1,0 +1,112 @@
+"""A formula that holds matrix products, cut into formulas that hold none.
+
+The prologue gives h, which is the one input of all the products, and the results that need no
+product. The other results are grouped into branches, so that no two branches share a product.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from normcupy._formula import text
+from normcupy._formula.graph import Node, array, in_order, leaves, number, substituted
+
+H = "h"
+MOST_PRODUCTS = 3
+
+
+class Stage(NamedTuple):
+    """A formula, with the whole formula's names for its arrays and results."""
+
+    formula: str
+    arrays: tuple[str, ...]  # A product is named as in `Stages.products`.
+    numbers: tuple[int, ...]  # places among the whole formula's numbers
+    results: tuple[str, ...]
+
+    def inputs(self, named: Mapping[str, Any]) -> dict[str, Any]:
+        return {slot: named[name] for slot, name in zip(text.ARRAYS, self.arrays, strict=False)}
+
+    @property
+    def outputs(self) -> dict[str, str]:
+        return dict(zip(text.RESULTS, self.results, strict=False))
+
+
+class Product(NamedTuple):
+    weight: str
+    dtype: str  # A framework's product rounds to this.
+
+
+class Stages(NamedTuple):
+    prologue: Stage | None
+    input: str  # This is H, or the array that the products take as it is.
+    products: Mapping[str, Product]
+    branches: tuple[Stage, ...]
+
+
+def check_products(results: Sequence[Node]) -> None:
+    """Refuses a formula whose products are not of one input, or that needs their rows whole."""
+    products = leaves(results, "linear")
+    text.check_limit(len(products), MOST_PRODUCTS, "products")
+    if len({node.inputs[0] for node in products}) > 1:
+        raise ValueError("all of a formula's products must take the same input; split it in two")
+    after = set(products)
+    for node in in_order(results) if products else ():
+        follows = not after.isdisjoint(node.inputs)
+        needs_row = node.primitive.is_by_row or node.primitive.reads_row or node.primitive.pairs
+        if node.op == "quantize" or (follows and (needs_row or node.op in ("rope", "is_picked"))):
+            raise ValueError(
+                "a formula with a product cannot quantise, and only elementwise steps can follow "
+                "the product; split it in two"
+            )
+        if follows:
+            after.add(node)
+
+
+def _stage(
+    program: text.Program, results: Mapping[str, tuple[Node, str]], ranks: Mapping[str, int]
+) -> Stage:
+    nodes = {name: node for name, (node, _) in results.items()}
+    read = {node.detail for node in leaves(nodes.values(), "array")}
+    arrays = [name for name in ranks if name in read]
+    ordinary = [name for name in arrays if name not in (*program.tables, *program.positions)]
+    first = max(ordinary, key=ranks.__getitem__)
+    arrays.sort(key=lambda name: name != first)
+    text.check_limit(len(arrays), text.MOST_ARRAYS, "arrays and products")
+    numbers = [node.detail for node in leaves(nodes.values(), "number")]
+    slots = dict(zip(map(array, arrays), map(array, text.ARRAYS), strict=False))
+    slots |= zip(map(number, numbers), map(number, text.NUMBERS), strict=False)
+    stored = [(node, results[name][1]) for name, node in substituted(nodes, slots).items()]
+    formula = text.write(stored, in_float64=program.in_float64)
+    return Stage(formula, tuple(arrays), tuple(map(text.NUMBERS.index, numbers)), tuple(results))
+
+
+@functools.lru_cache(1024)
+def stages_of(formula: str, ndims: tuple[int, ...]) -> Stages:
+    """Cuts a formula whose arrays have these ranks. Each stage starts with one of its highest."""
+    program = text.parse(formula)
+    if not program.products or program.stores or len(ndims) != len(program.arrays):
+        raise ValueError("the formula has no product, quantises, or takes other arrays")
+    check_products([*program.results.values()])
+    h, names = program.products[0].inputs[0], {n: f"p{k}" for k, n in enumerate(program.products)}
+    ranks = dict(zip(program.arrays, ndims, strict=True))
+    read = {node.detail for node in leaves([h], "array")} - {*program.tables, *program.positions}
+    ranks = dict.fromkeys(names.values(), max(ranks[name] for name in read)) | ranks
+    results = substituted(program.results, {node: array(name) for node, name in names.items()})
+
+    before = {} if h.op == "array" else {H: (h.inputs[0], h.detail)}
+    branches: dict[frozenset[str], dict[str, tuple[Node, str]]] = {}
+    for name, node in results.items():
+        own = {name: (node, program.dtypes[name])}
+        used = frozenset(each.detail for each in leaves([node], "array")) - {*program.arrays}
+        for other in [each for each in branches if each & used]:
+            used, own = used | other, branches.pop(other) | own
+        if used:
+            branches[used] = own
+        else:
+            before |= own
+    return Stages(
+        _stage(program, before, ranks) if before else None,
+        H if H in before else h.detail,
+        {name: Product(node.inputs[1].detail, node.detail) for node, name in names.items()},
+        tuple(_stage(program, each, ranks) for each in branches.values()),
+    )
