@@ -11,13 +11,14 @@ from benchmarks.report.views import kernels, least, models, ratio, source
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 GREY, ORANGE, GREEN = "#bbbbbb", "#e69f00", "#009e73"
-BLUE, SKY, PINK = "#0072b2", "#56b4e9", "#cc79a7"
+BLUE, SKY, PINK, RED = "#0072b2", "#56b4e9", "#cc79a7", "#d55e00"
 MODEL_BARS = {
     "torch eager": (names.EAGER, GREY),
     "Liger": (names.LIGER, PINK),
     names.COMPILED: (names.COMPILED, ORANGE),
     names.GRAPHED: (names.GRAPHED, GREEN),
     "normcupy: patch(model)": (names.PATCH, BLUE),
+    "normcupy: cuda_graphs=True": (names.REPLAYED, RED),
     'normcupy: backend="normcupy_inductor"': (names.OUR_BACKEND, SKY),
 }
 MARKERS = {
@@ -60,7 +61,7 @@ def model_bars(results, suite):
     measured = {name: rows for name, rows in models(results, suite).items() if "eager" in rows}
     if not measured:
         return None
-    figure, panels = new_figure(11, 1.5 + 0.62 * len(measured), sharey=True)
+    figure, panels = new_figure(11, 1.5 + 0.72 * len(measured), sharey=True)
     titles = {"wall_ms": "A whole step", "glue_ms": "Between matmuls, attention and convolutions"}
     for panel, (figure_name, title) in zip(panels, titles.items(), strict=True):
         for place, rows in enumerate(measured.values()):
@@ -70,9 +71,9 @@ def model_bars(results, suite):
                 if (ms := least(rows, figure_name, way)) is not None
             ]
             for index, (label, ms, color) in enumerate(bars):
-                y = place + 0.17 * (index - (len(bars) - 1) / 2)
+                y = place + 0.15 * (index - (len(bars) - 1) / 2)
                 share = 100 * ratio(ms, rows["eager"][figure_name])
-                bar = panel.barh(y, share, 0.17, color=color, label=label)
+                bar = panel.barh(y, share, 0.15, color=color, label=label)
                 panel.bar_label(bar, [f"{cell(ms)} ms"], padding=2, fontsize=7)
         panel.set(title=title, xlabel="time as a percentage of eager's (lower is better)")
         panel.margins(x=0.12)
@@ -81,7 +82,7 @@ def model_bars(results, suite):
         ]
         panel.set_yticks(range(len(measured)), labels)
         panel.set_ylim(len(measured) - 0.5, -0.5)
-    add_legend(figure, 5, fontsize=9)
+    add_legend(figure, 6, fontsize=9)
     return figure
 
 

@@ -81,6 +81,7 @@ VARIANTS = {
 # Each way to run a model, and its variants, of which the best counts.
 EAGER, LIGER, PATCH = "Eager", "Liger", "`patch`"
 COMPILED, GRAPHED = "torch.compile", "torch.compile with CUDA graphs"
+REPLAYED = "`patch` with CUDA graphs"
 MODULES, OUR_BACKEND = "`blocks=False`", "`normcupy_inductor`"
 WAYS = {
     EAGER: ["eager"],
@@ -89,6 +90,7 @@ WAYS = {
     GRAPHED: ["inductor_graphs", "inductor_block_graphs"],
     MODULES: ["patch_modules"],
     PATCH: ["patch"],
+    REPLAYED: ["patch_graphs"],
     OUR_BACKEND: ["normcupy_inductor"],
 }
 KERNEL_SUITES = {

@@ -7,7 +7,16 @@ from statistics import geometric_mean
 from packaging.version import Version
 
 from benchmarks.report import names, tables
-from benchmarks.report.names import COMPILED, EAGER, GRAPHED, LIGER, MODULES, OUR_BACKEND, PATCH
+from benchmarks.report.names import (
+    COMPILED,
+    EAGER,
+    GRAPHED,
+    LIGER,
+    MODULES,
+    OUR_BACKEND,
+    PATCH,
+    REPLAYED,
+)
 from benchmarks.report.views import cases_of, kernels, least, models, ratio, rows_of, source
 
 NOT_MEASURED = "This has not been measured."
@@ -42,24 +51,24 @@ def mean_of(ratios):
     return geometric_mean(ratios) if ratios else None
 
 
-def step_comparison(measured, subject):
-    """Compares `patch` with each peer, on those of the models for which both were measured."""
-    measured, clauses = [rows for rows in measured if "patch" in rows], []
+def step_comparison(measured, subject, ours=PATCH):
+    """Compares ours with each peer, on those of the models for which both were measured."""
+    measured, clauses = [rows for rows in measured if least(rows, "wall_ms", ours)], []
     for peer in (EAGER, LIGER, COMPILED, GRAPHED):
-        pairs = [(least(rows, "wall_ms", peer), rows["patch"]["wall_ms"]) for rows in measured]
-        if ratios := [theirs / ours for theirs, ours in pairs if theirs]:
+        pairs = [[least(rows, "wall_ms", way) for way in (peer, ours)] for rows in measured]
+        if ratios := [theirs / own for theirs, own in pairs if theirs]:
             fewer = f" (on {len(ratios)} of them)" if len(ratios) < len(measured) else ""
             name = "eager torch" if peer == EAGER else peer
             clauses.append(f"{geometric_mean(ratios):.2f} times as fast as {name}{fewer}")
-    return clauses and f"On {len(measured)} {subject}, `patch(model)` is {listed(clauses)}."
+    return clauses and f"On {len(measured)} {subject}, {ours} is {listed(clauses)}."
 
 
-def wait_comparison(measured, figure, peer):
-    pairs = [[least(rows, figure, way) for way in (PATCH, peer)] for rows in measured]
+def wait_comparison(measured, figure, peer, ours=PATCH):
+    pairs = [[least(rows, figure, way) for way in (ours, peer)] for rows in measured]
     if not (pairs := [pair for pair in pairs if all(pair)]):
         return None
-    ours, theirs = map(geometric_mean, zip(*pairs, strict=True))
-    return f"It starts in {ours:.0f} s, where {peer} takes {theirs:.0f} s."
+    own, theirs = map(geometric_mean, zip(*pairs, strict=True))
+    return f"It starts in {own:.0f} s, where {peer} takes {theirs:.0f} s."
 
 
 def speed_up(found, peer=None):
@@ -79,8 +88,8 @@ def headline(results):
     ]
     points = {
         "jobs": [
-            step_comparison(jobs, "whole jobs of training, `generate` and denoising"),
-            wait_comparison(jobs, "wait_s", GRAPHED),
+            step_comparison(jobs, "whole jobs of training, `generate` and denoising", REPLAYED),
+            wait_comparison(jobs, "wait_s", GRAPHED, REPLAYED),
         ],
         "models": [
             step_comparison(few, "models of a few layers, with no loss, optimiser or CUDA graphs"),
@@ -190,7 +199,12 @@ def behind(results):
 
     of_jobs = partial(steps, "jobs", PATCH, EAGER, LIGER, COMPILED, GRAPHED)
     groups = {
-        "A whole job's step, over the best peer's": of_jobs(),
+        "A whole job's step with CUDA graphs, over the best peer's": steps(
+            "jobs", REPLAYED, EAGER, LIGER, COMPILED, GRAPHED
+        ),
+        "A whole job's memory with CUDA graphs, over torch.compile's with them": steps(
+            "jobs", REPLAYED, GRAPHED, figure="reserved_gib"
+        ),
         "A whole job's glue, over the best peer's": of_jobs(figure="glue_ms"),
         "A whole job's memory, over the best peer's": of_jobs(figure="reserved_gib"),
         "A few layers with `patch`, over torch.compile": steps("models", PATCH, COMPILED),
@@ -229,15 +243,19 @@ SECTIONS = {
     "job_steps": partial(
         model_table,
         "jobs",
-        columns("wall_ms", EAGER, LIGER, COMPILED, GRAPHED, PATCH)
+        columns("wall_ms", EAGER, LIGER, COMPILED, GRAPHED, PATCH, REPLAYED)
         | columns("gpu_ms", PATCH, heading="GPU's time, "),
     ),
     "job_costs": partial(
         model_table,
         "jobs",
-        with_peer("glue_ms", "Glue", EAGER)
-        | with_peer("reserved_gib", "GiB", EAGER)
-        | columns("wait_s", PATCH, COMPILED, GRAPHED, heading="Wait, "),
+        with_peer("glue_ms", "Glue", EAGER) | with_peer("reserved_gib", "GiB", EAGER),
+    ),
+    "job_graphs": partial(
+        model_table,
+        "jobs",
+        columns("wait_s", PATCH, COMPILED, REPLAYED, GRAPHED, heading="Wait, ")
+        | columns("reserved_gib", REPLAYED, GRAPHED, heading="GiB, "),
     ),
     "models": partial(
         model_table,

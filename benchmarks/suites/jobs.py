@@ -154,6 +154,7 @@ VARIANTS = {
     "inductor_graphs": Variant(compiled_whole),
     "inductor_block_graphs": Variant(partial(compiled_by_block, mode=GRAPHS), has_blocks),
     "inductor_blocks": Variant(compiled_by_block, has_blocks),
+    "patch_graphs": Variant(partial(patched, cuda_graphs=True)),
     "patch": Variant(patched),
     "liger": Variant(with_liger, suits_liger),
     "eager": Variant(unchanged),

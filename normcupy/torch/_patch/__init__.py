@@ -9,6 +9,7 @@ The other files handle what real models do. `kv_cache` lets layers share a graph
 own entry in a cache, and `adapters` does so for LoRA adapters. `hooks` finds hooks that a graph
 would skip, and `stages` fuses the code between projections that have them. `checkpoints`
 makes a checkpoint's second pass repeat its first. `loss` captures a model's loss function.
+`generate`, `decoding` and `static_cache` make one CUDA graph of a whole decoding step.
 `report` tells the user what happened.
 """
 
@@ -20,7 +21,7 @@ import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import nn
 from torch.jit import ScriptModule
@@ -37,6 +38,9 @@ from normcupy.torch._patch.choose import (
     why_gate_is_unused,
 )
 from normcupy.torch._patch.report import WAITING, Notices, PatchReport, Reporter
+
+if TYPE_CHECKING:
+    from normcupy.torch._replay.pools import Store
 
 Patterns = str | Iterable[str] | None
 
@@ -168,15 +172,17 @@ class _Plan:
 
 
 def _subclass(
-    name: str, module: nn.Module, stand_in: subclass.StandIn, report: PatchReport
+    name: str, module: nn.Module, report: PatchReport, *stand_ins: subclass.StandIn
 ) -> None:
     try:
-        subclass.install(module, stand_in)
+        subclass.install(module, *stand_ins)
     except Exception as error:  # The class may have an __init_subclass__ or a metaclass.
         report.left[name] = f"subclassing it raised {type(error).__name__}: {error}"
 
 
-def _install(alike: list[_Choice], report: PatchReport, notices: Notices, blocks: bool) -> None:
+def _install(
+    alike: list[_Choice], report: PatchReport, notices: Notices, blocks: bool, store: "Store | None"
+) -> None:
     # These import the rewriter and private names of torch's, which only capturing needs.
     from normcupy.torch._patch.block import Block
     from normcupy.torch._patch.capture import Options
@@ -187,7 +193,7 @@ def _install(alike: list[_Choice], report: PatchReport, notices: Notices, blocks
     title = type(alike[0].module).__name__
     # A layer with a cache is called for each token, so there the time of its guards counts most.
     family, stages = (
-        Family(title, Options(symbolic, drops_guards=indices[0] is not None)),
+        Family(title, Options(symbolic, drops_guards=indices[0] is not None, store=store)),
         Stages(title),
     )
     for (name, module, kind, _), index in zip(alike, indices, strict=True):
@@ -200,29 +206,59 @@ def _install(alike: list[_Choice], report: PatchReport, notices: Notices, blocks
             Reporter(report, notices, name, title, lists_parts=not blocks),
             index,
         )
-        _subclass(name, module, block, report)
+        _subclass(name, module, report, block)
 
 
-def _install_losses(modules: dict[str, nn.Module], report: PatchReport, notices: Notices) -> None:
+def _install_on_model(
+    prefix: str, module: nn.Module, report: PatchReport, notices: Notices, store: "Store | None"
+) -> None:
+    """Stands in for a transformers model's loss, and with a store for its `generate` too."""
     from normcupy.torch._patch import loss
 
-    for prefix, module in modules.items():
-        if loss.has_loss(module) and not subclass.stand_in_of(module):
-            name = f"{prefix}.{loss.PROPERTY}".lstrip(".")
-            report._classes[name] = "function"
-            _subclass(
-                name, module, loss.Loss(Reporter(report, notices, name, "function", False)), report
-            )
+    def reporter(method: str) -> Reporter:
+        report._classes[name := f"{prefix}.{method}".lstrip(".")] = "function"
+        return Reporter(report, notices, name, "function", False)
+
+    stand_ins: list[subclass.StandIn] = []
+    if loss.has_loss(module):
+        stand_ins.append(loss.Loss(reporter(loss.PROPERTY)))
+    if (
+        store
+        and hasattr(type(module), "_can_compile_fullgraph")
+        and hasattr(type(module), "generate")
+    ):
+        from normcupy.torch._patch.generate import Forward, Generate
+
+        generates, runs = (
+            subclass.unpatched(type(module), each) for each in ("generate", "forward")
+        )
+        stand_ins += [Generate(generates, runs, store, reporter("generate")), Forward()]
+    if stand_ins:
+        _subclass(f"{prefix}.{stand_ins[0].method}".lstrip("."), module, report, *stand_ins)
+
+
+def _new_store() -> "Store | None":
+    from normcupy.torch._replay import cuda, pools
+
+    return pools.Store() if cuda.is_available() else None
 
 
 def patch(
-    model: nn.Module, *, blocks: bool = True, include: Patterns = None, exclude: Patterns = None
+    model: nn.Module,
+    *,
+    blocks: bool = True,
+    cuda_graphs: bool = False,
+    include: Patterns = None,
+    exclude: Patterns = None,
 ) -> PatchReport:
     """Makes a model run on normcupy's kernels, in place, and returns a report of what changed.
 
     Each repeated block is captured at its first call, and all that lies between its matmuls,
     convolutions and attention is fused. So is a transformers model's loss. With `blocks=False` only
     the norms and gated MLPs are captured, each by itself.
+
+    With `cuda_graphs=True`, a block's call that has repeated is replayed as a CUDA graph, in
+    inference and in training, and so is each step of `generate`. Without a GPU that does nothing.
 
     `include` and `exclude` take shell-style patterns of module names, each of which stands for all
     that is within those modules too. A pattern that matches nothing is a ValueError. Parameters,
@@ -235,8 +271,9 @@ def patch(
         ['0']
     """
     _require_module(model)
-    if not isinstance(blocks, bool):
-        raise TypeError(f"blocks is a {type(blocks).__name__}; pass True or False")
+    for argument, value in (("blocks", blocks), ("cuda_graphs", cuda_graphs)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{argument} is a {type(value).__name__}; pass True or False")
     included = set(model.modules()) if include is None else _matching(model, include, "include")
     excluded = set() if exclude is None else _matching(model, exclude, "exclude")
     if missing := _missing_from_torch():
@@ -247,8 +284,9 @@ def patch(
     plan, notices = _Plan(model, included, excluded, blocks), Notices()
     report = PatchReport(left=plan.left)
     report._blocks = plan.block_names
+    store = _new_store() if cuda_graphs else None
     for alike in plan.families.values():
-        _install(alike, report, notices, blocks)
+        _install(alike, report, notices, blocks, store)
     subclass.tell_diffusers(model)
     for name, module, kind, is_part in plan.choices:
         if name in report.left or (is_part and blocks):
@@ -262,7 +300,9 @@ def patch(
     report._classes = {n: type(m).__name__ for n, m in model.named_modules() if n in named}
     if blocks:
         chosen = included - excluded
-        _install_losses({n: m for n, m in model.named_modules() if m in chosen}, report, notices)
+        for name, module in model.named_modules():
+            if module in chosen and not subclass.stand_ins_of(module):
+                _install_on_model(name, module, report, notices, store)
     return report
 
 

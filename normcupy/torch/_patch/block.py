@@ -29,13 +29,13 @@ class Block:
         reporter: Reporter,
         index: int | None,
     ) -> None:
-        self.method, self._family, self._stages = method, family, stages
-        self._member = Member(functools.partial(getattr, original, method), reporter, index)
+        self.method, self.family, self._stages = method, family, stages
+        self.member = Member(functools.partial(getattr, original, method), reporter, index)
 
     def __deepcopy__(self, memo: Any) -> "Block":
         """Gives a copy that shares the graphs, but not the report."""
         duplicate = copy.copy(self)
-        duplicate._member = member = copy.copy(self._member)
+        duplicate.member = member = copy.copy(self.member)
         member.reporter = member.reporter.without_report()
         return duplicate
 
@@ -43,13 +43,15 @@ class Block:
         """Gives the method's result, or NotImplemented if torch.compile is tracing the caller."""
         if is_dynamo_compiling() or frame_callback() is not None:
             return NotImplemented
-        member = self._member
+        member = self.member
         try:
-            graph, result = self._family.run(member, module, module, args, kwargs)
+            graph, result = self.family.run(member, module, module, args, kwargs)
         except CaptureFailed as error:
             reason, cause, allow_retry = str(error), error.cause, error.allow_retry
         else:
             member.reporter.ran(graph.fused, graph.left)
+            if status := graph.replay_status():
+                member.reporter.replayed(status)
             return result
         try:
             return self._run_in_parts(module, args, kwargs, reason, cause)
@@ -62,12 +64,12 @@ class Block:
     def _run_in_parts(
         self, module: nn.Module, args: Any, kwargs: Any, reason: str, cause: Cause
     ) -> Any:
-        forward, reporter = self._member.forward(), self._member.reporter
+        forward, reporter = self.member.forward(), self.member.reporter
         fused: tuple[str, ...] = ()
         result = NotImplemented
         if self._stages is not None:
             with contextlib.suppress(CaptureFailed):
-                graphs, result = self._stages.run(self._member, module, args, kwargs)
+                graphs, result = self._stages.run(self.member, module, args, kwargs)
                 fused = tuple(region for graph in graphs for region in graph.fused)
         if result is NotImplemented:
             result = forward(module, *args, **kwargs)

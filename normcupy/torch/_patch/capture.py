@@ -1,5 +1,6 @@
 """Captures one graph of a module, and says which later calls it may serve."""
 
+import functools
 import itertools
 import operator
 import re
@@ -17,6 +18,9 @@ from normcupy.torch._patch import adapters, checkpoints, gaps, kv_cache
 from normcupy.torch._patch.frame import Frame, TraceSummary
 from normcupy.torch._patch.gaps import Refusal
 from normcupy.torch._patch.report import Cause
+from normcupy.torch._replay.interface import Interface, NotReplayable, interface_of
+from normcupy.torch._replay.pools import Store
+from normcupy.torch._replay.replayer import Replayer
 from normcupy.torch._rewrite import rewrite
 from normcupy.torch._rewrite.graph.calls import name_of, spelling_of
 from normcupy.torch._rewrite.graph.tensors import example
@@ -53,6 +57,15 @@ class CaptureFailed(Exception):
         self.allow_retry: Callable[[], Any] | None = None
 
 
+class Outline(NamedTuple):
+    """An outline is a trace in which some patched modules are opaque calls."""
+
+    # This is `frame.Observer.substitute`, with the traced module as its first argument.
+    substitute: Callable[[nn.Module, Sequence[Any]], Callable[..., Any] | None]
+    call: Callable[..., Any]  # The graph calls this for each such module.
+    run: Callable[..., Any]  # This is given the graph's replayer and inputs, and runs it.
+
+
 class Options(NamedTuple):
     """These options apply to all the graphs of one family."""
 
@@ -65,6 +78,8 @@ class Options(NamedTuple):
     # run.
     prepare: Callable[[torch.fx.Graph], Callable[[], None] | None] | None = None
     on_branch: Callable[[Any], bool] | None = None  # See `frame.Observer`.
+    store: Store | None = None  # With a store, the graphs are replayed as CUDA graphs.
+    outline: Outline | None = None
 
 
 def _specialize_bools(node: Node) -> None:
@@ -174,6 +189,12 @@ class _Trace:
         # The module's own code may have to repeat a stage, with the same masks.
         self._may_draw_keys = options.prepare is None and not checkpoints.needs_torchs_masks()
         self.on_branch = options.on_branch
+        self.interface: Interface | None = None
+        self.why_not_replayed: str | None = None
+
+    def substitute(self, values: Sequence[Any]) -> Callable[..., Any] | None:
+        outline = self._options.outline
+        return outline.substitute(self._module, values) if outline else None
 
     def node_added(self, node: Node) -> None:
         if self._restore is not None:
@@ -203,6 +224,16 @@ class _Trace:
         if self._options.check is not None:
             self._options.check(summary)
         self.code = _Code(self._module, summary, self._methods)
+        self.has_side_effects = summary.has_side_effects
+
+    def _describe(self, module: GraphModule) -> None:
+        outline = self._options.outline
+        try:
+            self.interface = interface_of(module, outline and outline.call)
+        except NotReplayable as reason:
+            if outline:
+                raise Refusal(f"{reason}.") from None
+            self.why_not_replayed = f"{reason}."
 
     def rewrite(self, module: GraphModule) -> None:
         before = self._options.prepare(module.graph) if self._options.prepare else None
@@ -210,6 +241,8 @@ class _Trace:
         self.inputs = [
             _tensor_metadata(example(n)) for n in module.graph.find_nodes(op="placeholder")
         ]
+        if self._options.store is not None:
+            self._describe(module)
         self.draws_keys = self._may_draw_keys and key_dropouts(module)
         self.rewritten = found = rewrite(module)
         if before is not None:
@@ -257,6 +290,14 @@ def _readable(guard: str) -> str:
     return condition.strip()[:300] + (f", at {place[0]}" if place else "")
 
 
+class _Inputs(BaseException):
+    """This carries a graph's inputs out of the compiled code."""
+
+
+def _stop_with_inputs(*inputs: Any) -> None:
+    raise _Inputs(*inputs)
+
+
 class Graph:
     """A graph is one compiled form of a module's call. For a call that it `accepts`, `run(forward,
     module, args, kwargs)` does what `forward` would."""
@@ -271,7 +312,8 @@ class Graph:
         try:
             self._frame = Frame(name, [*call.values()], trace, symbolic, options.drops_guards)
             self._inputs, self._graph = trace.inputs, trace.rewritten.run
-            self.run = self._frame.calling(self._graph)
+            self.run = self.run_op_by_op = self._frame.calling(self._graph)
+            self._fetch = self._frame.calling(_stop_with_inputs)
             # If torch has changed how guards are called, this fails now and not in a later call.
             self._frame.guards_hold(call)
         except (kv_cache.CannotImitate, adapters.NamesAreSeen):
@@ -282,6 +324,28 @@ class Graph:
             raise CaptureFailed(_reason_for(error), Cause.CODE) from None
         self.fused, self.left = tuple(trace.rewritten.fused), tuple(trace.rewritten.left)
         self._code, self.draws_keys = trace.code, trace.draws_keys
+        self.has_side_effects, self.why_not_replayed = (
+            trace.has_side_effects,
+            trace.why_not_replayed,
+        )
+        self.replayer: Replayer | None = None
+        if options.store and trace.interface:
+            outline = options.outline
+            self.replayer = Replayer(self._graph, trace.interface, options.store, bool(outline))
+            self.run = self._frame.calling(
+                functools.partial(outline.run, self.replayer) if outline else self.replayer
+            )
+
+    def replay_status(self) -> str | None:
+        """Says whether the latest call was replayed, or why not. It gives None if none may be."""
+        return self.replayer.status if self.replayer else self.why_not_replayed
+
+    def inputs(self, *arguments: Any) -> tuple[Any, ...]:
+        """Gives the inputs that the graph would get in a call that it accepts, and runs nothing."""
+        try:
+            return self._fetch(*arguments)
+        except _Inputs as found:
+            return found.args
 
     def is_alive(self) -> bool:
         return self._frame.is_alive()

@@ -35,11 +35,13 @@ class FirstPass:
 
     def note_graph(self, key: object, module: nn.Module, how: Any) -> None:
         self.calls[key][-1] = how
-        self._stand_ins.append((weakref.ref(module), subclass.stand_in_of(module)))
+        self._stand_ins.append((weakref.ref(module), subclass.stand_ins_of(module)))
 
     def require_same_patch(self) -> None:
         for reference, stand_in in self._stand_ins:
-            if (module := reference()) is not None and subclass.stand_in_of(module) is not stand_in:
+            if (module := reference()) is not None and subclass.stand_ins_of(
+                module
+            ) is not stand_in:
                 raise CheckpointError(
                     "A module was unpatched or patched again between the two passes of a "
                     "checkpoint, so the second cannot repeat the first. Call patch or unpatch "

@@ -158,6 +158,30 @@ class Family:
                 for view in views:
                     view.close()
 
+    # The next three serve a member with no index, whose calls are part of a larger CUDA graph.
+
+    def graph_for(self, member: Member, module: nn.Module, args: Any, kwargs: Any) -> Graph:
+        """Finds or compiles the graph for a call, and runs nothing."""
+        while True:
+            substitutions = self._substitutions
+            call, _, _ = substitutions.apply(member, module, args, kwargs)
+            if graph := self._find(member, call) or self._compile(member, call, (), substitutions):
+                return graph
+
+    def inputs_of(
+        self, graph: Graph, member: Member, module: nn.Module, args: Any, kwargs: Any
+    ) -> Any:
+        """Gives the graph's inputs for a call, or None if it does not accept that call."""
+        call, given, _ = self._substitutions.apply(member, module, args, kwargs)
+        return graph.inputs(call["forward"], given, args, kwargs) if graph.accepts(call) else None
+
+    def run_unchecked(
+        self, graph: Graph, member: Member, module: nn.Module, args: Any, kwargs: Any
+    ) -> Any:
+        """Runs a graph op by op, for a call like one that it has just accepted."""
+        call, given, _ = self._substitutions.apply(member, module, args, kwargs)
+        return graph.run_op_by_op(call["forward"], given, args, kwargs)
+
     def _run_again(
         self, how: Any, member: Member, module: nn.Module, args: Sequence[Any], kwargs: Any
     ) -> tuple[Graph, Any]:
@@ -166,7 +190,7 @@ class Family:
         graph, substitutions = how
         call, given, views = substitutions.apply(member, module, args, kwargs)
         try:
-            run = graph.run if graph.accepts(call) else graph.run_again
+            run = graph.run_op_by_op if graph.accepts(call) else graph.run_again
             return graph, run(call["forward"], given, call["args"], call["kwargs"])
         finally:
             for view in views:

@@ -23,7 +23,7 @@ from torch.fx import GraphModule, Node
 
 from normcupy._frameworks.torch.private import capture as private
 from normcupy._frameworks.torch.private.capture import cache_entries, comptime
-from normcupy.torch._patch import gaps
+from normcupy.torch._patch import gaps, subclass
 from normcupy.torch._patch.gaps import Refusal, value_of
 
 _SETTINGS = {
@@ -62,6 +62,7 @@ class TraceSummary(NamedTuple):
     # The code looked into these objects. Each comes with the expression that reaches it.
     read: list[tuple[str, Any]]
     changed: list[Any]  # The code changes these objects, which existed before.
+    has_side_effects: bool  # It does more to them than set attributes and put them back.
     kept: list[Any]  # The code returns or stores these objects.
 
 
@@ -71,6 +72,10 @@ class Observer(Protocol):
     watched: tuple[type, ...]
     # Where the code branches on a tensor, a call of this on the tensor is traced instead.
     on_branch: Callable[[Any], bool] | None
+
+    def substitute(self, values: Sequence[Any]) -> Callable[..., Any] | None:
+        """Is called with a patched module and the arguments of its `forward`. It may give a
+        function to trace in place of that."""
 
     def node_added(self, node: Node) -> None:
         """Is called with each new node, before Dynamo runs it on fake tensors."""
@@ -96,6 +101,7 @@ def _watch(frame: Any, observer: Observer) -> None:
     that need more guards."""
     package = gaps.package_of(frame.f_globals)
     looks = gaps.looks_for_attributes(frame)
+    is_patched_forward = frame.f_globals is vars(subclass)
     taken: list[Any] = [None, 0]  # This holds an instruction, and how many operands it has popped.
 
     def pop() -> Any:
@@ -131,6 +137,9 @@ def _watch(frame: Any, observer: Observer) -> None:
         for value in map(value_of, (*args, *kwargs.values()) if observer.watched else ()):
             if isinstance(value, observer.watched) and not isinstance(function.realize(), _INLINED):
                 observer.used(value, package, "CALL", getattr(function, "fn", None))
+        given = [*map(value_of, (*args, *kwargs.values()))] if is_patched_forward else ()
+        if given and (other := observer.substitute(given)):
+            function = private.VariableTracker.build(frame, other)
         gaps.call(frame, function, args, kwargs)
 
     frame.popn, frame.call_function = popn, call_function
@@ -157,6 +166,18 @@ def _begin(context: Any) -> None:
     graph.create_node, output.push_tx, output.normcupy_inlined = create_node, push_tx, []
 
 
+def _is_restored(effects: Any, variable: Any, value: Any) -> bool:
+    """Whether a changed object is a plain one, whose attributes all end as they began."""
+    if type(variable) is not private.UserDefinedObjectVariable:
+        return False
+    missing = object()
+    return all(
+        new.realize().is_python_constant()
+        and new.as_python_constant() is getattr(value, name, missing)
+        for name, new in effects.store_attr_mutations.get(variable, {}).items()
+    )
+
+
 def _end(context: Any) -> None:
     frame = private.translator_of(context)
     output, effects = frame.output, frame.output.side_effects
@@ -178,6 +199,9 @@ def _end(context: Any) -> None:
             gaps.class_constants(output),
             [(variable.source.name, value) for variable, value in existing],
             changed,
+            not all(
+                _is_restored(effects, *pair) for pair in existing if effects.is_modified(pair[0])
+            ),
             [value_of(each) for each in kept if not any(each is own for own in stored)],
         )
     )

@@ -12,6 +12,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from normcupy.torch._replay import REPLAYED
+
 WAITING = "captured at its first call"
 _FIRST_NOTICE, _BETWEEN_NOTICES = 2.0, 10.0  # These are seconds spent compiling.
 _MOST_NAMES = 4  # One line of a report lists this many names.
@@ -60,7 +62,8 @@ class PatchReport:
     By module name, `replaced` says what was fused in that module's latest call, and `left` says why
     that call ran its own code. No module is in both. `unfused` says why some ops within a captured
     module stay torch's. `graphs` counts the graphs compiled so far, and `fused` says how often each
-    fused region has run.
+    fused region has run. With `cuda_graphs=True`, `replayed` names the modules whose latest call
+    was a replay, and `not_replayed` says why another's was not.
 
     Example:
         >>> import torch, normcupy.torch
@@ -74,6 +77,8 @@ class PatchReport:
     left: dict[str, str] = field(default_factory=dict)
     unfused: dict[str, tuple[str, ...]] = field(default_factory=dict, init=False, compare=False)
     graphs: int = field(default=0, init=False, compare=False)
+    replayed: set[str] = field(default_factory=set, init=False, compare=False)
+    not_replayed: dict[str, str] = field(default_factory=dict, init=False, compare=False)
     # This has each module's class, in the model's order.
     _classes: dict[str, str] = field(default_factory=dict, init=False, compare=False)
     _blocks: list[str] = field(default_factory=list, init=False, compare=False)
@@ -124,6 +129,8 @@ class PatchReport:
             *self._section("Fused:", fused),
             *self._section("Not called yet:", {k: v for k, v in replaced.items() if v == WAITING}),
             *self._section("Left to their own code:", {**self.left}),
+            *self._section("Replayed:", dict.fromkeys([*self.replayed], "as a CUDA graph")),
+            *self._section("Not replayed:", {**self.not_replayed}),
         ]
         if reasons := {text: None for texts in [*self.unfused.values()] for text in texts}:
             lines += [
@@ -211,11 +218,22 @@ class Reporter:
         else:
             report.unfused.pop(name, None)
 
+    def replayed(self, status: str) -> None:
+        """Notes that the latest call was replayed, or why it was not."""
+        if status == REPLAYED:
+            self._report.replayed.add(self._name)
+            self._report.not_replayed.pop(self._name, None)
+        else:
+            self._report.replayed.discard(self._name)
+            self._report.not_replayed[self._name] = status
+
     def left(self, reason: str, cause: Cause) -> None:
         """Notes that the module ran its own code. If it has lost its capture for good, a warning is
         logged, once for each cause in a model."""
         self._report.replaced.pop(self._name, None)
         self._report.unfused.pop(self._name, None)
+        self._report.replayed.discard(self._name)
+        self._report.not_replayed.pop(self._name, None)
         self._report.left[self._name] = f"not captured: {reason}"
         is_loss = cause is Cause.LIMIT or (self._was_captured and cause is not Cause.THIS_CALL)
         if is_loss and cause not in self._notices.warned:

@@ -31,16 +31,12 @@ from normcupy.torch._patch.frame import TraceSummary
 from normcupy.torch._patch.gaps import Refusal
 from normcupy.torch._patch.report import Cause
 from normcupy.torch._rewrite.graph.aliases import storages_of
-from normcupy.torch._rewrite.graph.calls import aten_tags, spelling_of
+from normcupy.torch._rewrite.graph.calls import is_random
 from normcupy.torch._rewrite.graph.effects import NUMBERS
 from normcupy.torch._rewrite.graph.tensors import example, is_plain, tensors_in
 
 _REASON = "its code does more than compute between the calls of its children"
 _MOST_BRANCHES = 4  # One call may take this many branches, since each needs a graph.
-# These functions draw random numbers, though not all of them have an ATen op of the same name.
-_DROPOUTS = (
-    "dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout",
-)  # fmt: skip
 
 
 class _Pause(BaseException):
@@ -133,13 +129,6 @@ def _tensor_ancestors(nodes: Iterable[Node]) -> set[Node]:
     }
 
 
-def _is_random(node: Node) -> bool:
-    name = spelling_of(node)
-    if name in _DROPOUTS:
-        return [*node.args[2:], node.kwargs.get("training")][0] is not False
-    return name == "gumbel_softmax" or torch.Tag.nondeterministic_seeded in aten_tags(name)
-
-
 def _memory(nodes: Iterable[Node]) -> set[Any]:
     return set().union(*map(storages_of, nodes))
 
@@ -172,7 +161,7 @@ def _keep_own_work(graph: torch.fx.Graph) -> Callable[[], None] | None:
         or not all(map(is_plain, tensors_in([*map(example, graph.nodes)])))
         or any(isinstance(each, torch.Tensor) and version_of(each) for each in values)
         or not _memory(own & done) <= inputs  # Only views of inputs may be repeated.
-        or any(map(_is_random, work - done if branches else postponed))
+        or any(map(is_random, work - done if branches else postponed))
         # The child may update its argument in place.
         or _memory(given) & _memory(n for each in postponed for n in each.all_input_nodes)
     ):
@@ -180,7 +169,7 @@ def _keep_own_work(graph: torch.fx.Graph) -> Callable[[], None] | None:
     for node in reversed(graph.nodes):
         if node.op.startswith("call") and not node.users:
             graph.erase_node(node)
-    if not any(map(_is_random, own)):
+    if not any(map(is_random, own)):
         return None
     tensors = (each for each in map(example, own) if isinstance(each, torch.Tensor))
     devices = {each.device for each in tensors if not (each.is_cpu or each.is_meta)}

@@ -1,4 +1,4 @@
-"""Puts a stand-in in place of one of a module's methods.
+"""Puts a stand-in in place of each of some of a module's methods.
 
 The method goes on a subclass of the same name. One kept on the instance would have to refer to that
 instance, and would go on running its weights in every shallow copy, such as DataParallel's.
@@ -12,7 +12,7 @@ import importlib
 import sys
 import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 from torch import nn
@@ -20,7 +20,7 @@ from torch.compiler import is_dynamo_compiling
 
 # On a method that `patch` made, this attribute holds the original class.
 _ORIGINAL = "_normcupy_original"
-_STAND_IN = "_normcupy_stand_in"
+_STAND_INS = "_normcupy_stand_ins"  # A module keeps its stand-ins here, by their methods.
 _REGISTRY = "diffusers.hooks._helpers"
 _subclasses: weakref.WeakValueDictionary[Any, type] = weakref.WeakValueDictionary()
 
@@ -43,12 +43,12 @@ class _Blank:
     """This makes the empty instance that a copy starts from. A pickle's is of the original class,
     so that a saved model needs nothing of normcupy's."""
 
-    def __init__(self, kind: type, stand_in: StandIn | None) -> None:
-        self._kind, self._stand_in = kind, stand_in
+    def __init__(self, kind: type, stand_ins: dict[str, StandIn]) -> None:
+        self._kind, self._stand_ins = kind, stand_ins
 
     def __call__(self) -> Any:
         module: Any = object.__new__(self._kind)
-        vars(module)[_STAND_IN] = copy.deepcopy(self._stand_in)
+        vars(module)[_STAND_INS] = copy.deepcopy(self._stand_ins)
         return module
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,12 +56,12 @@ class _Blank:
         return functools.partial, (reconstruct, self._kind.__base__, object, None)
 
 
-def _make_subclass(original: Any, name: str) -> type:
+def _override(original: Any, subclass: Any, twin: Any, name: str) -> Any:
     # The methods never name `original`, since Dynamo cannot look into a class that `allow_in_graph`
     # has marked. They reach its code through `super`, or through `twin`, an empty subclass.
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling():
-            stand_in = self.__dict__.get(_STAND_IN)
+            stand_in = stand_in_of(self, name)
             if stand_in and (result := stand_in.run(self, args, kwargs)) is not NotImplemented:
                 return result
         return getattr(super(subclass, self), name)(*args, **kwargs)
@@ -70,7 +70,7 @@ def _make_subclass(original: Any, name: str) -> type:
         """Does what `method` does, for the usual name. Under torch.compile, Dynamo would guard each
         of `method`'s free variables in every call."""
         if not is_dynamo_compiling():
-            stand_in = self.__dict__.get(_STAND_IN)
+            stand_in = stand_in_of(self, "forward")
             if stand_in and (result := stand_in.run(self, args, kwargs)) is not NotImplemented:
                 return result
         # Dynamo guards this once for the class, and `super` once for each instance.
@@ -83,16 +83,8 @@ def _make_subclass(original: Any, name: str) -> type:
     def getter(self: Any) -> Any:
         if is_dynamo_compiling():
             return own_code(self)
-        value, stand_in = getattr(super(subclass, self), name), self.__dict__.get(_STAND_IN)
+        value, stand_in = getattr(super(subclass, self), name), stand_in_of(self, name)
         return stand_in.run(self, (value,), {}) if stand_in else value
-
-    def reduce(self: Any, protocol: int) -> Any:
-        usual = original.__reduce_ex__(self, max(protocol, 2))
-        # Another subclass is over ours, or the class has its own way of being copied.
-        if usual[1] != (subclass,):
-            return usual
-        state = {key: value for key, value in usual[2].items() if key != _STAND_IN}
-        return _Blank(subclass, vars(self).get(_STAND_IN)), (), state
 
     own = getattr(original, name)
     is_property = isinstance(own, property)
@@ -101,11 +93,25 @@ def _make_subclass(original: Any, name: str) -> type:
     # Dynamo counts compilations and sizes by code object and name, so classes must not share them.
     chosen.__code__ = chosen.__code__.replace(co_name=f"{original.__name__}_{name}")
     setattr(functools.wraps(own_code)(chosen), _ORIGINAL, original)
-    chosen = own.getter(chosen) if is_property else chosen
+    return own.getter(chosen) if is_property else chosen
+
+
+def _make_subclass(original: Any, methods: Sequence[str]) -> type:
+    def reduce(self: Any, protocol: int) -> Any:
+        usual = original.__reduce_ex__(self, max(protocol, 2))
+        # Another subclass is over ours, or the class has its own way of being copied.
+        if usual[1] != (subclass,):
+            return usual
+        state = {key: value for key, value in usual[2].items() if key != _STAND_INS}
+        return _Blank(subclass, vars(self).get(_STAND_INS, {})), (), state
+
     names = {key: getattr(original, key) for key in ("__module__", "__qualname__", "__doc__")}
-    twin: Any = type(original)(original.__name__, (original,), {**names})
-    namespace = {**names, name: chosen, "__reduce_ex__": reduce}
-    subclass: Any = type(original)(original.__name__, (original,), namespace)
+    twin = type(original)(original.__name__, (original,), {**names})
+    subclass: Any = type(original)(
+        original.__name__, (original,), {**names, "__reduce_ex__": reduce}
+    )
+    for name in methods:
+        setattr(subclass, name, _override(original, subclass, twin, name))
     return subclass
 
 
@@ -127,10 +133,13 @@ def would_be_called(module: nn.Module, name: str) -> bool:
     return entry not in vars(module) or _is_own_method(module, vars(module)[entry], name)
 
 
-def _change_class(module: nn.Module, kind: type, name: str) -> None:
-    bound = [key for key, value in vars(module).items() if _is_own_method(module, value, name)]
+def _change_class(module: nn.Module, kind: type, methods: Iterable[str]) -> None:
+    own = vars(module).items()
+    bound = {
+        key: name for name in methods for key, each in own if _is_own_method(module, each, name)
+    }
     module.__class__ = kind
-    vars(module).update({key: types.MethodType(getattr(kind, name), module) for key in bound})
+    vars(module).update({k: types.MethodType(getattr(kind, n), module) for k, n in bound.items()})
 
 
 class _ByOriginalClass(dict[type, Any]):
@@ -158,21 +167,27 @@ def tell_diffusers(model: nn.Module) -> None:
             registry._registry = _ByOriginalClass(registry._registry)
 
 
-def stand_in_of(module: nn.Module) -> StandIn | None:
-    return vars(module).get(_STAND_IN)
+def stand_ins_of(module: nn.Module) -> dict[str, StandIn] | None:
+    return vars(module).get(_STAND_INS)
 
 
-def install(module: nn.Module, stand_in: StandIn) -> None:
-    key = (type(module), stand_in.method)
-    if unpatched(*key) is type(module):
+def stand_in_of(module: nn.Module, method: str) -> StandIn | None:
+    found = module.__dict__.get(_STAND_INS)
+    return found.get(method) if found else None
+
+
+def install(module: nn.Module, *stand_ins: StandIn) -> None:
+    kind = type(module)
+    if new := tuple(each.method for each in stand_ins if unpatched(kind, each.method) is kind):
+        key = kind, new
         subclass = _subclasses.get(key) or _subclasses.setdefault(key, _make_subclass(*key))
-        _change_class(module, subclass, stand_in.method)
-    vars(module)[_STAND_IN] = stand_in
+        _change_class(module, subclass, new)
+    vars(module)[_STAND_INS] = {each.method: each for each in stand_ins}
 
 
 def remove(module: nn.Module) -> None:
-    """Removes a module's stand-in. If another subclass has been put over ours, as FSDP's is, ours
+    """Removes a module's stand-ins. If another subclass has been put over ours, as FSDP's is, ours
     stays and does nothing."""
-    stand_in, kind = vars(module).pop(_STAND_IN, None), type(module)
-    if stand_in and unpatched(kind, stand_in.method) is kind.__base__:
-        _change_class(module, kind.__base__, stand_in.method)
+    methods, kind = vars(module).pop(_STAND_INS, ()), type(module)
+    if own := [each for each in methods if unpatched(kind, each) is kind.__base__]:
+        _change_class(module, unpatched(kind, own[0]), own)

@@ -5,8 +5,10 @@ import copy
 import pytest
 import torch
 from patching import assert_near, regions_run, transformers, with_our_products
+from recorder import Recorder
 
 import normcupy.torch as nct
+from examples import replayed_model
 
 SMOLLM, FLAN, DINO = (
     "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small", "facebook/dinov2-small",
@@ -82,3 +84,15 @@ def test_a_short_fine_tune_has_the_same_losses(device):
     assert curves[1][-1] < 0.9 * curves[1][0]
     torch.testing.assert_close(*curves, rtol=1e-3, atol=0)
     assert_fused(report)
+
+
+@pytest.mark.no_gpu
+def test_the_example_replays_the_same_reply(monkeypatch, capsys):
+    fetched(transformers.AutoConfig, SMOLLM)
+    monkeypatch.setattr("sys.argv", ["replayed_model", "--tokens", "5"])
+    with Recorder().installed("cpu") as recorder:
+        replayed_model.main()
+    plain, before, patched, after = capsys.readouterr().out.splitlines()[:4]
+    assert "ms a token" in plain and "ms a token" in patched
+    assert after == before
+    assert recorder.replays == 2 + 4

@@ -5,8 +5,8 @@ is false, and every call goes by its registered operator. Only `dynamo_state`, `
 and `is_called_by_inductor` may be used then.
 
 The other modules are imported when they are needed, since Dynamo and Inductor take seconds to load.
-Importing one checks its names. `graphs` serves the rewriter, `capture` serves `patch`, and
-`inductor` serves our lowering.
+Importing one checks its names. `graphs` serves the rewriter, `capture` serves `patch`, `replay`
+serves CUDA graphs, and `inductor` serves our lowering.
 """
 
 import sys

@@ -43,6 +43,10 @@ _FLOAT_CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "double")
 CASTS = (*_FLOAT_CASTS, "bool", "int", "long")
 COPIES = (*_FLOAT_CASTS, "clone", "contiguous")  # These may copy floats to floats.
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+# These functions draw random numbers, though not all of them have an ATen op of the same name.
+_DROPOUTS = (
+    "dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout",
+)  # fmt: skip
 
 
 def name_of(node: Any) -> str | None:
@@ -66,6 +70,13 @@ def aten_tags(name: str) -> set[torch.Tag]:
     packet = getattr(torch.ops.aten, name, None)
     overloads = packet.overloads() if isinstance(packet, graphs.OpOverloadPacket) else ()
     return {tag for each in overloads for tag in getattr(packet, each).tags}
+
+
+def is_random(node: Node) -> bool:
+    name = spelling_of(node)
+    if name in _DROPOUTS:
+        return [*node.args[2:], node.kwargs.get("training")][0] is not False
+    return name == "gumbel_softmax" or torch.Tag.nondeterministic_seeded in aten_tags(name)
 
 
 def keywords(node: Node) -> dict[str, Any]:
