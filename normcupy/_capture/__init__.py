@@ -60,9 +60,11 @@ def capture(function: Callable[[], _T]) -> Callable[[], _T]:
     @functools.wraps(function, updated=())
     def replay() -> _T:
         nonlocal recording
+        # Within another capture, the function's work joins that graph.
+        if (latest := recording) is None or latest.is_within_capture():
+            return function()
         with lock:
-            # Within another capture, the function's work joins that graph.
-            if recording is None or recording.is_within_capture():
+            if recording is None:
                 return function()
             if not recording.outside.has_changed():
                 return recording.replay()

@@ -46,6 +46,15 @@ def _refuse_random_state(*_: Any) -> NoReturn:
     )
 
 
+def _new_block(blocks: list[Any], device: Any, size: int) -> Any:
+    """Allocates for a recording's pool, which would free a block that the graph still uses."""
+    cuda = driver.import_cupy().cuda
+    if cuda.Device() != device:
+        raise RuntimeError("a recording holds the work of one GPU; capture each by itself")
+    blocks.append(cuda.Memory(size))
+    return cuda.MemoryPointer(blocks[-1], 0)
+
+
 class Graph:
     """A CUDA graph on the current device, with the memory that was allocated as it was recorded."""
 
@@ -56,6 +65,8 @@ class Graph:
         # library puts there raises, and is not silently left out.
         self._stream = self._cupy.cuda.Stream(non_blocking=False)
         self._blocks: list[Any] = []
+        allocate = functools.partial(_new_block, self._blocks, self.device)
+        self._pool = self._cupy.cuda.MemoryPool(allocate)
         self._workspace: Any = None
         self._graph: Any = None
 
@@ -64,9 +75,8 @@ class Graph:
         """Records the work of its body, and runs none of it."""
         cupy = self._cupy
         cupy.get_default_memory_pool().free_all_blocks()  # to make room for a pool of our own
-        pool = cupy.cuda.MemoryPool(self._new_block)
         with _lock, self._stream, contextlib.ExitStack() as stack:
-            stack.enter_context(cupy.cuda.using_allocator(pool.malloc))
+            stack.enter_context(cupy.cuda.using_allocator(self._pool.malloc))
             for each in self._diversions():
                 stack.enter_context(_diverted(*each))
             self._stream.begin_capture()
@@ -80,7 +90,7 @@ class Graph:
             finally:
                 _thread.is_recording = False
             self._graph = self._stream.end_capture()
-        self._pool = pool
+        self._pool.free_all_blocks()  # Its cycles would hold the blocks until the next collection.
 
     def launch(self, stream: Any) -> None:
         self._graph.launch(stream)
@@ -92,13 +102,6 @@ class Graph:
         cublas = sys.modules.get(_CUBLAS)  # CuPy imports it for its first product.
         for name in filter(_PRODUCTS.fullmatch, dir(cublas)):
             yield cublas, name, functools.partial(self._product, name)
-
-    def _new_block(self, size: int) -> Any:
-        """Allocates for the pool. The block outlives the pool's use of it, as the graph's does."""
-        if self._cupy.cuda.Device() != self.device:
-            raise RuntimeError("a recording holds the work of one GPU; capture each by itself")
-        self._blocks.append(self._cupy.cuda.Memory(size))
-        return self._cupy.cuda.MemoryPointer(self._blocks[-1], 0)
 
     def _enter_stream(self, enter: Callable[[Any], Any], stream: Any) -> Any:
         if stream != self._stream:

@@ -5,6 +5,7 @@ import gc
 import itertools
 import threading
 import warnings
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -96,12 +97,11 @@ def test_an_array_that_a_cache_drops_stays_alive(cupy):
 
 def test_dropping_it_frees_its_memory(cupy):
     x = cupy.ones(1 << 26, "float32")
-    step = nc.capture(lambda: (x + 1).sum())
-    blocks = lambda: sum(type(each).__name__ == "Graph" for each in gc.get_objects())  # noqa: E731
-    gc.collect()
-    before = blocks()
+    step = nc.capture(lambda: (x + 1).data.ptr)
+    address, attributes = step(), cupy.cuda.runtime.pointerGetAttributes
+    assert attributes(address).type == cupy.cuda.runtime.memoryTypeDevice
     del step
-    assert blocks() < before
+    assert attributes(address).type == cupy.cuda.runtime.memoryTypeUnregistered
 
 
 def test_a_rebound_array_or_a_changed_number_is_recorded_again(cupy):
@@ -191,6 +191,21 @@ def test_a_captured_function_joins_an_outer_capture(cupy):
     outer = nc.capture(lambda: inner() + 1)
     x[...] = 5
     assert outer().tolist() == [11] * 4
+
+
+def test_garbage_recordings_may_be_collected_during_a_capture(cupy):
+    x = cupy.ones(4)
+    garbage = [nc.capture(lambda: x * 2)]
+    garbage.append(garbage)
+    calls = iter([lambda: None, gc.collect])
+    gc.disable()
+    try:
+        del garbage
+        collect = weakref.proxy(later := lambda: next(calls)())  # The capture cannot see into it.
+        assert nc.capture(lambda: (x + 1, collect(), x + 2)[2])().tolist() == [3] * 4
+    finally:
+        gc.enable()
+    del later
 
 
 def test_a_function_of_numpy_arrays_is_just_run(cupy):
