@@ -94,21 +94,21 @@ def test_the_fused_model_example_prints_both_times_and_keeps_the_results():
     assert 0 < fused < 1.1 * plain
 
 
-def test_the_tour_runs_in_any_folder_with_each_cell_run_twice(monkeypatch, tmp_path):
+@pytest.mark.parametrize("missing", [(), ("torch", "jax")], ids=["with all", "with no framework"])
+def test_the_tour_runs_in_any_folder_with_each_cell_run_twice(monkeypatch, tmp_path, missing):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     notebook = nbformat.read(TOUR, 4)
     nbformat.validate(notebook)
-    notebook.cells = [
-        nbformat.v4.new_code_cell(c.source)
-        for c in notebook.cells
-        if c.cell_type == "code"
-        for _ in range(2)
-    ]
+    sources = [f"import sys; sys.modules.update(dict.fromkeys({missing}))"]
+    sources += [c.source for c in notebook.cells if c.cell_type == "code" for _ in range(2)]
+    notebook.cells = [*map(nbformat.v4.new_code_cell, sources)]
     nbclient.execute(notebook, cwd=tmp_path)
-    assert (
-        sum("image/png" in o.get("data", {}) for cell in notebook.cells for o in cell.outputs) == 6
-    )
+    outputs = [each for cell in notebook.cells for each in cell.outputs]
+    assert sum("image/png" in each.get("data", {}) for each in outputs) == 4 + 2 * has_gpu()
+    printed = "".join(each.get("text", "") for each in outputs)
+    assert ("No speed is shown" in printed) != has_gpu()
+    assert ("written in place: True" in printed) != bool(missing)
 
 
 def test_the_self_check():
