@@ -132,6 +132,9 @@ class BoundFormula:
         )
         return Formula(rewritten(results, fold), self._numbers, parameters)
 
+    def _reading_saved(self, gradients: Mapping[str, Node], saved: bool) -> dict[str, Node]:
+        return with_saved(gradients, self.statistics if saved else {})
+
     def forward(self) -> Formula:
         return self._formula(self._results | self.statistics)
 
@@ -146,6 +149,6 @@ class BoundFormula:
                     cotangent *= self._number(size / math.prod(self.shape))
                 cotangents.append((node, cotangent))
         gradients = dict.fromkeys(self._arrays, constant(0)) | vjp(cotangents, self._arrays)
-        formula = self._formula(with_saved(gradients, self.statistics if saved else {}))
+        formula = self._formula(self._reading_saved(gradients, saved))
         sums = tuple(f"d{name}" for name in formula.parameters if f"d{name}" in gradients)
         return replace(formula, results=lowered(formula.results), sums=sums)

@@ -14,7 +14,6 @@ from normcupy._base.layout import Result, Shape
 from normcupy._cuda.device import Device
 from normcupy._cuda.plan import Plan
 from normcupy._formula.bound import BoundFormula
-from normcupy._formula.derivative import with_saved
 from normcupy._formula.evaluate import backward_pass, forward_pass
 from normcupy._formula.formula import Formula
 from normcupy._formula.graph import Node, array, rewritten, substituted
@@ -82,18 +81,20 @@ class KernelFormula(BoundFormula):
         self._shapes |= {f"d{name}": extents for name in results}
         self._reused = step.reused
 
+    def _reading_saved(self, gradients: Mapping[str, Node], saved: bool) -> dict[str, Node]:
+        """Makes the gradients read a stored result too, instead of computing it again."""
+        stored = super()._reading_saved({name: self._results[name] for name in self._reused}, saved)
+        arrays = {node: array(name) for name, node in stored.items()}
+        return substituted(super()._reading_saved(gradients, saved), arrays)
+
     def backward(self, present: Collection[str], *, saved: bool = True) -> Formula:
-        """Gives the backward formula, which reads a stored result instead of computing it again."""
         formula = super().backward(present, saved=saved)
-        stored = {name: self._results[name] for name in self._reused}
-        stored = with_saved(stored, self.statistics if saved else {})
-        results = substituted(formula.results, {node: array(name) for name, node in stored.items()})
         cotangent = next(array(f"d{name}") for name in self._results if f"d{name}" in present)
 
         def shaped_like_cotangent(node: Node) -> Node:
             return node.with_inputs([cotangent]) if node.op == "is_first" else node
 
-        return replace(formula, results=rewritten(results, shaped_like_cotangent))
+        return replace(formula, results=rewritten(formula.results, shaped_like_cotangent))
 
 
 class Output(NamedTuple):
