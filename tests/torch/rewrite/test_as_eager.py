@@ -208,9 +208,17 @@ def test_autocast_weights_are_cast_together(way, device):
     assert_same(ours, gradients(block, torch.float64))
 
 
-def test_a_bias_whose_gradient_comes_from_a_region_is_cast_with_the_weights(device):
-    def block(x, w, b, v):
-        return F.linear(F.linear(x, w, b).relu() * 2, v)
+JOINED = {
+    "a region gives the bias's gradient": lambda x, w, b, v: F.linear(
+        F.linear(x, w, b).relu() * 2, v
+    ),
+    "transposed weights": lambda x, w, b, v: F.linear(torch.addmm(b, x, w), v.transpose(0, 1)),
+}
+
+
+@pytest.mark.parametrize("name", JOINED)
+def test_what_a_layer_reads_indirectly_is_cast_with_the_rest(name, device):
+    block = JOINED[name]
 
     def gradients(function, dtype, device="cpu"):
         given = whole_numbers((2, 2), (2, 2), (2,), (2, 2), dtype=dtype, device=device)
@@ -219,6 +227,26 @@ def test_a_bias_whose_gradient_comes_from_a_region_is_cast_with_the_weights(devi
         return [each.double() for each in torch.autograd.grad(loss, given)]
 
     ours = gradients(torch.compile(block, backend=joining_casts(3)), torch.float32, device)
+    assert_same(ours, gradients(block, torch.float64))
+
+
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_adapters_are_cast_together_unless_the_layer_beside_them_learns(is_frozen):
+    def block(x, a, b, c, base):
+        h = F.linear(x, a)
+        return F.linear(h, base) + F.linear(F.linear(h, b), c)
+
+    def gradients(function, dtype):
+        *given, base = whole_numbers(*[(2, 2)] * 5, dtype=dtype, device="cpu")
+        base = base.detach().requires_grad_(not is_frozen)
+        with torch.autocast("cpu", enabled=dtype == torch.float32):
+            loss = function(*given, base).sum()
+        # Neither pass frees what the other needs.
+        asked = [given] if is_frozen else [given[3], base]
+        return [each.double() for own in asked for each in torch.autograd.grad(loss, own)]
+
+    backend = joining_casts(3) if is_frozen else Backend()
+    ours = gradients(torch.compile(block, backend=backend), torch.float32)
     assert_same(ours, gradients(block, torch.float64))
 
 

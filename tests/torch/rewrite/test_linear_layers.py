@@ -81,6 +81,8 @@ def test_autocast_casts_a_shared_input_once(learned, device):
 
     def found(function, dtype):
         x, *weights = noise(shapes, device, dtype, learned)
+        if learned:  # A length that changes is no reason to cast it for each reader.
+            torch._dynamo.maybe_mark_dynamic(x, 1)
         cast = torch.autocast(device, torch.bfloat16)(function)
         return with_gradients(lambda x, *w: cast(x, *(each / 8 for each in w)), [x, *weights])
 
@@ -91,6 +93,22 @@ def test_autocast_casts_a_shared_input_once(learned, device):
         assert ours.dtype == eager.dtype
         assert (ours - exact).norm() <= 1.05 * (eager - exact).norm()
     assert backend.fused[0] == "copy"
+
+
+def test_a_shape_that_is_built_from_sizes_parts_no_region():
+    def conv1d(x, weight, bias):  # This is how GPT-2 spells its layers.
+        shape = x.size()[:-1] + (8,)  # noqa: RUF005
+        return F.silu(torch.addmm(bias, x.view(-1, 6), weight).view(shape))
+
+    def backend(module, inputs):
+        assert module.graph.find_nodes(op="call_function", target=torch.Size)
+        return recorder(module, inputs)
+
+    recorder, shapes = Backend(), [(2, 5, 6), (6, 8), (8,)]
+    torch._dynamo.mark_dynamic((given := noise(shapes))[0], 1)
+    found = with_gradients(torch.compile(conv1d, backend=backend), given)
+    torch.testing.assert_close(found, with_gradients(conv1d, noise(shapes)))
+    assert recorder.fused == ["bias + SiLU"]
 
 
 def mlp(x, up, bias, down, approximate="tanh"):

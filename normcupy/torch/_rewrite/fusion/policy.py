@@ -77,7 +77,10 @@ def beats_eager(flow: Dataflow, root: Node, light: Light, pieces: Sequence[Piece
     computes = any(isinstance(op, Arithmetic) and not op.is_copy for op in working.values())
     if any(_grows(*each) for each in working.items()):
         return False
-    if not computes and not all(map(is_static, meta(root).shape)):
+    # torch would cast it for each reader, and cast and add each reader's gradient.
+    is_shared_cast = name_of(root) == "autocast" and len(flow.readers[root]) > 1
+    saves_kernels = is_shared_cast and meta(root).requires_grad
+    if not (computes or saves_kernels or all(map(is_static, meta(root).shape))):
         return False
     # torch saves a softmax's result, which its reader saves anyway. We would save its input too.
     saves_more = name_of(root) == "softmax" and meta(root).requires_grad
@@ -92,8 +95,6 @@ def beats_eager(flow: Dataflow, root: Node, light: Light, pieces: Sequence[Piece
     has_changed_layout = any(each in flow.changed_layouts for each in inputs_of(light))
     gains = repeats or has_changed_layout or _is_slow_alone(root, light[root], pieces)
     gains = gains or _copies_slowly(flow, root, pieces)
-    # torch would cast it for each reader, and cast and add each reader's gradient.
-    is_shared_cast = name_of(root) == "autocast" and len(flow.readers[root]) > 1
     return (gains or is_shared_cast) and is_large(meta(root))
 
 

@@ -124,7 +124,8 @@ def _bound(node: Node) -> dict[str, Any]:
 def _is_about_numbers(node: Node) -> bool:
     is_check = bool(_CHECKS.match(getattr(node.target, "__name__", "")))
     takes_tensor = any(map(holds_tensor, node.all_input_nodes))
-    return not takes_tensor and (isinstance(example(node), NUMBERS) or is_check)
+    gives_numbers = isinstance(example(node), NUMBERS) or node.target is torch.Size
+    return not takes_tensor and (gives_numbers or is_check)
 
 
 def _converts(node: Node) -> bool:

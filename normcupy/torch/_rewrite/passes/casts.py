@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from normcupy._frameworks.torch import private
 from normcupy.torch._rewrite.graph.calls import CONVOLUTIONS, insert_traced, name_of
-from normcupy.torch._rewrite.graph.effects import Kind, declared, is_barrier
+from normcupy.torch._rewrite.graph.effects import Kind, declared, is_barrier, no_barrier_between
 from normcupy.torch._rewrite.graph.gradient_paths import (
     SOURCES,
     gradient_sources,
@@ -21,7 +21,7 @@ from normcupy.torch._rewrite.graph.gradient_paths import (
     updates_a_gradients_path,
 )
 from normcupy.torch._rewrite.graph.sizes import hint
-from normcupy.torch._rewrite.graph.tensors import example, float_meta, meta
+from normcupy.torch._rewrite.graph.tensors import example, float_meta, meta, set_meta
 
 _SMALL = 1 << 22  # This counts elements. All the gradients are held at once, in both dtypes.
 
@@ -70,13 +70,20 @@ def _is_small_parameter(node: Any) -> bool:
     return given.op == "placeholder" and own.requires_grad and is_small
 
 
+def _untransposed(node: Any, layer: Node) -> Any:
+    """Looks past a transpose that only the layer reads, as GPT-2's weights have."""
+    is_own = name_of(node) == "transpose" and node.args and len(node.users) == 1
+    is_of_input = is_own and node.args[0].op == "placeholder"
+    return node.args[0] if is_of_input and no_barrier_between(node, layer) else node
+
+
 def _cast_by_autocast(node: Node) -> list[Any]:
     """Gives the small parameters that autocast would cast for this layer, and that get
     gradients."""
     result = float_meta(node) if name_of(node) in ("linear", *CONVOLUTIONS) else None
     if not result or not result.requires_grad or result.dtype not in ("float16", "bfloat16"):
         return []
-    return [*filter(_is_small_parameter, node.args[1:3])]
+    return [*filter(_is_small_parameter, (_untransposed(each, node) for each in node.args[1:3]))]
 
 
 def _cast(readers: dict[Node, Node]) -> None:
@@ -93,26 +100,31 @@ def _cast(readers: dict[Node, Node]) -> None:
     for place, (weight, reader) in enumerate(readers.items()):
         cast = insert_traced(first, fakes[place], operator.getitem, casts, place)
         cast.meta[SOURCES] = [weight]
-        reader.replace_input_with(weight, cast)
+        (user,) = (each for each in weight.users if each is not casts)
+        user.replace_input_with(weight, cast)
+        if user is not reader:
+            reader.prepend(user)
+            set_meta(user, meta(user)._replace(dtype=meta(cast).dtype, storage=meta(cast).storage))
 
 
 def _ancestors(graph: Graph) -> dict[Node, set[Node]]:
-    """Maps each call to the calls that its gradient flows back through, itself included."""
+    """Maps each node to those that its gradient flows back through, itself included."""
     found: dict[Node, set[Node]] = {}
     for node in filter(may_need_gradient, graph.nodes):
-        if node.op.startswith("call"):
-            found[node] = {node}.union(*(found.get(each, ()) for each in gradient_sources(node)))
+        found[node] = {node}.union(*(found.get(each, ()) for each in gradient_sources(node)))
     return found
 
 
 def _chained(readers: dict[Node, Node], ancestors: dict[Node, set[Node]]) -> dict[Node, Node]:
-    """Keeps the weights whose layers lead to the last one's, with no branch that goes elsewhere.
+    """Keeps the weights whose layers lead to the last one's, and to no branch that has an input of
+    its own.
 
     Asking for one joined gradient computes all, and frees what their layers have saved. Eager torch
-    frees what the last layer has saved too, so it needs `retain_graph` wherever we do.
+    frees what the last layer has saved too, so it needs `retain_graph` for any input behind that.
     """
     last = max(readers.values())
-    aside = (own for n, own in ancestors.items() if n not in ancestors[last] and last not in own)
+    others = {each for each in ancestors.keys() - ancestors[last] if each.op == "placeholder"}
+    aside = (own for own in ancestors.values() if last not in own and not others.isdisjoint(own))
     chained = ancestors[last].difference(*aside)
     return {weight: reader for weight, reader in readers.items() if reader in chained}
 
