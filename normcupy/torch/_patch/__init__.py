@@ -8,9 +8,9 @@ graphs whose guards hold. If none does, `capture` makes another: `frame` has Dyn
 The other files handle what real models do. `kv_cache` lets layers share a graph though each has its
 own entry in a cache, and `adapters` does so for LoRA adapters. `hooks` finds hooks that a graph
 would skip, and `stages` fuses the code between projections that have them. `checkpoints`
-makes a checkpoint's second pass repeat its first. `loss` captures a model's loss function.
-`generate`, `decoding` and `static_cache` make one CUDA graph of a whole decoding step.
-`report` tells the user what happened.
+makes a checkpoint's second pass repeat its first. `loss` captures a model's loss function, and
+`head` speeds up the layer before it. `generate`, `decoding` and `static_cache` make one CUDA
+graph of a whole decoding step. `report` tells the user what happened.
 """
 
 import difflib
@@ -212,16 +212,16 @@ def _install(
 def _install_on_model(
     prefix: str, module: nn.Module, report: PatchReport, notices: Notices, store: "Store | None"
 ) -> None:
-    """Stands in for a transformers model's loss, and with a store for its `generate` too."""
-    from normcupy.torch._patch import loss
+    """Stands in for an odd head, or for a transformers model's loss, and with a store for its
+    `generate` too."""
+    from normcupy.torch._patch import head, loss
 
     def reporter(method: str) -> Reporter:
         report._classes[name := f"{prefix}.{method}".lstrip(".")] = "function"
         return Reporter(report, notices, name, "function", False)
 
-    stand_ins: list[subclass.StandIn] = []
-    if loss.has_loss(module):
-        stand_ins.append(loss.Loss(reporter(loss.PROPERTY)))
+    stand_ins: list[subclass.StandIn] = [head.Head()] if head.is_odd_head(module) else []
+    forward: subclass.StandIn | None = None
     if (
         store
         and hasattr(type(module), "_can_compile_fullgraph")
@@ -232,7 +232,9 @@ def _install_on_model(
         generates, runs = (
             subclass.unpatched(type(module), each) for each in ("generate", "forward")
         )
-        stand_ins += [Generate(generates, runs, store, reporter("generate")), Forward()]
+        stand_ins += [Generate(generates, runs, store, reporter("generate")), forward := Forward()]
+    if loss.has_loss(module):
+        stand_ins.append(loss.stand_in_for(module, reporter(loss.PROPERTY), forward))
     if stand_ins:
         _subclass(f"{prefix}.{stand_ins[0].method}".lstrip("."), module, report, *stand_ins)
 

@@ -178,11 +178,12 @@ def stand_in_of(module: nn.Module, method: str) -> StandIn | None:
 
 def install(module: nn.Module, *stand_ins: StandIn) -> None:
     kind = type(module)
-    if new := tuple(each.method for each in stand_ins if unpatched(kind, each.method) is kind):
+    by_method = {each.method: each for each in stand_ins}  # A later one replaces an earlier.
+    if new := tuple(each for each in by_method if unpatched(kind, each) is kind):
         key = kind, new
         subclass = _subclasses.get(key) or _subclasses.setdefault(key, _make_subclass(*key))
         _change_class(module, subclass, new)
-    vars(module)[_STAND_INS] = {each.method: each for each in stand_ins}
+    vars(module)[_STAND_INS] = by_method
 
 
 def remove(module: nn.Module) -> None:

@@ -22,6 +22,7 @@ from normcupy.torch._rewrite.passes.casts import join_casts
 from normcupy.torch._rewrite.passes.decoding import shorten_decoding
 from normcupy.torch._rewrite.passes.epilogue import fold_gelus
 from normcupy.torch._rewrite.passes.group_norm import fuse_group_norms
+from normcupy.torch._rewrite.passes.groups import attend_in_groups
 from normcupy.torch._rewrite.passes.higher_order import lower_higher_order_ops
 from normcupy.torch._rewrite.passes.losses import fuse_losses
 from normcupy.torch._rewrite.passes.updates import undo_updates
@@ -38,10 +39,11 @@ PASSES: tuple[tuple[Callable[[Graph], None], set[str]], ...] = (
     (products.respell_linear_layers, {_EAGER, _INDUCTOR}),
     (products.avoid_copies, {_EAGER}),
     (products.split_biases, {_EAGER, _INDUCTOR}),
-    (products.spell_autocast, {_EAGER, _INDUCTOR}),
     (masks.drop_constant_masks, {_EAGER}),
     (masks.drop_constant_masks_for_inductor, {_INDUCTOR}),
     (masks.make_biases_row_major, {_EAGER, _INDUCTOR}),
+    (attend_in_groups, {_EAGER}),
+    (products.spell_autocast, {_EAGER, _INDUCTOR}),
     (shorten_decoding, {_EAGER, _INDUCTOR}),
     (few_rows.fuse_few_rows, {_EAGER, _INDUCTOR}),
     (fold_gelus, {_EAGER, _INDUCTOR}),
@@ -101,6 +103,8 @@ def _fused(original: Graph, for_inductor: bool) -> Schedule:
         )
         verify.check_shared_gradients(schedule.graph, shared)
     schedule.finish({n: autograd.function_of(ops, for_inductor) for n, ops in regions.items()})
+    if not for_inductor:
+        products.align_odd_layers(schedule.graph)
     values = {symbol: sizes.hint(example(node)) for symbol, node in symbols_of(graph).items()}
     warm_up.compile_ahead(regions.values(), values)
     return schedule

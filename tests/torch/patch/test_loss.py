@@ -6,7 +6,15 @@ import pickle
 
 import pytest
 import torch
-from patching import TOKENS, assert_near, assert_same_step, language_model, regions_run, trio
+from patching import (
+    TOKENS,
+    assert_near,
+    assert_same_step,
+    language_model,
+    regions_run,
+    transformers,
+    trio,
+)
 
 import normcupy.torch as nct
 from normcupy.torch._rewrite.graph import tensors
@@ -95,3 +103,44 @@ def test_torch_compile_sees_the_models_own_loss():
     model, plain, report = only_the_loss()
     assert_same_step(torch.compile(model, backend="eager", fullgraph=True), plain, loss_of)
     assert not report.graphs
+
+
+def inline(family, device="cpu"):
+    """A model whose `forward` calls CrossEntropyLoss itself, with only that loss patched."""
+    torch.manual_seed(0)
+    if family == "bert":
+        sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+        config = transformers.BertConfig(vocab_size=64, hidden_size=16, **sizes)
+        model = transformers.BertForMaskedLM(config)
+    else:
+        sizes = {"d_model": 16, "d_ff": 8, "d_kv": 4, "num_layers": 1, "decoder_start_token_id": 0}
+        model = transformers.T5ForConditionalGeneration(
+            transformers.T5Config(vocab_size=64, **sizes)
+        )
+    plain = copy.deepcopy(model.to(device).eval())
+    return model, plain, nct.patch(model, exclude=[name for name, _ in model.named_children()])
+
+
+@pytest.mark.parametrize("family", ["bert", "t5"])
+def test_a_loss_that_forward_spells_out(family, device):
+    model, plain, report = inline(family, device)
+    given = []
+    for each in model.children():
+        each.register_forward_pre_hook(lambda _, *call: given.append(call), with_kwargs=True)
+    for length in (7, 4, 5):
+        tokens = TOKENS[:, :length].contiguous().to(device)
+        labels = tokens.where(tokens % 3 > 0, -100)
+        assert_same_step(model, plain, lambda m, t=tokens, y=labels: m(t, labels=y).loss)
+    assert report.fused == {"cross-entropy": 3}
+    tensors = [each for args, kwargs in given for each in (*args, *kwargs.values())]
+    assert {type(each) for each in tensors if torch.is_tensor(each)} == {torch.Tensor}
+
+
+def test_a_model_with_an_inline_loss_compiles_pickles_and_generates():
+    model, plain, report = inline("t5")
+    assert_same_step(torch.compile(model, backend="eager", fullgraph=True), plain, loss_of)
+    assert not report.graphs
+    assert type(pickle.loads(pickle.dumps(model))) is type(plain)
+    assert torch.equal(*(each.generate(TOKENS, max_new_tokens=2) for each in (model, plain)))
+    with pytest.raises(ValueError, match="batch_size"):
+        inline("bert")[0](TOKENS, labels=TOKENS[:1])

@@ -71,18 +71,20 @@ def test_the_same_features(device):
 def test_a_short_fine_tune_has_the_same_losses(device):
     model, plain, report = patched_and_plain(transformers.AutoModelForCausalLM, SMOLLM, device)
     tokenizer = fetched(transformers.AutoTokenizer, SMOLLM)
-    text = tokenizer("A fused kernel reads each row once and writes it once.", return_tensors="pt")
-    tokens, curves = text.input_ids.to(device), []
+    texts = ["A fused kernel reads each row once and writes it once.", "Padding is left out."]
+    batch, curves = tokenizer(texts, padding=True, return_tensors="pt").to(device), []
+    labels = batch.input_ids.where(batch.attention_mask.bool(), -100)
     for each in (model.train(), plain.train()):
         optimizer, losses = torch.optim.SGD(each.parameters(), lr=2e-3), []
         for _ in range(4):
-            losses.append(each(tokens, labels=tokens, use_cache=False).loss)
+            losses.append(each(**batch, labels=labels, use_cache=False).loss)
             losses[-1].backward()
             optimizer.step()
             optimizer.zero_grad()
         curves.append(torch.stack(losses).detach())
     assert curves[1][-1] < 0.9 * curves[1][0]
     torch.testing.assert_close(*curves, rtol=1e-3, atol=0)
+    assert report.fused["cross-entropy"] == 4
     assert_fused(report)
 
 

@@ -1,5 +1,7 @@
 """Dropout within regions, against eager torch with the oracle's masks."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -79,13 +81,13 @@ def test_programs_on_the_kernels(name, emulated):
     assert len(emulated.launches) > before
 
 
-def test_dropout_add_and_norm_are_one_region_that_saves_no_mask(device):
+def test_dropout_add_and_norm_are_one_region_that_saves_only_their_sum(device):
     backend, saved = Backend(), []
     x, r = leaf(8, 24, device=device), leaf(8, 24, device=device)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         torch.compile(add_and_norm, backend=backend)(x, r)
     assert backend.fused == ["dropout + add + LayerNorm"]
-    assert {t.data_ptr() for t in saved if t.numel() >= x.numel()} == {x.data_ptr(), r.data_ptr()}
+    assert [t.nbytes for t in saved if t.numel() >= x.numel()] == [x.nbytes]
 
 
 @pytest.mark.parametrize("name", ["pieces", "of a transpose"])
@@ -175,3 +177,32 @@ def test_each_replay_of_a_cuda_graph_draws_a_new_mask():
     first = y.clone()
     graph.replay()
     assert 0.4 < (y != first).float().mean() < 0.6
+
+
+def test_a_later_dropout_is_stored_with_its_input(device):
+    def lora(x, r):
+        h = F.silu(x) * r
+        return h @ r.mT + F.dropout(h.clone(), 0.5) @ x.mT
+
+    backend = agrees(lambda wrap: [results(wrap(lora), device, n) for n in (8, 5)])
+    assert backend.fused == ["SwiGLU + dropout"] * 2
+
+
+def test_a_returned_input_of_a_later_dropout_gets_its_gradient():
+    def lora(x, r):
+        return (h := F.silu(x) * r), h @ r.mT + F.dropout(h, 0.5) @ x.mT
+
+    def scenario(wrap):
+        h, y = wrap(lora)(leaf(8, 24), leaf(8, 24))
+        return torch.autograd.grad(y.sum(), h)
+
+    agrees(scenario)
+
+
+def test_keys_are_drawn_together_but_not_past_another_draw():
+    def function(x, r):
+        h = F.dropout(F.dropout(x, 0.5) + r, 0.5)
+        return F.dropout(h + torch.rand_like(h), 0.5)
+
+    backend = agrees(lambda wrap: results(wrap(function)))
+    assert re.findall(r"dropout_keys\((\d)", backend.code) == ["2", "1"]

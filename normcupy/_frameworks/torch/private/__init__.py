@@ -17,6 +17,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.attention import SDPBackend
 
 from normcupy._base.code_builder import CodeBuilder
 
@@ -161,11 +162,10 @@ def addmm_gelu(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Te
     return torch._addmm_activation(bias, a, b, use_gelu=True)
 
 
-def attends_by_cudnn(*operands: torch.Tensor) -> bool:
-    """Whether grouped-query attention on these operands would run on cuDNN. torch's public
+def grouped_attention_backend(*operands: Any, **options: Any) -> SDPBackend:
+    """Gives the back end that would run grouped-query attention on these operands. torch's public
     functions ignore the back ends' priorities."""
-    choice = torch._fused_sdp_choice(*operands, enable_gqa=True)  # type: ignore[arg-type]
-    return choice == torch.nn.attention.SDPBackend.CUDNN_ATTENTION.value
+    return SDPBackend(torch._fused_sdp_choice(*operands, **options, enable_gqa=True))
 
 
 def stream_getter() -> Callable[[int], int]:

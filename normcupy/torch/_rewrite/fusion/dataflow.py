@@ -62,7 +62,7 @@ class Dataflow:
         )
         self.now: Node = next(iter(graph.nodes))
         self.made: set[Node] = set()
-        self.passed: set[Node] = set()  # the inputs that a region has passed on
+        self.passed: set[Node] = set()  # the inputs that a region has saved and passed on
         # A tensor that may have been made without the model's strides has its expected layout here.
         self.changed_layouts: dict[Node, TensorMeta] = {}
 

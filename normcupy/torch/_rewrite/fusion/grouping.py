@@ -1,7 +1,7 @@
 """Makes a region of a light node and those behind it, and chooses what else that region gives."""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -20,8 +20,16 @@ from normcupy.torch._rewrite.fusion.lowering import (
 )
 from normcupy.torch._rewrite.fusion.region import Region
 from normcupy.torch._rewrite.graph.calls import CONVOLUTIONS, name_of
+from normcupy.torch._rewrite.graph.effects import no_barrier_between
 from normcupy.torch._rewrite.graph.sizes import hint
-from normcupy.torch._rewrite.graph.tensors import TensorMeta, channels_last, float_meta, holds, meta
+from normcupy.torch._rewrite.graph.tensors import (
+    TensorMeta,
+    channels_last,
+    float_meta,
+    holds,
+    is_large,
+    meta,
+)
 from normcupy.torch._rewrite.ops.arithmetic import Arithmetic
 from normcupy.torch._rewrite.ops.indexing import axes_of
 from normcupy.torch._rewrite.ops.operations import Light, sources
@@ -54,6 +62,29 @@ def must_run_first(flow: Dataflow, root: Node) -> Node | None:
     return next(chain(tables, (n for n in sources(cone[root]) if n in cone)), None)
 
 
+def dropout_ahead(flow: Dataflow, node: Node) -> list[Node]:
+    """Gives a later dropout of the node with the casts around it, if its key is drawn already. A
+    LoRA layer has one beside its product, and the node's own kernel can store both."""
+    if flow.escapes(node) or flow.aliases.is_written(node):  # All must read its one tensor.
+        return []
+    for first in flow.later_readers(node, ()):
+        steps = [first]
+        while steps[-1] in flow.light and len(readers := flow.readers[steps[-1]]) == 1:
+            steps += readers
+        steps = [*takewhile(lambda each: _casts_or_drops(flow, each), steps)]
+        drops = [each for each in steps if name_of(each) == "keyed_dropout"]
+        if len(drops) == 1 and first > flow.now and no_barrier_between(flow.now, steps[-1]):
+            is_ready = flow.made.issuperset(inputs_of(flow.cone(steps[-1])))
+            return steps if is_ready and not must_run_first(flow, steps[-1]) else []
+    return []
+
+
+def _casts_or_drops(flow: Dataflow, node: Node) -> bool:
+    operation = flow.light.get(node)
+    is_step = isinstance(operation, Arithmetic) and (operation.is_copy or operation.draws)
+    return is_step and not flow.is_view(node)
+
+
 def _keeps_values(flow: Dataflow, node: Node) -> bool:
     """Whether the node is a view, or a cast to a wider dtype."""
     operation, own = flow.light[node], meta(node)
@@ -79,14 +110,15 @@ def _transposes(flow: Dataflow, own: Light, pieces: Sequence[Piece]) -> bool:
     )
 
 
+def _bytes(node: Node) -> int:
+    return hint(meta(node).size) * ITEMSIZE[meta(node).dtype]
+
+
 def _saves_memory(flow: Dataflow, node: Node) -> bool:
     """Whether saving the node for the backward pass takes no more memory than saving its inputs.
     Those that an earlier region has passed on are saved already, and do not count."""
-
-    def size(each: Node) -> int:
-        return hint(meta(each).size) * ITEMSIZE[meta(each).dtype]
-
-    return size(node) <= sum(size(n) for n in inputs_of(flow.cone(node)) if n not in flow.passed)
+    given = inputs_of(flow.cone(node))
+    return _bytes(node) <= sum(_bytes(each) for each in given if each not in flow.passed)
 
 
 def _worth_storing(flow: Dataflow, root: Node, cone: Light, pieces: Sequence[Piece]) -> list[Node]:
@@ -113,6 +145,28 @@ def _worth_storing(flow: Dataflow, root: Node, cone: Light, pieces: Sequence[Pie
                 raise MustStore(node)
             stored.append(node)
     return stored[:_MOST_RESULTS]
+
+
+def _is_saved_elsewhere(flow: Dataflow, node: Node) -> bool:
+    """Whether a heavy node reads this tensor, and so is likely to save it."""
+    return any(
+        _is_saved_elsewhere(flow, each) if flow.is_view(each) else each not in flow.light
+        for each in flow.readers[node]
+    )
+
+
+def _worth_saving(flow: Dataflow, cone: Light, pieces: Sequence[Piece]) -> list[Node]:
+    """Gives the norms' inputs that no later node reads, but that are much smaller than all that the
+    backward pass would compute them from. Such is the sum in a block that ends with its norm."""
+    norms = (n for n in cone if name_of(n) in ("layer_norm", "rms_norm") and meta(n).requires_grad)
+    found = []
+    for node in (sources(cone[each])[0] for each in norms):
+        if node in cone and meta(node).requires_grad and not flow.later_readers(node, cone):
+            given = inputs_of(flow.cone(node))
+            freed = (n for n in given if n not in flow.passed and not _is_saved_elsewhere(flow, n))
+            if sum(map(_bytes, freed)) >= 1.5 * _bytes(node) and kernels.can_store(pieces, node):
+                found.append(node)
+    return found if is_large(meta([*cone][-1])) and not flow.under_aot_autograd else []
 
 
 def _is_worth_passing(flow: Dataflow, node: Node, cone: Light, stored: Sequence[Node]) -> bool:
@@ -165,6 +219,8 @@ def _group(flow: Dataflow, root: Node, is_worthwhile: policy.Policy) -> Group:
     if not inputs or not is_worthwhile(flow, root, cone, pieces):
         raise kernels.Unsuited
     stored = _worth_storing(flow, root, cone, pieces)
+    saved = [node for node in _worth_saving(flow, cone, pieces) if node not in stored]
+    stored += (saved := saved[: _MOST_RESULTS - len(stored)])
     passed = [
         node
         for node in inputs
@@ -188,6 +244,8 @@ def _group(flow: Dataflow, root: Node, is_worthwhile: policy.Policy) -> Group:
         [place for place, n in enumerate(stored) if place and _saves_memory(flow, n)],
         planned,
     )
+    for node in saved:  # The backward pass reads only results that are outputs.
+        region.output_for(results.index(node))
     return Group(region, cone, inputs, results, describe_region(cone, pieces))
 
 

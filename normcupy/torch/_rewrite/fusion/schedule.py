@@ -5,6 +5,7 @@ the light nodes behind it. A tensor may be made with other strides than the mode
 then copied into the model's for any reader that could tell.
 """
 
+import contextlib
 import logging
 import operator
 from collections.abc import Callable, Mapping
@@ -17,13 +18,13 @@ from torch.fx import Graph, Node
 from normcupy.torch._rewrite.fusion.dataflow import IGNORE_LAYOUTS, Dataflow, takes_any_layout
 from normcupy.torch._rewrite.fusion.description import describe_group_norm
 from normcupy.torch._rewrite.fusion.fallback import Fallback, checked_group_norm
-from normcupy.torch._rewrite.fusion.grouping import Group, group, must_run_first
+from normcupy.torch._rewrite.fusion.grouping import Group, dropout_ahead, group, must_run_first
 from normcupy.torch._rewrite.fusion.kernels import Unsuited
 from normcupy.torch._rewrite.fusion.lowering import MustStore
 from normcupy.torch._rewrite.fusion.policy import Policy
 from normcupy.torch._rewrite.fusion.region import Region
 from normcupy.torch._rewrite.graph import verify
-from normcupy.torch._rewrite.graph.calls import CONVOLUTIONS, copy_node, located, name_of
+from normcupy.torch._rewrite.graph.calls import CONVOLUTIONS, REROUTED, copy_node, located, name_of
 from normcupy.torch._rewrite.graph.effects import Kind, declared, effect_of, is_barrier
 from normcupy.torch._rewrite.graph.gradient_paths import SOURCES
 from normcupy.torch._rewrite.graph.sizes import known
@@ -160,12 +161,23 @@ class Schedule:
             logging.getLogger("normcupy").warning(located(node, "it is not fused"), exc_info=True)
             raise Unsuited(f"fusing it raised {type(error).__name__}: {error}") from None
 
+    def _make_with_dropout(self, node: Node) -> bool:
+        """Makes the node together with a later dropout of it, if one region can store both."""
+        if steps := dropout_ahead(self._flow, node):
+            with contextlib.suppress(MustStore, Unsuited):
+                if node in (found := self._group(steps[-1])).results:
+                    self._call(found)
+                    self._flow.made.update(steps)
+                    return True
+        return False
+
     def _make(self, node: Node, exact: bool) -> None:
         while node not in self._values:
             try:
                 if node in self._flow.splits or self._flow.is_view(node):
                     raise Unsuited
-                self._call(self._group(node))
+                if not self._make_with_dropout(node):
+                    self._call(self._group(node))
                 return
             except MustStore as error:
                 first, reasons = error.node, tuple[str, ...]()
@@ -218,7 +230,7 @@ class Schedule:
             self._group_norms[new] = checked_group_norm(node, flow.guessed)
         elif name == "fused_group_norm":
             layout = meta(node).in_order(flow.layout(given[0]).order)
-        elif name == "rerouted_attention":
+        elif name in REROUTED:
             layout = meta(node)
         elif changed and name in CONVOLUTIONS and changed[0].is_channels_last:
             layout = meta(node).in_order(channels_last(meta(node).ndim))
@@ -249,7 +261,8 @@ class Schedule:
             take: _Take = partial(self._output, call, place + bool(twin))
             if place in region.passed:
                 self._passed[node] = take
-                self._flow.passed.add(node)
+                if not all(getattr(each, "is_copy", False) for each in cone.values()):
+                    self._flow.passed.add(node)
             else:
                 self._set(node, take, None if layout.order == meta(node).order else layout)
 

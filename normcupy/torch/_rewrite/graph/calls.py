@@ -37,7 +37,10 @@ _SYNONYMS = {
     "moveaxis": "movedim",
 }
 CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
-PRODUCTS = ("linear", "matmul", "bmm", "mm", "scaled_dot_product_attention", *CONVOLUTIONS)
+# A pass has changed these calls of attention, so their results may have other strides.
+REROUTED = ("rerouted_attention", "attention_in_groups")
+ATTENTIONS = ("scaled_dot_product_attention", *REROUTED)
+PRODUCTS = ("linear", "matmul", "bmm", "mm", *ATTENTIONS, *CONVOLUTIONS)
 SOFTMAXES = ("softmax", "log_softmax")
 _FLOAT_CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "double")
 CASTS = (*_FLOAT_CASTS, "bool", "int", "long")

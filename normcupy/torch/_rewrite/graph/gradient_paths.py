@@ -13,7 +13,7 @@ MOST_ALIASES = 3  # Each alias of a result has a cotangent of its own, which tak
 # This key in the `meta` of one of a call's results lists the arguments that it depends on.
 SOURCES = "normcupy_sources"
 # The gradients that these give their arguments are never their cotangent's memory.
-_COMPUTE_GRADIENTS = (*PRODUCTS, "rerouted_attention", "fused_group_norm", "group_norm", "softmax")
+_COMPUTE_GRADIENTS = (*PRODUCTS, "fused_group_norm", "group_norm", "softmax")
 
 
 def may_need_gradient(node: Node) -> bool:

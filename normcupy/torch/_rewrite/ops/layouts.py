@@ -14,7 +14,7 @@ from torch.fx import Graph, Interpreter, Node
 
 from normcupy._base.layout import Shape, dense_strides
 from normcupy.torch._rewrite.graph import sizes
-from normcupy.torch._rewrite.graph.calls import CONVOLUTIONS, name_of
+from normcupy.torch._rewrite.graph.calls import CONVOLUTIONS, REROUTED, name_of
 from normcupy.torch._rewrite.graph.effects import effect_of, holds_tensor
 from normcupy.torch._rewrite.graph.tensors import (
     TensorMeta,
@@ -34,7 +34,7 @@ _ALWAYS_ROW_MAJOR = ("linear", "linear_gelu", "addmm", "mm", "bmm", "matmul")
 # These give their results the traced strides themselves, or choose them by a rule that tracing has.
 _FOLLOW_SOURCES = (*CONVOLUTIONS, "empty_like", "cast_together")
 _BROADCASTING = ("add", "sub", "mul", "div", "addcmul", "biased")
-_RESTORED = ("rerouted_attention", "grouped_attention")
+_RESTORED = (*REROUTED, "grouped_attention")
 _CHOOSE_OWN_LAYOUT = ("scaled_dot_product_attention", "einsum")  # even for row-major operands
 
 

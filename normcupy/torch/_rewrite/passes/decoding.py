@@ -7,19 +7,19 @@ import torch
 from torch.backends import cuda
 from torch.fx import Graph, Node
 from torch.nn import functional
+from torch.nn.attention import SDPBackend
 
-from normcupy._frameworks.torch import private
 from normcupy.torch._rewrite.graph.calls import attention_arguments, insert, insert_traced, name_of
 from normcupy.torch._rewrite.graph.effects import Kind, declared, no_barrier_between
-from normcupy.torch._rewrite.graph.sizes import all_same, hint, is_static, same
+from normcupy.torch._rewrite.graph.sizes import all_same, is_static, same
 from normcupy.torch._rewrite.graph.tensors import (
-    TensorMeta,
     example,
     float_meta,
     is_plain,
     meta,
     shape_of,
 )
+from normcupy.torch._rewrite.passes.groups import before_repeating, traced_backend
 
 _REARRANGING = ("reshape", "view", "flatten", "transpose", "permute", "contiguous")
 
@@ -46,39 +46,6 @@ def grouped_attention(
     return result.reshape(batch, heads, 1, -1).contiguous()
 
 
-def _before_repeating(node: Any, reader: Node) -> Node | None:
-    """Gives x, if the node is x[:, :, None].expand(b, h, n, s, d).reshape(b, h * n, s, d)."""
-    chain = [node]
-    for names in (("reshape",), ("expand",), ("getitem", "unsqueeze")):
-        if name_of(chain[-1]) not in names or not chain[-1].args:
-            return None
-        chain.append(chain[-1].args[0])
-    if not all(map(float_meta, chain)) or [meta(each).ndim for each in chain] != [4, 5, 5, 4]:
-        return None
-    merged, expanded, added, x = (meta(each).shape for each in chain)
-    (batch, heads, length, width), count = x, expanded[2]
-    fits = (
-        all_same(added, (batch, heads, 1, length, width))
-        and all_same(expanded, (batch, heads, count, length, width))
-        and all_same(merged, (batch, heads * count, length, width))
-        and meta(chain[2]).storage is meta(chain[3]).storage
-    )
-    return chain[3] if fits and no_barrier_between(chain[2], reader) else None
-
-
-def _cudnn_takes(result: TensorMeta, *operands: Any) -> bool:
-    """Whether torch would give cuDNN this query, key, value and mask, with their heads in
-    groups."""
-    if result.device.type != "cuda":
-        return False
-    if not private.PRESENT or not cuda.math_sdp_enabled():
-        return False
-    shapes = [[*map(hint, shape_of(each))] for each in operands if each is not None]
-    dtype = getattr(torch, result.dtype)
-    rows = (torch.empty(shape[-1:], dtype=dtype, device=result.device) for shape in shapes)
-    return private.attends_by_cudnn(*map(torch.Tensor.expand, rows, shapes))
-
-
 def _group_attention(graph: Graph) -> None:
     """Where several heads share their keys, the cache need not be copied for each. With a
     gradient it must be, since attention would save the cache itself, which may be updated."""
@@ -87,7 +54,7 @@ def _group_attention(graph: Graph) -> None:
         if name_of(node) != "scaled_dot_product_attention" or not result or result.ndim != 4:
             continue
         query, key, value, mask, options = attention_arguments(*node.args, **node.kwargs)
-        keys, values = (_before_repeating(each, node) for each in (key, value))
+        keys, values = (before_repeating(each, node) for each in (key, value))
         mask_heads = shape_of(mask)[-3:-2] if mask is not None else ()
         if (
             not (options["dropout_p"] or options["is_causal"] or result.requires_grad)
@@ -101,7 +68,8 @@ def _group_attention(graph: Graph) -> None:
         ):
             node.target, node.kwargs = grouped_attention, {}
             operands = query, keys, values, mask
-            node.args = (*operands, options.get("scale"), _cudnn_takes(result, *operands))
+            by_cudnn = traced_backend(result, *operands) == SDPBackend.CUDNN_ATTENTION
+            node.args = (*operands, options.get("scale"), by_cudnn)
 
 
 @declared(Kind.VIEW)

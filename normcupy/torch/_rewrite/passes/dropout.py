@@ -4,19 +4,21 @@ The masks are then not those of the model's own code. So only `patch` does this,
 passes of a checkpoint run one graph, which a backend of torch.compile cannot.
 """
 
+import itertools
 import math
 import operator
 from typing import Any
 
 import torch
+from torch import rand
 from torch.fx import GraphModule, Node, map_arg
 from torch.nn import functional
 
 from normcupy._base.dtypes import FLOATS, arithmetic_dtype, dtype_name
 from normcupy._frameworks.torch.private.graphs import untracked_view
 from normcupy._fuse.function import fuse
-from normcupy.torch._rewrite.graph.calls import insert
-from normcupy.torch._rewrite.graph.effects import Kind, declared
+from normcupy.torch._rewrite.graph.calls import insert, is_random
+from normcupy.torch._rewrite.graph.effects import Kind, declared, is_barrier
 from normcupy.torch._rewrite.graph.tensors import TensorMeta, example, is_plain
 from normcupy.torch._rewrite.ops.arithmetic import dropped
 from normcupy.torch._rewrite.passes.higher_order import eager_bodies
@@ -26,9 +28,9 @@ _LONGEST_ROW = 1024
 
 
 @declared(Kind.FRESH)
-def dropout_key(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Draws a key's two words, as fractions, since a region reads only floats."""
-    return torch.rand(2, dtype=dtype, device=device)
+def dropout_keys(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Draws each key's two words, as fractions, since a region reads only floats."""
+    return rand(count, 2, dtype=dtype, device=device)
 
 
 @fuse
@@ -56,30 +58,43 @@ def _arguments(
     return input, p, training is True and train is True and inplace is False
 
 
-def _key_dtype(x: Any, rate: Any, draws: bool) -> str | None:
-    """Gives the dtype of this dropout's key, or None if it gets none."""
-    is_usual = x.device.type in ("cpu", "cuda") and dtype_name(x.dtype) in FLOATS
+def _key_of(node: Node) -> TensorMeta | None:
+    """Describes a word of this node's key, or gives None if it gets no key."""
+    if node.target not in _DROPOUTS:
+        return None
+    x, rate, draws = _arguments(*map_arg(node.args, example), **map_arg(node.kwargs, example))
+    is_usual = is_plain(x) and x.device.type in ("cpu", "cuda") and dtype_name(x.dtype) in FLOATS
     if draws and is_usual and isinstance(rate, float | torch.SymFloat) and 0 < rate < 1:
-        return arithmetic_dtype(dtype_name(x.dtype))
+        return TensorMeta((), (), arithmetic_dtype(dtype_name(x.dtype)), x.device, False, None)
     return None
 
 
-def _give_key(node: Node) -> bool:
-    fake, *rest = _arguments(*map_arg(node.args, example), **map_arg(node.kwargs, example))
-    if not is_plain(fake) or not (dtype := _key_dtype(fake, *rest)):
-        return False
-    own = TensorMeta((2,), (1,), dtype, fake.device, False, object())
-    key = insert(node, own, dropout_key, getattr(torch, dtype), fake.device)
-    word = own._replace(shape=(), strides=())
-    words = (insert(node, word, operator.getitem, key, place) for place in range(2))
-    x, rate, _ = _arguments(*node.args, **node.kwargs)
-    node.target, node.args, node.kwargs = keyed_dropout, (x, rate, *words), {}
-    return True
+def _ends_a_draw(node: Node) -> bool:
+    """Whether the node may draw numbers too, or change the generator or the stream."""
+    return is_random(node) or node.target is keyed_dropout or is_barrier(node)
+
+
+def _give_keys(nodes: list[Node], word: TensorMeta) -> None:
+    """Draws the keys of these dropouts in one kernel, as early as the order of draws allows."""
+    first = nodes[0]
+    while first.prev.op.startswith("call") and not _ends_a_draw(first.prev):
+        first = first.prev
+    word, dtype = word.fresh(), getattr(torch, word.dtype)
+    table = word._replace(shape=(len(nodes), 2), strides=(2, 1))
+    keys = insert(first, table, dropout_keys, len(nodes), dtype, word.device)
+    for row, node in enumerate(nodes):
+        words = (insert(node, word, operator.getitem, keys, (row, place)) for place in range(2))
+        x, rate, _ = _arguments(*node.args, **node.kwargs)
+        node.target, node.args, node.kwargs = keyed_dropout, (x, rate, *words), {}
 
 
 def key_dropouts(module: GraphModule) -> bool:
     """Gives keys to a module's dropouts, in place, and says whether it had any."""
-    found = [_give_key(node) for node in [*module.graph.nodes] if node.target in _DROPOUTS]
-    if any(found):
+    words = {node: _key_of(node) for node in module.graph.nodes}
+    if has_keys := any(words.values()):
+        drawing = [node for node, word in words.items() if word or _ends_a_draw(node)]
+        for word, nodes in itertools.groupby(drawing, words.get):
+            if word:
+                _give_keys([*nodes], word)
         module.recompile()
-    return any([*found, *map(key_dropouts, eager_bodies(module))])
+    return any([has_keys, *map(key_dropouts, eager_bodies(module))])

@@ -30,6 +30,7 @@ from normcupy.torch._rewrite.graph.tensors import example, float_meta, is_large,
 from normcupy.torch._rewrite.ops.arithmetic import Arithmetic
 from normcupy.torch._rewrite.ops.movement import SPLITS, Moved, one_slice
 from normcupy.torch._rewrite.ops.operations import operation_of
+from normcupy.torch._rewrite.runtime.odd_linear import has_odd_shape, odd_linear
 
 
 @declared(Kind.FRESH)
@@ -254,3 +255,11 @@ def spell_autocast(graph: Graph) -> None:
         if is_barrier(node):
             casts.clear()
         _spell_autocast(node, shared, casts)
+
+
+def align_odd_layers(graph: Graph) -> None:
+    """This runs after scheduling, so that all else treats these layers as any others."""
+    for node in graph.find_nodes(op="call_function", target=functional.linear):
+        weight = float_meta(node.args[1]) if len(node.args) > 1 else None
+        if weight and weight.ndim == 2 and has_odd_shape(*weight.hinted()[0]):
+            node.target = odd_linear
