@@ -7,6 +7,7 @@ changed outside it.
 """
 
 import contextlib
+import ctypes
 import weakref
 from collections import defaultdict
 from unittest import mock
@@ -125,6 +126,15 @@ def cuda_holds(tensor):
     return not (tensor.ndim == 0 and tensor.dtype == torch.float64)
 
 
+def _copier(sizes, device):
+    def copy(*addresses):
+        sources = addresses[len(addresses) // 2 :]
+        for run in zip(addresses, sources, sizes, strict=False):
+            ctypes.memmove(*run)
+
+    return copy
+
+
 class Recorder:
     """Counts recordings and replays. On a GPU it only counts, and the graphs are real."""
 
@@ -190,6 +200,7 @@ class Recorder:
                 "total_memory": lambda device: np.inf,
                 "has_room_for_activations": lambda device: True,
                 "free_cached_memory": lambda: None,
+                "copier": _copier,
                 "new_pool": self._new_pool,
                 "record": self._record,
             }

@@ -191,9 +191,10 @@ def _install(
 
     symbolic, indices = varying_ints([each.module for each in alike])
     title = type(alike[0].module).__name__
-    # A layer with a cache is called for each token, so there the time of its guards counts most.
+    # The time of guards counts most in a replay, and in a layer that is called for each token.
+    drops_guards = store is not None or indices[0] is not None
     family, stages = (
-        Family(title, Options(symbolic, drops_guards=indices[0] is not None, store=store)),
+        Family(title, Options(symbolic, drops_guards, store=store)),
         Stages(title),
     )
     for (name, module, kind, _), index in zip(alike, indices, strict=True):

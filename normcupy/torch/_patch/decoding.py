@@ -273,7 +273,9 @@ class Decoder:
 
     def __init__(self, store: Store, reporter: Reporter) -> None:
         outline = Outline(_substitute, _call_block, _run_outline)
-        options = Options(prepare=_require_only_masks, store=store, outline=outline)
+        options = Options(
+            drops_guards=True, prepare=_require_only_masks, store=store, outline=outline
+        )
         self._family = Family("decoding", options)
         self._member = Member(lambda: _outline, reporter, None)
 

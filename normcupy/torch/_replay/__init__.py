@@ -3,8 +3,8 @@
 Dynamo's guards have accepted a call before it gets here. `interface` finds from the trace how the
 graph uses each input, or why it cannot be replayed. `replayer` keys a call by all that a recording
 would freeze, and decides when to record. A `recording` reads weights where they lie. It copies the
-other inputs in and its results out, so no caller ever holds its memory, and all recordings share
-`pools`. `training` adds the backward pass, whose saved tensors do stay in a pool between calls.
+other inputs into `slots` and its results out, so no caller holds its memory, and all recordings
+share `pools`. `training` adds the backward pass, whose saved tensors stay there between calls.
 `cuda` has every call of `torch.cuda`, so that tests can put a recorder for the CPU in its place.
 """
 

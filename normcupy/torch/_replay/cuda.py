@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import cuda
 
-from normcupy._cuda import context, driver
+from normcupy._cuda import context, driver, launch
 from normcupy._frameworks.torch import private
 from normcupy._frameworks.torch.private.replay import begin_allocating, end_allocating
+from normcupy.kernels.utility import _copy_bytes
 
 DEVICE_TYPE = "cuda"
 _NON_BLOCKING = 1
@@ -50,6 +51,15 @@ def has_room_for_activations(device: torch.device) -> bool:
     return peak + _WASTE * (peak - now) < cuda.mem_get_info(device)[0] + cuda.memory_reserved(
         device
     )
+
+
+@functools.lru_cache(1024)
+def copier(sizes: tuple[int, ...], device: torch.device) -> Callable[..., Any]:
+    """Gives a function that copies runs of these sizes on the current stream. It takes the
+    addresses that `_copy_bytes.plan` describes."""
+    copy = launch.load(_copy_bytes.plan(sizes), 2 * _copy_bytes.SPANS, device.index, False)
+    current_stream = functools.partial(private.stream_getter(), device.index)
+    return lambda *addresses: copy(current_stream(), *addresses)
 
 
 @functools.cache

@@ -36,7 +36,7 @@ class Pool:
     def __init__(self) -> None:
         self.forward, self.backward = Memory(), Memory()
         self.leases: dict[object, Any] = {}  # These are keyed by their recordings' names.
-        self.sizes: dict[object, int] = {}  # This has the largest input that each graph recorded.
+        self.sizes: dict[object, int] = {}  # This has the largest input that each block recorded.
         self.is_dropped = self.is_spoilt = False
 
     def can_record(self) -> bool:
@@ -81,11 +81,11 @@ class Store:
         raises in every other thread."""
         return time.monotonic() >= self._quiet_from
 
-    def make_room(self, kind: Hashable, graph: object, size: int) -> None:
+    def make_room(self, kind: Hashable, block: object, size: int) -> None:
         """Drops the pools that have only seen smaller inputs. torch cannot join their blocks, so
         they would come to hold the sum of all sizes and not just the largest."""
         for pool in [*self._pools[kind]]:
-            if pool.sizes.get(graph, size) < size and not pool.leases:
+            if pool.sizes.get(block, size) < size and not pool.leases:
                 self.drop(pool)
 
     def pool_for(self, kind: Hashable) -> Pool | None:

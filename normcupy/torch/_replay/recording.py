@@ -1,80 +1,16 @@
-"""One CUDA graph, with the copies that carry tensors into its memory and out of it."""
+"""One CUDA graph, and the recording of a call that has no backward pass."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from normcupy._frameworks.torch import private
-from normcupy._frameworks.torch.private.replay import storage_at
 from normcupy.torch._replay import cuda
 from normcupy.torch._replay.interface import Interface, NotReplayable
 from normcupy.torch._replay.pools import Pool
+from normcupy.torch._replay.slots import Slots, empty_like
 
 Run = Callable[..., Sequence[Any]]
-
-
-def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:
-    """Gives a view without the axes that `expand` made, since torch refuses to write to those."""
-    sizes = zip(tensor.shape, tensor.stride(), strict=True)
-    return tensor.as_strided(
-        [size if step else min(size, 1) for size, step in sizes], tensor.stride()
-    )
-
-
-def _borrowed(tensor: torch.Tensor) -> torch.Tensor:
-    """Gives the same elements in a tensor that does not keep their memory allocated, so that later
-    recordings may use it too."""
-    if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
-        raise NotReplayable("it gives a tensor or a gradient that is sparse or conjugated")
-    storage = tensor.untyped_storage()
-    same = storage_at(storage.data_ptr(), tensor.device, storage.nbytes())
-    return tensor.new_empty(0).set_(same, tensor.storage_offset(), tensor.shape, tensor.stride())
-
-
-def _like(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.new_empty_strided(tensor.shape, tensor.stride())
-
-
-class Slots:
-    """Slots are tensors in a recording's memory. They are valid only while its pool is locked."""
-
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._whole = [*map(_borrowed, tensors)]
-        self._own = [*map(_without_repeats, self._whole)]
-        pairs = enumerate(zip(self._whole, self._own, strict=True))
-        self._expanded = [place for place, (whole, own) in pairs if whole.shape != own.shape]
-        # One kernel copies all the tensors of a dtype.
-        groups = defaultdict(list)
-        for place, each in enumerate(tensors):
-            groups[each.dtype].append(place)
-        self._groups = [*groups.values()]
-
-    def _copy(self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-        for places in self._groups:
-            if len(places) == 1:
-                targets[places[0]].copy_(sources[places[0]])
-            else:
-                private.copy_each([targets[p] for p in places], [sources[p] for p in places])
-
-    def _matched(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        if self._expanded:
-            tensors = [*tensors]
-            for place in self._expanded:
-                tensors[place] = _without_repeats(tensors[place])
-        return tensors
-
-    def fill(self, tensors: list[torch.Tensor]) -> None:
-        self._copy(self._own, self._matched(tensors))
-
-    def copy_back(self, place: int, tensor: torch.Tensor) -> None:
-        _without_repeats(tensor).copy_(self._own[place])
-
-    def copies(self) -> list[torch.Tensor]:
-        fresh = [*map(_like, self._whole)]
-        self._copy(self._matched(fresh), self._own)
-        return fresh
 
 
 class Recorded:
@@ -84,8 +20,11 @@ class Recorded:
     def __init__(
         self, run: Run, given: list[torch.Tensor], device: torch.device, pool: Any
     ) -> None:
+        if any(each.is_conj() or each.is_neg() for each in given):
+            raise NotReplayable("it is given a tensor that is conjugated")
+
         def call() -> tuple[list[torch.Tensor], Sequence[Any]]:
-            own = [*map(_like, given)]
+            own = [*map(empty_like, given)]
             return own, run(*own)
 
         # Autocast's cache would keep its casts in the pool, and a replay would not renew them.

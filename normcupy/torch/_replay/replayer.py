@@ -102,7 +102,6 @@ class Replayer:
         self._seen: Counter[Hashable] = Counter()
         self._too_large: set[Hashable] = set()
         self._clock = self._rejections = 0
-        self._name = object()
         self._keys: weakref.WeakKeyDictionary[_Recording, Hashable] = weakref.WeakKeyDictionary()
         store.replayers.add(self)
 
@@ -202,10 +201,12 @@ class Replayer:
         interface, store = self.interface, self.store
         copied, device = [inputs[place] for place in interface.copied], interface.device
         kind, size = (device, shapes[0], interface.needs_backward), _bytes(copied)
+        # A block's first weight stands for it, since its shapes may have several graphs.
+        block = inputs[interface.in_place[0]].data_ptr() if interface.in_place else id(self)
         reason = self._why_wait(shapes, addresses)
         # A larger training step needs the pool's memory, even if it is never recorded.
         if interface.needs_backward or not reason:
-            store.make_room(kind, self._name, size)
+            store.make_room(kind, block, size)
         if reason or not (pool := store.pool_for(kind)):
             self.status = reason or _PENDING
             return None
@@ -224,7 +225,7 @@ class Replayer:
         except Exception as error:
             self.failed(error)
             return None
-        pool.sizes[self._name] = max(size, pool.sizes.get(self._name, 0))
+        pool.sizes[block] = max(size, pool.sizes.get(block, 0))
         table = self._shapes.setdefault(shapes, _Table(_MOST_PER_SHAPE))
         table.setdefault(addresses, []).append(recording)
         self._keys[recording] = shapes, addresses

@@ -225,7 +225,7 @@ class Training:
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:
-    return type(tensor) is torch.Tensor and switches.has_own_memory(tensor)
+    return type(tensor) is torch.Tensor and switches.holds_its_values(tensor)
 
 
 def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:

@@ -69,6 +69,12 @@ def outside_batched_gradients() -> Any:
     return _C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(_C._parse_dispatch_key("VmapMode")))
 
 
+def holds_its_values(tensor: torch.Tensor) -> bool:
+    """Whether its memory has its elements as they are, with no flag that stands for more."""
+    is_lazy = tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+    return has_own_memory(tensor) and not is_lazy
+
+
 def begin_allocating(device: int, pool: Any) -> None:
     """Sends this thread's allocations to a pool, which is then never released."""
     _C._cuda_beginAllocateCurrentThreadToPool(device, pool)
