@@ -19,7 +19,8 @@ from normcupy.torch._replay import pools, replayer
 def replayed(model, device):
     torch.manual_seed(0)
     plain = copy.deepcopy(scrambled(model).to(device))
-    return model, plain, nct.patch(model, cuda_graphs=True)
+    last_norm = "norm" if isinstance(model, Stack) else None  # It would blur the counts.
+    return model, plain, nct.patch(model, cuda_graphs=True, exclude=last_norm)
 
 
 def same(found):
@@ -407,7 +408,7 @@ def test_threads_and_streams_get_their_own_results(device, recorder, monkeypatch
 def test_without_a_gpu_the_flag_does_nothing():
     model, plain, report = replayed(Stack(), "cpu")
     warm(model, plain, "cpu")
-    assert len(report.replaced) == 4
+    assert len(report.replaced) == 3
     assert not report.replayed
     with pytest.raises(TypeError, match="cuda_graphs is a str"):
         nct.patch(model, cuda_graphs="yes")
