@@ -13,8 +13,8 @@ from normcupy._cuda.device import H100
 from normcupy._cuda.plan import Kernel
 from normcupy._frameworks import registry
 from normcupy._frameworks.base import Adapter, Outs
-from normcupy._fuse.caller import array_names
 from normcupy._fuse.results import StandIn
+from normcupy._fuse.state import array_names
 from normcupy._ops import FUSED
 from normcupy._ops.base import Names, Op, by_name
 from normcupy.autodiff._transforms import is_jax

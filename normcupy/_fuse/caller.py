@@ -5,8 +5,7 @@ that they are of the kinds that were traced. If not, it returns None with nothin
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from normcupy._base.arguments import refuse_range
@@ -18,7 +17,7 @@ from normcupy._frameworks.registry import known_adapter
 from normcupy._fuse.paths import follow
 from normcupy._fuse.results import Returned, Slot, place_outs
 from normcupy._fuse.stages import call_with_products
-from normcupy._fuse.state import LARGEST_INT
+from normcupy._fuse.state import LARGEST_INT, array_names
 from normcupy._fuse.trace import (
     FLOAT,
     INT,
@@ -32,8 +31,6 @@ from normcupy._ops import FUSED
 # A caller takes the positional arguments, the keyword arguments and `out`. A fourth argument says
 # that the trace was made for this very call, so that the guards on outside values are skipped.
 Caller = Callable[..., Any]
-# This holds the function's own names for the latest call's arrays, which `explain` shows.
-array_names: ContextVar[Mapping[str, str]] = ContextVar("array_names")
 
 
 def _checked_outs(out: Any, returned: Returned) -> tuple[Any, ...] | None:
@@ -129,7 +126,8 @@ def write_caller(traced: Traced, values: Sequence[Any], keywords: tuple[str, ...
     if all(isinstance(each, float) for each in traced.numbers):
         made = code.bind("options", FUSED.make_options(traced.formula, traced.numbers, traced.axis))
     if has_products:
-        results = f"{code.bind('with_products', call_with_products)}({made}, arrays, outs)"
+        runs = code.bind("with_products", call_with_products)
+        results = f"{runs}({made}, arrays, outs, {code.bind('names', traced.names)})"
     elif not adapter or type(adapter).call_directly is Adapter.call_directly:
         code.add(f"{code.bind('set_names', array_names.set)}({code.bind('names', traced.names)})")
     else:

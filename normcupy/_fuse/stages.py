@@ -5,7 +5,7 @@ differentiates, maps, shards and exports them as it does any other calls.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from normcupy._base.dtypes import dtype_name
@@ -16,6 +16,7 @@ from normcupy._formula.products import Stage, Stages, stages_of
 from normcupy._frameworks import mixed
 from normcupy._frameworks.base import Adapter, Outs
 from normcupy._frameworks.registry import known_adapter
+from normcupy._fuse.state import array_names
 from normcupy._ops import FUSED, LINEAR
 from normcupy._ops.base import Arrays, by_name, check_outs
 from normcupy._ops.linear import options_of, product_shape
@@ -41,8 +42,12 @@ def _is_one_kernel(options: FusedOptions, kinds: Sequence[tuple[Any, Any]]) -> b
     return _serves(options, *kinds)
 
 
+def _padded(arrays: Sequence[Any]) -> tuple[Any, ...]:
+    return (*arrays, *[None] * (len(text.ARRAYS) - len(arrays)))
+
+
 def _call(adapter: Adapter, op: Any, arrays: Sequence[Any], options: Any, outs: Outs = None) -> Any:
-    padded = (*arrays, *[None] * (len(op.inputs) - len(arrays)))
+    padded = _padded(arrays)
     return adapter.call_directly(op, padded, options, (), outs) or mixed.call_mixed(
         op, padded, options, (), outs
     )
@@ -64,12 +69,15 @@ def _as_layer(stages: Stages, branch: Stage, named: Arrays) -> tuple[str, Any] |
     return (branch.arrays[0], bias) if fits and dtype_name(bias.dtype) == product.dtype else None
 
 
-def _in_stages(adapter: Adapter, options: FusedOptions, *arrays: Any) -> tuple[Any, ...]:
+def _in_stages(
+    adapter: Adapter, options: FusedOptions, names: Mapping[str, str], *arrays: Any
+) -> tuple[Any, ...]:
     stages = stages_of(options.formula, tuple(each.ndim for each in arrays))
     named = by_name(text.ARRAYS, arrays)
 
     def run(stage: Stage) -> None:
         given = [*stage.inputs(named).values()]
+        array_names.set(by_name(text.ARRAYS, [names.get(name, name) for name in stage.arrays]))
         named.update(
             by_name(stage.results, _call(adapter, FUSED, given, options_of(stage, options)))
         )
@@ -95,6 +103,7 @@ def _copied(adapter: Adapter, results: Sequence[Any], outs: Sequence[Any]) -> li
     found, given = by_name(text.RESULTS, results), by_name(text.RESULTS, outs)
     specs = ({n: _spec(a.shape, a.dtype) for n, a in each.items()} for each in (given, found))
     check_outs(*specs, may_round=True)
+    array_names.set({"x": "result"})
     for name, out in given.items():
         node, dtype = array("x"), dtype_name(found[name].dtype)
         formula = text.write([(node, dtype)])
@@ -102,12 +111,15 @@ def _copied(adapter: Adapter, results: Sequence[Any], outs: Sequence[Any]) -> li
     return [*found.values()]
 
 
-def call_with_products(options: FusedOptions, arrays: Sequence[Any], outs: Outs) -> Sequence[Any]:
-    adapter, *others = {known_adapter(type(each)) for each in arrays}
+def call_with_products(
+    options: FusedOptions, arrays: Sequence[Any], outs: Outs, names: Mapping[str, str]
+) -> Sequence[Any]:
+    """Gives the formula's results. `names` are the user's own for its arrays."""
+    given = (*arrays, *(each for each in outs if each is not None)) if outs else arrays
+    adapter, *others = {known_adapter(type(each)) for each in given}
     loans: Sequence[mixed.Loan] = ()
     if others or not adapter:
-        padded = (*arrays, *[None] * (len(LINEAR.inputs) - len(arrays)))
-        adapter, own, _, loans = mixed.in_one_framework(LINEAR, padded, None)
+        adapter, own, outs, loans = mixed.in_one_framework(LINEAR, _padded(arrays), outs)
         arrays = own[: len(arrays)]
     kinds = [(each.shape, each.dtype) for each in arrays]
     # Blocks finish at different times, so the kernel cannot write what may be one of its inputs.
@@ -119,7 +131,7 @@ def call_with_products(options: FusedOptions, arrays: Sequence[Any], outs: Outs)
         direct, unfilled = (None, outs) if may_be_input else (outs, None)
         return [each for each in _call(adapter, LINEAR, given, options, direct) if each is not None]
 
-    general = functools.partial(_in_stages, adapter, options)
+    general = functools.partial(_in_stages, adapter, options, names)
     if _is_one_kernel(options, kinds):
         results = adapter.call_either(as_one, general, arrays)
     else:

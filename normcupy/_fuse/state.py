@@ -1,6 +1,8 @@
 """What one trace of a fused function has found so far."""
 
 import math
+from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +24,8 @@ from normcupy._fuse.promotion import (
 )
 
 LARGEST_INT = 2**31  # A larger int is a constant, so that arithmetic on it is Python's own.
+# This holds the function's own names for the latest call's arrays, which `explain` shows.
+array_names: ContextVar[Mapping[str, str]] = ContextVar("array_names")
 
 
 @dataclass

@@ -169,6 +169,21 @@ def test_a_compilers_error_names_the_real_file_and_line():
         assert name in (Path(__file__).parents[2] / path).read_text().splitlines()[int(line) - 1]
 
 
+@pytest.mark.parametrize(
+    ("capability", "dtype", "width"), [(75, "float64", 496), (89, "bfloat16", 3072)]
+)
+@pytest.mark.parametrize("weights", [2, 3])
+def test_the_products_that_take_most_shared_memory_fit(capability, dtype, width, weights):
+    def formula(x, *given):
+        h = nc.layer_norm(nc.softmax(nc.layer_norm(x)))
+        return sum(nc.linear(h, each) for each in given)
+
+    device, shapes = plans.DEVICES[capability], [(8, width), *[(4096, width)] * weights]
+    (launch,) = plans.launches(plans.products(device, shapes, formula, dtype))
+    assert launch.shared_bytes > 0.45 * device.shared_bytes
+    assert_compiled_fits(device, launch)
+
+
 def assert_compiled_fits(device, launch):
     static = figure(r"(\d+) bytes smem", compiled(launch.kernel, device.capability)[1])
     assert static <= (launch.static_bytes or STATIC_SHARED_BYTES), "the planner's bound is too low"

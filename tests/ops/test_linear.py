@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from backends import backend_named
+from backends import Producer, backend_named
 from checks import BF16, F16, F32, F64, as_double, assert_close, normal, same_bits
 from torch.nn import functional
 
@@ -49,6 +49,7 @@ def with_residual(x, weight, residual, scale):
     ("leading", "width", "height", "dtypes"),
     [
         ((), 64, 24, (BF16, BF16)),
+        ((1,), 1096, 200, (BF16, BF16)),
         ((8,), 2312, 70, (BF16, BF16)),
         ((2, 1, 3), 136, 1, (F16, F16)),
         ((5,), 37, 19, (F16, F16)),
@@ -233,12 +234,20 @@ def test_a_formula_takes_at_most_three_weights():
 
 
 def test_explain_shows_one_kernel_or_the_stages():
-    def kernels(rows):
-        arrays = map(normal, ((rows, 64), 64, (32, 64), (32, 64)))
-        return [step.kernel for step in nc.explain(mlp_in, *arrays).steps]
+    few, more = (
+        nc.explain(mlp_in, *map(normal, ((rows, 64), 64, (32, 64), (32, 64)))) for rows in (8, 9)
+    )
+    assert [step.kernel for step in few.steps] == ["linear"]
+    stages = ["fused_forward", "matrix product", "matrix product", "fused_forward"]
+    assert [step.kernel for step in more.steps] == stages
+    assert more.formulas[0].startswith("Formula of x: float32[9, 64], gain: float32[64]")
 
-    assert kernels(8) == ["linear"]
-    assert kernels(9) == ["fused_forward", "matrix product", "matrix product", "fused_forward"]
+
+@pytest.mark.parametrize("rows", [2, 12])
+def test_out_may_have_nothing_but_dlpack(rows):
+    x, weight, out = normal((rows, 16)), normal((4, 16)), np.zeros((rows, 4), F32)
+    nc.linear(x, weight, out=Producer(out))
+    assert_close(out, as_double(x) @ as_double(weight).T)
 
 
 @pytest.mark.parametrize("rows", [2, 12])

@@ -350,8 +350,8 @@ INLINE void load_once(u32* words, const char* address) {
 // The address and the size must be multiples of 16. Before sm_90 this does nothing.
 INLINE void prefetch_range_to_l2(const char* address, u32 bytes) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(address)),
-               "r"(bytes));
+  const u64 global = __cvta_generic_to_global(address);
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
 #endif
 }
 

@@ -47,9 +47,9 @@ def plan_linear(
 ) -> None:
     """Plans the products of h. `prologue_of` gives the call that stores h in a given view, and any
     results that need no product. It gets a launch of its own only if a block cannot run it."""
-    tiling = tile(builder, h, [[*branch.weights.values()] for branch in branches])
+    weights = [[*branch.weights.values()] for branch in branches]
     if prologue_of:
-        views, call = prologue_of(h)
+        (views, call), tiling = prologue_of(h), tile(builder, h, weights, has_prologue=True)
         if _stores_h_in_rows(h, views, call) and (rows := tile_prologue(builder, h, tiling)):
             stored = (n for n, node in call.formula.results.items() if node.varies.is_by_element)
             views = as_rows(views, call.leading, [*by_element(call.formula), *stored])
@@ -58,6 +58,7 @@ def plan_linear(
         h = builder.scratch(H, h.shape, h.dtype) if h.name == H else h
         views, call = prologue_of(h)
         _planner.plan(call, builder, views)
+    tiling = tile(builder, h, weights, has_prologue=False)
     _launch(builder, h, tiling, branches, {"x": h, H: h}, None, {})
 
 

@@ -12,10 +12,11 @@ from normcupy.kernels.rows._tiling import WARP, RowTiling, vector_length
 MOST_ROWS = 8
 TILE = 8  # rows of a weight
 _LANES = WARP // TILE  # on each of those rows
-_WARPS, _BLOCKS_PER_SM = 8, 2
+_NARROW = 1024  # Up to this width, a block of 16 warps would leave each too little.
+_WIDEST_IN_SMALL_BLOCK = 4096  # A wider prologue would not fit its threads' 64 registers.
 _LOADS = 8  # vectors that a thread has in flight
 _PROLOGUE_VECTORS = 4  # for each thread
-_L2_SHARE_EARLY = 3  # A third of L2 is filled with weights before the PDL wait.
+_L2_SHARE_PREFETCHED = 8  # Weights that are larger than an eighth of L2 lose by a prefetch.
 
 Weights = Sequence[Sequence[BufferView]]  # for each branch
 
@@ -28,7 +29,7 @@ class Tiling(NamedTuple):
     tensor_cores: bool
     tiles: int
     depth: int
-    early_batches: int
+    prefetches: bool
     min_blocks: int
     threads: int
     blocks: tuple[int, ...]  # for each branch
@@ -53,21 +54,35 @@ def _share_blocks(weights: Weights, tiles: int, most: int) -> tuple[int, ...]:
     return next(each for each in shares if sum(each) <= most)
 
 
-def tile(builder: Builder, h: BufferView, weights: Weights) -> Tiling:
+def tile(builder: Builder, h: BufferView, weights: Weights, *, has_prologue: bool) -> Tiling:
+    """One row of h is best served by many small blocks. Several rows take large blocks, since each
+    block must compute or read all of h. So do low weights, which have few tiles to share out."""
     device, width, every = builder.device, h.shape[-1], [*itertools.chain(*weights)]
     vec, together = vector_length(width, min(w.itemsize for w in every)), max(map(len, weights))
-    is_narrow = {h.dtype, *(each.dtype for each in every)} in ({"float16"}, {"bfloat16"})
-    tensor_cores = is_narrow and vec * h.itemsize == VECTOR_BYTES and device.capability >= 80
+    is_16_bit = {h.dtype, *(each.dtype for each in every)} in ({"float16"}, {"bfloat16"})
+    tensor_cores = is_16_bit and vec * h.itemsize == VECTOR_BYTES and device.capability >= 80
     tensor_cores &= builder.real == "float32"
-
-    steps = ceil_div(width, _LANES * vec * _WARPS)
-    batches = ceil_div(steps, max(_LOADS // together // (2 - tensor_cores), 1))
-    depth = ceil_div(steps, batches)
-    blocks = _share_blocks(weights, 1, _BLOCKS_PER_SM * device.multiprocessors)
-    batch_bytes = sum(blocks) * together * _WARPS * WARP * depth * vec * every[0].itemsize
-    early = max(device.l2_bytes // (_L2_SHARE_EARLY * batch_bytes), 1)
     rows = 1 if h.size == width else MOST_ROWS
-    return Tiling(rows, vec, tensor_cores, 1, depth, early, _BLOCKS_PER_SM, _WARPS * WARP, blocks)
+    tiles_per_sm = sum(ceil_div(own[0].shape[0], TILE) for own in weights) / device.multiprocessors
+
+    if not tensor_cores:
+        warps, per_sm, tiles, loads = 8, 2, 1, _LOADS
+    elif rows == 1 and (width <= _WIDEST_IN_SMALL_BLOCK if has_prologue else tiles_per_sm > 4):
+        # With no prologue, h takes half of the registers that the weights would have.
+        warps, per_sm, tiles, loads = 8, 4, 1, _LOADS if has_prologue else _LOADS // 2
+    else:
+        warps, per_sm = (8, 2) if width <= _NARROW else (16, 1)
+        tiles, loads = 2 if tiles_per_sm > per_sm and together < 3 else 1, _LOADS
+    steps = ceil_div(width, _LANES * vec * warps)
+    depth = ceil_div(steps, ceil_div(steps, max(loads // (tiles * together), 1)))
+
+    weight_bytes = sum(each.size * each.itemsize for each in every)
+    prefetches = weight_bytes <= device.l2_bytes // _L2_SHARE_PREFETCHED
+    blocks = _share_blocks(weights, tiles, per_sm * device.multiprocessors)
+    # A block that leaves half of the registers free lets the next kernel start beside it.
+    is_light = not has_prologue and depth * (tiles * together + 1) <= _LOADS
+    room = max(per_sm, 2 * is_light)
+    return Tiling(rows, vec, tensor_cores, tiles, depth, prefetches, room, warps * WARP, blocks)
 
 
 def row_bytes(h: BufferView) -> int:

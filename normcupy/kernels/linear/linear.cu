@@ -2,7 +2,8 @@
 //   h = prologue(x, ...),  products = h @ weight.T,  y = epilogue(products, ...)
 // "formula.cuh" is printed by _code.py. It has the Input, which gives h, and a Branch for each set
 // of weights whose products meet in an epilogue. A block serves one branch. It takes a panel of
-// that branch's columns at a time, and its warps divide the row among them. README.md has a picture.
+// that branch's columns at a time, and its warps divide the row among them. README.md has a
+// picture.
 #include "include/special.cuh"
 #include "linear/panel.cuh"
 // The generated code needs the headers above.
@@ -17,13 +18,9 @@ INLINE void run_branch(const Arguments& args, Panels<Weights...> panels) {
   const auto first_column = [&](int batch) {
     return i64(block + batch / BATCHES * Branch::BLOCKS) * COLUMNS;
   };
-  const auto prefetch = [&](int batch) {
-    if (batch < batches) panels.prefetch(args, Branch::HEIGHT, first_column(batch), batch % BATCHES);
-  };
 
   // The kernel before this one may still be writing the weights. L2 sees those writes.
-  for (int batch = threadIdx.x / 32; batch < EARLY_BATCHES; batch += WARPS) prefetch(batch);
-  pdl_trigger();
+  if (PREFETCHES && threadIdx.x < COLUMNS) panels.prefetch(args, Branch::HEIGHT, first_column(0));
   Input input(args);
   const int row = threadIdx.x / COLUMNS;
   const Index<RANK> index(row < args.rows ? row : 0, args.extents);
@@ -35,6 +32,8 @@ INLINE void run_branch(const Arguments& args, Panels<Weights...> panels) {
   const auto load = [&](int batch) {
     panels.load(args, Branch::HEIGHT, first_column(batch), batch % BATCHES);
     input.load(args, batch % BATCHES);
+    // Started any sooner, the next kernel's blocks would be spread unevenly.
+    if (batch + 1 == batches) pdl_trigger();
   };
   Branch branch;
   const auto stores = [&] { return row < args.rows && column < Branch::HEIGHT; };

@@ -55,14 +55,11 @@ class Panel {
       compute_now(own_row(layout, height, first, tile).address(place_in_row(0, 0)));
   }
 
-  // A whole warp calls this.
-  INLINE void prefetch(const Layout& layout, i64 height, i64 first, int batch) const {
-    if constexpr (IS_ALIGNED) {
-      const i64 start = i64(batch) * BATCH;
-      const u32 bytes = math::min<i64>(BATCH, WIDTH - start) * Weight::Element::BYTES;
-      for (int row = threadIdx.x % 32; row < COLUMNS && first + row < height; row += 32)
-        prefetch_range_to_l2(row_at(layout, first + row).address(start), bytes);
-    }
+  // Thread i prefetches row i.
+  INLINE void prefetch(const Layout& layout, i64 height, i64 first) const {
+    if (IS_ALIGNED && first + threadIdx.x < height)
+      prefetch_range_to_l2(row_at(layout, first + threadIdx.x).address(0),
+                           u32(WIDTH) * Weight::Element::BYTES);
   }
 
   INLINE void load(const Layout& layout, i64 height, i64 first, int batch) {
@@ -100,7 +97,8 @@ class Panel {
         mma<BFLOAT16>(sums[tile], h.words + 2, weights.words + 2);
       } else {
 #pragma unroll
-        for (int i = 0; i < VEC; ++i) sums[tile][row] = math::fma(h[i], weights[i], sums[tile][row]);
+        for (int i = 0; i < VEC; ++i)
+          sums[tile][row] = math::fma(h[i], weights[i], sums[tile][row]);
       }
     }
   }
@@ -135,8 +133,8 @@ struct Panels : Panel<Weights>... {
     (Panel<Weights>::compute_addresses(layout, height, first), ...);
   }
 
-  INLINE void prefetch(const Layout& layout, i64 height, i64 first, int batch) const {
-    (Panel<Weights>::prefetch(layout, height, first, batch), ...);
+  INLINE void prefetch(const Layout& layout, i64 height, i64 first) const {
+    (Panel<Weights>::prefetch(layout, height, first), ...);
   }
 
   INLINE void load(const Layout& layout, i64 height, i64 first, int batch) {

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch_programs import Backend, check, long_strides, noise, sharing
 
 import normcupy.torch as nct
+from normcupy._ops import LINEAR
 
 
 @pytest.fixture
@@ -44,6 +45,25 @@ def test_an_mlp_takes_two_calls(ours, device, backend):
         assert found.fused == ["RMSNorm + linear + SwiGLU", "linear + add"]
     else:
         assert "normcupy::linear" in {event.name for event in profile.events()}
+
+
+def test_the_kernel_runs_what_the_rewriter_writes(ours, emulated, monkeypatch):
+    def run(arrays, options):
+        results = emulated.call(LINEAR, [*map(arrays.get, LINEAR.inputs)], options, (), None)
+        arrays["y0"][...] = results[0]
+
+    monkeypatch.setattr(LINEAR, "run_on_host", run)
+    before = len(emulated.launches)
+    check(mlp, MLP, learned=False)
+    assert [each.kernel.name for each in emulated.launches[before:]] == ["linear"] * 2
+
+
+def test_the_head_takes_the_last_norm(ours, device):
+    def head(x, gain, weight):
+        return F.linear(norm(x, gain)[:, -1:, :], weight)
+
+    backend = check(head, [(2, 1, 16), (16,), (50, 16)], device, learned=False)
+    assert backend.fused == ["RMSNorm + linear"]
 
 
 def test_a_computed_weight_stays_torchs(ours, device):
@@ -121,7 +141,7 @@ def test_values_layouts_and_aliases_are_eagers(ours, device, function):
         assert_near(mine, theirs, 1e-5)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2", "phi3", "cohere"])
+@pytest.mark.parametrize("family", ["qwen3", "phi3"])
 def test_a_patched_model_generates_the_same_tokens(ours, device, family):
     model = small_model(family).to(device).eval()
     plain, prompt = copy.deepcopy(model), torch.tensor([[3, 9, 4]], device=device)

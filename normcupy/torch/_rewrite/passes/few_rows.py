@@ -47,7 +47,7 @@ _ABSENT = (None,) * len(LINEAR.inputs)
 def linear_layers(program: str, *tensors: torch.Tensor) -> Sequence[Any]:
     options = LINEAR.cached_options(program, (), (-1,))
     results = eager.run(LINEAR, (*tensors, *_ABSENT[len(tensors) :]), options, (), None)
-    return results or call_with_products(options, tensors, None)
+    return results or call_with_products(options, tensors, None, {})
 
 
 def beats_cublas(weight: TensorMeta) -> bool:
