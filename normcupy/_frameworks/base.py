@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from normcupy._base.dtypes import NUMPY_DTYPES, arithmetic_dtype, dtype_name
+from normcupy._base.dtypes import NUMPY_DTYPES, dtype_name
 from normcupy._base.layout import Spec, alignment_of
 from normcupy._cuda import streams
 from normcupy._ops.base import OUT_ARGUMENTS, Arrays, Names, Op, Run, by_name
@@ -44,14 +44,12 @@ class Adapter(ABC):
         """Gives x @ weight.T + bias in this dtype, by the framework's own ops. The dtype holds
         each array's, and the bias may be None."""
         native = NUMPY_DTYPES[dtype]
-        # CuPy has no product of bfloat16, and NumPy no fast one of either 16-bit float.
-        is_widened = dtype == "bfloat16" or isinstance(x, np.ndarray)
-        wide = NUMPY_DTYPES[arithmetic_dtype(dtype)] if is_widened else native
+        # CuPy has no product of bfloat16.
+        wide = NUMPY_DTYPES["float32"] if dtype == "bfloat16" else native
         x, weight = (each if each.dtype == wide else each.astype(wide) for each in (x, weight))
-        with np.errstate(all="ignore"):
-            y = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) @ weight.T
-            y = (y if bias is None else y + bias).reshape(*x.shape[:-1], len(weight))
-            return y if y.dtype == native else y.astype(native)
+        y = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) @ weight.T
+        y = (y if bias is None else y + bias).reshape(*x.shape[:-1], len(weight))
+        return y if y.dtype == native else y.astype(native)
 
     def to_foreign(self, name: str, array: Any, writing: bool) -> Any:
         """Gives a NumPy or CuPy view of an array, for a call that belongs to another framework."""

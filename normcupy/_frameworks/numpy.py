@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from normcupy._base.dtypes import NUMPY_DTYPES
+from normcupy._base.dtypes import NUMPY_DTYPES, arithmetic_dtype
 from normcupy._base.layout import Result, Spec
 from normcupy._frameworks.base import Adapter, Outs, mixed_devices, not_writable, strided_spec
 from normcupy._ops.base import OUT_ARGUMENTS, Arrays, Names, Op, by_name
@@ -71,6 +71,14 @@ class NumpyAdapter(Adapter):
             views[name] = strided_allocator(np.empty, result, NUMPY_DTYPES[result.dtype])()
         fill(op, views, fresh, options)
         return [given.get(name, views.get(name)) for name in op.outputs]
+
+    def product(self, x: Any, weight: Any, bias: Any, dtype: str) -> Any:
+        """NumPy has no fast product of 16-bit floats."""
+        x, weight = _plain("x", x, writing=False), _plain("weight", weight, writing=False)
+        bias = None if bias is None else _plain("bias", bias, writing=False)
+        with np.errstate(all="ignore"):
+            y = super().product(x, weight, bias, arithmetic_dtype(dtype))
+            return y.astype(NUMPY_DTYPES[dtype], copy=False)
 
     def to_foreign(self, name: str, array: Any, writing: bool) -> Any:
         array = _plain(name, array, writing)

@@ -6,40 +6,72 @@ differentiates, maps, shards and exports them as it does any other calls.
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from normcupy._base.dtypes import dtype_name
 from normcupy._base.layout import Spec, dense_strides
 from normcupy._formula import text
 from normcupy._formula.graph import array
-from normcupy._formula.products import Stage, Stages, stages_of
+from normcupy._formula.products import Stage, stages_of
 from normcupy._frameworks import mixed
 from normcupy._frameworks.base import Adapter, Outs
 from normcupy._frameworks.registry import known_adapter
 from normcupy._fuse.state import array_names
 from normcupy._ops import FUSED, LINEAR
-from normcupy._ops.base import Arrays, by_name, check_outs
-from normcupy._ops.linear import options_of, product_shape
+from normcupy._ops.base import Specs, by_name, check_outs
+from normcupy._ops.linear import described, options_of
 from normcupy._ops.options import FusedOptions
+
+
+class _Product(NamedTuple):
+    """A call of the framework's product. Its operands are named as a stage's are."""
+
+    result: str
+    input: str
+    weight: str
+    dtype: str
+    bias: str | None = None
+
+
+class _Schedule(NamedTuple):
+    has_one_kernel: bool  # whether one kernel could take the place of the steps
+    steps: Sequence[_Product | tuple[Stage, FusedOptions]]
+    results: Sequence[str]
 
 
 def _spec(shape: Any, dtype: Any) -> Spec:
     return Spec(tuple(shape), dense_strides(tuple(shape)), dtype_name(dtype))
 
 
+def _as_layer(branch: Stage, product: _Product, specs: Specs) -> _Product | None:
+    """Gives a branch of one product as one call, if the framework's linear layer is all of it."""
+    program, layer = text.parse(branch.formula), product._replace(result=branch.results[0])
+    node, *others = program.results.values()
+    if others or (product.result, product.dtype) != (branch.arrays[0], program.dtypes["y0"]):
+        return None
+    node = node.inputs[0] if (node.op, node.detail) == ("round", product.dtype) else node
+    if node is not array("x") + array("a1"):
+        return layer if node is array("x") else None
+    bias = specs[branch.arrays[1]]
+    fits = (bias.shape, bias.dtype) == (specs[product.weight].shape[:1], product.dtype)
+    return layer._replace(bias=branch.arrays[1]) if fits else None
+
+
 @functools.lru_cache(1024)
-def _serves(options: FusedOptions, *kinds: tuple[Any, Any]) -> bool:
+def _schedule(options: FusedOptions, kinds: Sequence[tuple[Any, Any]]) -> _Schedule:
+    """Checks and schedules a call on arrays of these shapes and dtypes."""
     specs = by_name(text.ARRAYS, [_spec(*each) for each in kinds])
+    stages = stages_of(options.formula, tuple(spec.ndim for spec in specs.values()))
+    described(stages, specs, options)
+    steps: list[Any] = [(s, options_of(s, options)) for s in [stages.prologue] if s]
+    for branch in stages.branches:
+        own = (name for name in branch.arrays if name in stages.products)
+        first, *others = (_Product(name, stages.input, *stages.products[name]) for name in own)
+        layer = None if others else _as_layer(branch, first, specs)
+        steps += [layer] if layer else [first, *others, (branch, options_of(branch, options))]
     is_static = all(type(n) is int for spec in specs.values() for n in spec.shape)
-    return is_static and LINEAR.serves(specs, options)
-
-
-def _is_one_kernel(options: FusedOptions, kinds: Sequence[tuple[Any, Any]]) -> bool:
-    try:
-        hash(tuple(kinds))
-    except TypeError:  # A size is symbolic.
-        return False
-    return _serves(options, *kinds)
+    has_one_kernel = is_static and LINEAR.serves(specs, options)
+    return _Schedule(has_one_kernel, steps, [*text.parse(options.formula).results])
 
 
 def _padded(arrays: Sequence[Any]) -> tuple[Any, ...]:
@@ -53,49 +85,20 @@ def _call(adapter: Adapter, op: Any, arrays: Sequence[Any], options: Any, outs: 
     )
 
 
-def _as_layer(stages: Stages, branch: Stage, named: Arrays) -> tuple[str, Any] | None:
-    """Gives the branch's product and its bias, if the framework's linear layer is all of it."""
-    program = text.parse(branch.formula)
-    (node, *others), product = program.results.values(), stages.products.get(branch.arrays[0])
-    if others or not product or product.dtype != program.dtypes["y0"]:
-        return None
-    node = node.inputs[0] if (node.op, node.detail) == ("round", product.dtype) else node
-    if node is array("x"):
-        return branch.arrays[0], None
-    bias = named.get(branch.arrays[-1]) if node is array("x") + array("a1") else None
-    if bias is None or branch.arrays[-1] in stages.products:
-        return None
-    fits = tuple(bias.shape) == tuple(named[product.weight].shape[:1])
-    return (branch.arrays[0], bias) if fits and dtype_name(bias.dtype) == product.dtype else None
-
-
 def _in_stages(
-    adapter: Adapter, options: FusedOptions, names: Mapping[str, str], *arrays: Any
+    adapter: Adapter, schedule: _Schedule, names: Mapping[str, str], *arrays: Any
 ) -> tuple[Any, ...]:
-    stages = stages_of(options.formula, tuple(each.ndim for each in arrays))
     named = by_name(text.ARRAYS, arrays)
-
-    def run(stage: Stage) -> None:
-        given = [*stage.inputs(named).values()]
+    for step in schedule.steps:
+        if isinstance(step, _Product):
+            factors = named[step.input], named[step.weight]
+            named[step.result] = adapter.product(*factors, named.get(step.bias or ""), step.dtype)
+            continue
+        stage, options = step
         array_names.set(by_name(text.ARRAYS, [names.get(name, name) for name in stage.arrays]))
-        named.update(
-            by_name(stage.results, _call(adapter, FUSED, given, options_of(stage, options)))
-        )
-
-    def multiply(name: str, bias: Any) -> Any:
-        h, (weight, dtype) = named[stages.input], stages.products[name]
-        product_shape(h.shape, named[weight].shape)
-        return adapter.product(h, named[weight], bias, dtype)
-
-    if stages.prologue:
-        run(stages.prologue)
-    for branch in stages.branches:
-        if layer := _as_layer(stages, branch, named):
-            named[branch.results[0]] = multiply(*layer)
-        else:
-            named |= {n: multiply(n, None) for n in branch.arrays if n in stages.products}
-            run(branch)
-    return tuple(named[name] for name in text.parse(options.formula).results)
+        results = _call(adapter, FUSED, [named[name] for name in stage.arrays], options)
+        named |= by_name(stage.results, results)
+    return tuple([named[name] for name in schedule.results])
 
 
 def _copied(adapter: Adapter, results: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
@@ -121,7 +124,11 @@ def call_with_products(
     if others or not adapter:
         adapter, own, outs, loans = mixed.in_one_framework(LINEAR, _padded(arrays), outs)
         arrays = own[: len(arrays)]
-    kinds = [(each.shape, each.dtype) for each in arrays]
+    kinds = tuple([(each.shape, each.dtype) for each in arrays])
+    try:
+        schedule = _schedule(options, kinds)
+    except TypeError:  # Perhaps a size is only symbolic, and so has no hash.
+        schedule = _schedule.__wrapped__(options, kinds)
     # Blocks finish at different times, so the kernel cannot write what may be one of its inputs.
     may_be_input = outs and any((tuple(o.shape), o.dtype) in kinds for o in outs if o is not None)
     unfilled = outs
@@ -131,8 +138,8 @@ def call_with_products(
         direct, unfilled = (None, outs) if may_be_input else (outs, None)
         return [each for each in _call(adapter, LINEAR, given, options, direct) if each is not None]
 
-    general = functools.partial(_in_stages, adapter, options, names)
-    if _is_one_kernel(options, kinds):
+    general = functools.partial(_in_stages, adapter, schedule, names)
+    if schedule.has_one_kernel:
         results = adapter.call_either(as_one, general, arrays)
     else:
         results = general(*arrays)

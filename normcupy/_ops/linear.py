@@ -33,7 +33,7 @@ def options_of(stage: Stage, options: FusedOptions) -> FusedOptions:
     )
 
 
-def product_shape(x: Shape, weight: Shape) -> Shape:
+def _product_shape(x: Shape, weight: Shape) -> Shape:
     if not x or len(weight) != 2 or weight[1] != x[-1]:
         raise ValueError(
             f"weight has shape {tuple(weight)} and x {tuple(x)}; they must be (outputs, width) and "
@@ -46,7 +46,7 @@ def _stages(arrays: Arrays, options: FusedOptions) -> Stages:
     return stages_of(options.formula, tuple(arrays[n].ndim for n in ARRAYS if n in arrays))
 
 
-def _described(stages: Stages, inputs: Specs, options: FusedOptions) -> dict[str, Spec]:
+def described(stages: Stages, inputs: Specs, options: FusedOptions) -> dict[str, Spec]:
     """Checks a call, and describes its inputs, h, its products and its results."""
     specs = dict(inputs)
 
@@ -57,7 +57,7 @@ def _described(stages: Stages, inputs: Specs, options: FusedOptions) -> dict[str
     if stages.prologue:
         describe(stages.prologue)
     for name, (weight, dtype) in stages.products.items():
-        shape = product_shape(specs[stages.input].shape, specs[weight].shape)
+        shape = _product_shape(specs[stages.input].shape, specs[weight].shape)
         specs[name] = Result(shape, dtype).spec()
     for branch in stages.branches:
         describe(branch)
@@ -90,7 +90,7 @@ class _Linear(Op):
     def serves(self, inputs: Specs, options: FusedOptions) -> bool:
         """Whether h has a few rows, and each thread can finish its own element of a product."""
         stages = _stages(inputs, options)
-        specs = _described(stages, inputs, options)
+        specs = described(stages, inputs, options)
         for branch in stages.branches:
             program = parse(branch.formula)
             names = (*branch.results, *(n for n in branch.arrays if n in stages.products))
@@ -106,15 +106,15 @@ class _Linear(Op):
             raise ValueError("the call's arrays and numbers are not those that its formula takes")
         if options.batch or not self.serves(inputs, options):
             raise ValueError("one kernel cannot run this formula on arrays of these shapes")
-        specs = _described(_stages(inputs, options), inputs, options)
+        specs = described(_stages(inputs, options), inputs, options)
         return {name: Result(specs[name].shape, specs[name].dtype) for name in program.results}
 
     def _operands(self, specs: Specs, options: FusedOptions) -> tuple[Stages, dict[str, Spec], str]:
         """Gives the stages, a description of all their operands, and the dtype of arithmetic."""
         inputs = {name: spec for name, spec in specs.items() if name in ARRAYS}
         stages = _stages(inputs, options)
-        described = _described(stages, inputs, options)
-        return stages, described, self.arithmetic((s.dtype for s in described.values()), options)
+        operands = described(stages, inputs, options)
+        return stages, operands, self.arithmetic((s.dtype for s in operands.values()), options)
 
     def run_on_host(self, arrays: Arrays, options: FusedOptions) -> None:
         given = {name: Spec(a.shape, a.strides, dtype_name(a.dtype)) for name, a in arrays.items()}
@@ -141,10 +141,10 @@ class _Linear(Op):
     def plan(
         self, specs: Specs, options: Any, device: Device, scratch_limit: float | None = None
     ) -> Plan:
-        stages, described, real = self._operands(specs, options)
+        stages, operands, real = self._operands(specs, options)
         builder = Builder(device, len(specs), real, scratch_limit or math.inf)
         # h and the products have no memory, but their views give the stages their shapes.
-        views = {name: BufferView.of(name, 0, spec) for name, spec in described.items()}
+        views = {name: BufferView.of(name, 0, spec) for name, spec in operands.items()}
         views |= {
             name: BufferView.of(name, i, each) for i, (name, each) in enumerate(specs.items())
         }

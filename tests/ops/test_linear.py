@@ -228,6 +228,12 @@ def test_a_formula_that_a_product_cannot_serve_raises_at_its_line(function, mess
         nc.fuse(function)(normal(8), normal((8, 8)))
 
 
+@pytest.mark.parametrize("rows", [2, 12])
+def test_a_masked_array_is_refused(rows):
+    with pytest.raises(TypeError, match="masked array"):
+        nc.linear(np.ma.array(normal((rows, 8)), mask=True), normal((4, 8)))
+
+
 def test_a_formula_takes_at_most_three_weights():
     with pytest.raises(ValueError, match="more than 3 products"):
         nc.fuse(lambda x, *ws: tuple(nc.linear(x, w) for w in ws))(normal(8), *normal((4, 2, 8)))
