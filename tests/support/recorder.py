@@ -32,6 +32,7 @@ def _address(tensor):
 
 def _in(storage, like):
     empty = torch.empty(0, dtype=like.dtype)
+    torch._C._set_conj(empty, like.is_conj())
     return empty.set_(storage, like.storage_offset(), like.shape, like.stride())
 
 
@@ -199,7 +200,7 @@ class Recorder:
                 "generator_of": lambda device: torch.default_generator,
                 "total_memory": lambda device: np.inf,
                 "has_room_for_activations": lambda device: True,
-                "free_cached_memory": lambda: None,
+                "free_cached_memory": lambda device: None,
                 "copier": _copier,
                 "new_pool": self._new_pool,
                 "record": self._record,

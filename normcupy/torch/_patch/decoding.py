@@ -12,6 +12,7 @@ the blocks' guards take turns, one for each token.
 
 import copy
 import functools
+import re
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -34,10 +35,12 @@ from normcupy.torch._replay.interface import NotReplayable
 from normcupy.torch._replay.pools import Store
 from normcupy.torch._replay.replayer import Replayer, frozen
 from normcupy.torch._rewrite.graph.calls import located, name_of
-from normcupy.torch._rewrite.graph.tensors import example, tensors_in
+from normcupy.torch._rewrite.graph.sizes import expression
+from normcupy.torch._rewrite.graph.tensors import example, symbols_of, tensors_in
 
 _CACHE = "the cache"  # A graph cannot hold the cache itself, so it passes this.
 _MASKS = "masking_utils.py"
+_MASK_MAKER = re.compile(rf'{_MASKS}", line \d+, in create_(\w*causal)_mask')
 _RESHAPING = ("view", "reshape", "size", "getitem")
 _current = threading.local()  # Its `step` is the one that this thread is running.
 
@@ -54,10 +57,12 @@ def _hidden_states(args: Any, kwargs: Any) -> torch.Tensor:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _call_block(path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+def _call_block(
+    path: str, args: tuple[Any, ...], kwargs: dict[str, Any], has_window: bool = False
+) -> torch.Tensor:
     if isinstance(hidden := _hidden_states(args, kwargs), FakeTensor):
         return torch.empty_like(hidden)
-    return _current.step.call_block(path, args, kwargs)
+    return _current.step.call_block(path, args, kwargs, has_window)
 
 
 @functools.cache
@@ -92,12 +97,13 @@ def _outline(
 def _require_only_masks(graph: torch.fx.Graph) -> None:
     """Refuses an outline that could tell how far its cache and its mask have been padded. Only
     transformers' own code for masks may use those two, since it allows for that."""
-    view = _current.step.view
-    pending = [
-        node
-        for node in graph.find_nodes(op="placeholder")
-        if any(node.meta["grapharg"].example is each for each in (view.mask, view.position))
-    ]
+    view, inputs = _current.step.view, graph.find_nodes(op="placeholder")
+    masks, positions = (
+        [node for node in inputs if node.meta["grapharg"].example is each]
+        for each in (view.mask, view.position)
+    )
+    lengths = {expression(example(node).shape[1]) for node in masks}
+    pending = [*masks, *positions, *(n for each, n in symbols_of(graph).items() if each in lengths)]
     while pending:
         user: Node
         for user in pending.pop().users:
@@ -107,6 +113,25 @@ def _require_only_masks(graph: torch.fx.Graph) -> None:
                 raise Refusal(f"it calls {located(user, 'that reads the mask or the position')}.")
             if not isinstance(example(user), int):
                 pending.append(user)
+
+
+def _note_windows(graph: torch.fx.Graph) -> None:
+    """Tells each block's call whether its mask has a window. Only the mask hides the padding, and
+    the tokens that a sliding layer of the cache would have dropped."""
+    origins: dict[Node, set[str]] = {}
+    for node in graph.nodes:
+        found = {*_MASK_MAKER.findall(node.meta.get("stack_trace") or "")}
+        origins[node] = found.union(*(origins[each] for each in node.all_input_nodes))
+        if node.target is _call_block:
+            if not origins[node]:
+                raise Refusal(f"its {node.args[0]} is given none of transformers' causal masks.")
+            node.update_kwarg("has_window", "causal" not in origins[node])
+            origins[node] = set()
+
+
+def _prepare(graph: torch.fx.Graph) -> None:
+    _require_only_masks(graph)
+    _note_windows(graph)
 
 
 class _BlockCall(NamedTuple):
@@ -173,7 +198,7 @@ class _Step:
 
         return tuple(map(given, args)), {key: given(each) for key, each in kwargs.items()}
 
-    def call_block(self, path: str, args: Any, kwargs: Any) -> torch.Tensor:
+    def call_block(self, path: str, args: Any, kwargs: Any, has_window: bool) -> torch.Tensor:
         module = self._module(path)
         if not self._is_observing:
             block, member, graph, *_ = self._calls[path]
@@ -188,6 +213,10 @@ class _Step:
             if mask.shape[2:] == (1, self.view.length):  # One graph then serves every length.
                 maybe_mark_dynamic(mask, 3)
         args, kwargs = self._with_cache(block.member, args, kwargs)
+        if self._loan.sliding[block.member.index or 0] and not has_window:
+            raise NotReplayable(
+                f"its {path} has a sliding window in the cache, but not in its mask"
+            )
         (member := copy.copy(block.member)).index = None
         graph = block.family.graph_for(member, module, args, kwargs)
         if graph.replayer is None or graph.has_side_effects:
@@ -273,9 +302,7 @@ class Decoder:
 
     def __init__(self, store: Store, reporter: Reporter) -> None:
         outline = Outline(_substitute, _call_block, _run_outline)
-        options = Options(
-            drops_guards=True, prepare=_require_only_masks, store=store, outline=outline
-        )
+        options = Options(drops_guards=True, prepare=_prepare, store=store, outline=outline)
         self._family = Family("decoding", options)
         self._member = Member(lambda: _outline, reporter, None)
 

@@ -40,7 +40,8 @@ class _Session:
     """This is the state of one call of `generate`."""
 
     def __init__(self, model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.model, self.obstacle = model, _SEARCH if _searches(model, kwargs) else None
+        self.model: Any = model
+        self.obstacle = _SEARCH if _searches(model, kwargs) else None
         self.is_undisturbed = not _may_run_users_code(model, (*args, *kwargs.values()))
         self.loan: Loan | None = None
         self.buffers: Buffers | None = None
@@ -150,20 +151,34 @@ class Generate:
         if session.buffers is None:
             session.place = device, cuda.stream_of(device)
             session.buffers = self._idle.pop(session.place, None) or Buffers()
-        session.loan = Loan(cache, session.buffers)
+        session.loan = Loan(
+            cache, session.buffers, session.model.config.get_text_config(decoder=True)
+        )
         return session.loan
 
     def step(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Gives the result of a call of `forward`, or NotImplemented if it is no step of ours."""
         session = getattr(self._local, "session", None)
-        if not session or session.obstacle or session.model is not module or args:
+        if not session or session.obstacle or session.model is not module:
             return NotImplemented
+        result = NotImplemented if args else self._decode(session, kwargs)
+        if result is NotImplemented and (loan := session.loan):
+            # The blocks could not trace a cache that is on loan.
+            if session.obstacle or any(each is loan.cache() for each in (*args, *kwargs.values())):
+                loan.end()
+        if session.obstacle:
+            session.loan = session.buffers = None
+        return result
+
+    def _decode(self, session: _Session, kwargs: dict[str, Any]) -> Any:
         tokens: Any = kwargs.get("input_ids")
+        module, loan = session.model, session.loan
         name = next((key for key, each in kwargs.items() if static_cache.is_dynamic(each)), None)
         if name is None:
-            session.obstacle = "it has no cache, or one that is not the default kind"
+            if not loan:  # Otherwise this is a call of a processor's own.
+                session.obstacle = "it has no cache, or one that is not the default kind"
             return NotImplemented
-        cache, loan = kwargs[name], session.loan
+        cache = kwargs[name]
         if (
             not (is_on_device(tokens) and tokens.shape[1:] == (1,) and cache.get_seq_length())
             or not kwargs.get("return_dict")
@@ -174,12 +189,11 @@ class Generate:
             return NotImplemented
         try:
             # transformers' own loop gives every step arguments like the first's.
-            if not (loan and session.is_undisturbed) and (
-                reason := _why_not(module, cache, kwargs)
-            ):
-                raise NotReplayable(reason)
-            if loan and loan.cache() is None:
-                loan.end()
+            if not (loan and session.is_undisturbed and loan.cache() is cache):
+                if loan and not loan.is_of(cache):
+                    loan.end()
+                if reason := _why_not(module, cache, kwargs):
+                    raise NotReplayable(reason)
             loan = self._loan(session, cache, tokens.device)
             result, status = self._decoder.step(
                 module, self._runs.forward, name, loan, kwargs, session.is_undisturbed
@@ -193,9 +207,6 @@ class Generate:
             if status:
                 self._reporter.replayed(status)
             return result
-        if session.loan:
-            session.loan.end()
-        session.loan = session.buffers = None
         return NotImplemented
 
 

@@ -19,6 +19,7 @@ from normcupy.torch._replay.interface import NotReplayable
 _SHORTEST = 512  # Attention costs little more at this length than at a shorter one.
 _LONGEST_SLIDING = 4096  # A sliding layer may always be stored whole up to this length.
 _MOST_VIEWS = 64
+_WINDOWS = ("sliding_window", "attention_chunk_size")
 _LOAN = "_normcupy_loan"
 _KINDS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 
@@ -140,8 +141,9 @@ def is_dynamic(cache: Any) -> bool:
 
 
 class Loan:
-    def __init__(self, cache: Any, buffers: Buffers) -> None:
-        """Borrows a cache that holds some tokens, or raises NotReplayable."""
+    def __init__(self, cache: Any, buffers: Buffers, config: Any) -> None:
+        """Borrows a cache that holds some tokens, or raises NotReplayable. `config` is that of the
+        model's decoder."""
         layers = cache.layers
         if cache.offloading or not all(
             type(each) in _KINDS and not getattr(each, "record_past", False) for each in layers
@@ -159,6 +161,8 @@ class Loan:
         length = _length_for(self.tokens + 1)
         self.sliding = tuple(layer.is_sliding for layer in layers)
         windows = [layer.sliding_window for layer in layers if layer.is_sliding]
+        if not {*windows} <= {getattr(config, name, None) for name in _WINDOWS}:
+            raise NotReplayable("its cache has a sliding window other than the model's")
         if any(length > max(_LONGEST_SLIDING, 2 * window) for window in windows):
             raise NotReplayable("its text is far longer than its sliding window")
         self.view = buffers.view(tensors, length)
@@ -172,6 +176,10 @@ class Loan:
         for layer in layers:
             vars(layer).update({"keys": None, "values": None, _LOAN: self})
             layer.__class__ = _lending(layer.__class__)
+
+    def is_of(self, cache: Any) -> bool:
+        """Whether the cache still has the layers that lent their tensors, in the same order."""
+        return cache.layers == [each() for each in self._layers]
 
     def end(self) -> None:
         """Gives the layers that are still alive what they would hold had they never lent it."""

@@ -24,7 +24,6 @@ _recording = threading.Lock()  # torch allows one capture at a time.
 _failed: list[Any] = []
 
 new_pool = cuda.graph_pool_handle
-free_cached_memory = cuda.empty_cache
 
 
 def is_available() -> bool:
@@ -42,6 +41,14 @@ def generator_of(device: torch.device) -> torch.Generator:
 
 def total_memory(device: torch.device) -> int:
     return cuda.get_device_properties(device).total_memory
+
+
+def free_cached_memory(device: torch.device) -> None:
+    """Frees the dropped pools too. With expandable segments, torch would wait only for the stream
+    that recorded in them, and not for the one that replays."""
+    cuda.current_stream(device).synchronize()
+    with _recording:
+        cuda.empty_cache()
 
 
 def has_room_for_activations(device: torch.device) -> bool:

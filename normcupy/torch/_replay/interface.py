@@ -1,23 +1,23 @@
 """Finds from a traced graph how a recording must treat each input, or why there can be none."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
 from normcupy._frameworks.torch import private
 from normcupy._frameworks.torch.private import graphs
 from normcupy.torch._replay import cuda
 from normcupy.torch._rewrite.graph.aliases import storages_of, why_left
-from normcupy.torch._rewrite.graph.calls import is_random, located, spelling_of
+from normcupy.torch._rewrite.graph.calls import aten_schemas, is_random, located, spelling_of
 from normcupy.torch._rewrite.graph.effects import NUMBERS, custom_schemas, effect_of
 from normcupy.torch._rewrite.graph.tensors import example, is_plain, tensors_in
 
 _PACKAGES = ("torch", "normcupy", "_operator", "builtins", "math")
-# These higher-order ops only run their bodies, or a Triton kernel.
-_WRAPPERS = ("autograd_function_apply", "invoke_subgraph", "triton_kernel_wrapper_mutation")
+# These higher-order ops only run their bodies. A Triton kernel does not say what it writes.
+_WRAPPERS = ("autograd_function_apply", "invoke_subgraph")
 # torch's own functions of these names act on the host, on another stream or on other ranks.
 _HOST_WORDS = ("distributed", "c10d", "stream", "event", "synchronize", "seed", "rng", "_dynamo")
 _FROM_HOST = ("tensor", "new_tensor", "as_tensor")
@@ -90,18 +90,41 @@ def _why_not(node: Node) -> str | None:
     return None
 
 
+def _declared_writes(node: Node) -> Iterator[Any]:
+    """Gives the arguments that the op's schemas say it writes."""
+    for schema in custom_schemas(node.target) or aten_schemas(spelling_of(node)):
+        given = dict(zip((each.name for each in schema.arguments), node.args, strict=False))
+        for each in schema.arguments:
+            if each.is_write and not each.is_out:
+                yield map_arg(given.get(each.name, node.kwargs.get(each.name)), example)
+
+
+def _memory(values: Iterable[Any]) -> set[Any]:
+    return {each.untyped_storage() for each in tensors_in([*values]) if is_plain(each)}
+
+
 def _written_memory(module: GraphModule) -> set[Any]:
-    found: set[Any] = set()
-    for node in module.graph.nodes:
-        updated = [*filter(private.may_have_been_written, tensors_in(example(node)))]
-        # torch counts no version when it updates running statistics.
-        if node.op.startswith("call") and spelling_of(node).endswith(
-            ("batch_norm", "instance_norm")
-        ):
-            given = tensors_in([*map(example, effect_of(node).writes)])
-            updated += [each for each in given if each.ndim == 1 and not each.requires_grad]
-        found |= {each.untyped_storage() for each in updated if is_plain(each)}
+    """Finds the memory that the graph updates. Versions alone would not do, for a fake tensor may
+    start with one, and some ops count none."""
+    values = tensors_in([*map(example, module.graph.nodes)])
+    counted, found = _memory(filter(private.may_have_been_written, values)), set()
+    for node in _calls(module):
+        effect = effect_of(node)
+        given = [*tensors_in([*map(example, effect.writes)])]
+        if effect.is_known:
+            found |= _memory(given)
+            continue
+        found |= _memory(given) & counted | _memory(_declared_writes(node))
+        # No schema says that these update their running statistics.
+        if spelling_of(node).endswith(("batch_norm", "instance_norm")):
+            found |= _memory(each for each in given if each.ndim == 1 and not each.requires_grad)
     return found
+
+
+def _reads_around(node: Node, inputs: set[Any]) -> bool:
+    """Whether the call could tell an input from a copy, which has none of the memory around it."""
+    is_raw = spelling_of(node).startswith(("as_strided", "storage_offset", "data_ptr"))
+    return is_raw and not inputs.isdisjoint(_memory(map(example, node.all_input_nodes)))
 
 
 def _stays_in_place(node: Node) -> bool:
@@ -111,6 +134,15 @@ def _stays_in_place(node: Node) -> bool:
 def interface_of(module: GraphModule, trusted: Any = None) -> Interface:
     """Describes a graph that has not been rewritten yet, or raises NotReplayable. The function
     `trusted` is known to launch kernels and do nothing else."""
+    try:
+        return _interface_of(module, trusted)
+    except NotReplayable:
+        raise
+    except Exception as error:  # The graph can still run op by op.
+        raise NotReplayable(f"examining its graph raised {error!r}") from None
+
+
+def _interface_of(module: GraphModule, trusted: Any) -> Interface:
     if reason := why_left(module.graph):
         raise NotReplayable(f"it holds {reason}")
     for node in _calls(module):
@@ -137,10 +169,15 @@ def interface_of(module: GraphModule, trusted: Any = None) -> Interface:
     needs_backward = any(each.requires_grad for each in results)
     if needs_backward and written:
         raise NotReplayable("it updates a buffer or an input in place, in training")
+    copied = [place for place in on_device if not _stays_in_place(inputs[place])]
+    copied_memory = _memory(values[place] for place in copied)
+    for node in _calls(module):
+        if _reads_around(node, copied_memory):
+            raise NotReplayable(f"it calls {located(node, 'it depends on where an input lies')}")
     return Interface(
         devices.pop(),
-        [place for place in on_device if _stays_in_place(inputs[place])],
-        [place for place in on_device if not _stays_in_place(inputs[place])],
+        [place for place in on_device if place not in copied],
+        copied,
         on_host,
         [place for place in on_device if free_symbols(values[place])],
         written,

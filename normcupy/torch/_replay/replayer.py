@@ -214,7 +214,7 @@ class Replayer:
             if not cuda.has_room_for_activations(device):
                 self.status, self._seen[shapes, addresses] = _NO_ROOM, -_MOST_SHAPES
                 return None
-            cuda.free_cached_memory()  # The activations now go to the pool.
+            cuda.free_cached_memory(device)  # The activations now go to the pool.
         try:
             if interface.needs_backward:
                 if any(inputs[p].is_inference() for p in interface.copied + interface.in_place):
@@ -222,7 +222,7 @@ class Replayer:
                 recording: _Recording = Training(self, inputs, pool)
             else:
                 recording = Inference(self.run, interface, inputs, pool)
-        except Exception as error:
+        except BaseException as error:
             self.failed(error)
             return None
         pool.sizes[block] = max(size, pool.sizes.get(block, 0))
@@ -231,10 +231,13 @@ class Replayer:
         self._keys[recording] = shapes, addresses
         return recording
 
-    def failed(self, error: Exception) -> None:
-        """Gives up recording, and frees the pools, which the failure may have left in any state."""
-        error.__traceback__ = None  # Its frames hold the memory that is to be freed.
+    def failed(self, error: BaseException) -> None:
+        """Frees the pools, which the failure may have left in any state. It raises an interrupt
+        again, and after an error it gives up recording."""
         self.store.drop(spoilt=True)
+        if not isinstance(error, Exception):
+            raise error
+        error.__traceback__ = None  # Its frames hold the memory that is to be freed.
         if isinstance(error, NotReplayable):
             self.status = self._obstacle = f"{error}."
             return

@@ -7,6 +7,7 @@ not serve computes the forward pass again, op by op.
 """
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
@@ -21,7 +22,8 @@ from normcupy.torch._replay.interface import Interface, NotReplayable
 from normcupy.torch._replay.pools import Pool, Store
 from normcupy.torch._replay.recording import Recorded, Run, require_own_memory, with_own_inputs
 
-_NOTHING = torch.empty(0, device="cpu")
+with torch.inference_mode(False):  # The first call may import this module in that mode.
+    _NOTHING = torch.empty(0, device="cpu")
 
 
 class Owner(Protocol):
@@ -29,7 +31,7 @@ class Owner(Protocol):
     interface: Interface
     store: Store
 
-    def failed(self, error: Exception) -> None: ...
+    def failed(self, error: BaseException) -> None: ...
 
     def reject(self, recording: "Training") -> None: ...
 
@@ -42,14 +44,15 @@ def settings(device_type: str) -> tuple[Any, ...]:
 
 @contextlib.contextmanager
 def _as_before(device: torch.device, before: tuple[Any, ...], state: Any) -> Iterator[None]:
-    """Restores what a forward pass ran under, so that it draws the same masks again."""
+    """Restores what a forward pass ran under, so that it draws the same masks again. Leaving
+    inference mode also switches gradients on."""
     (casts, attention, _), generator = before, cuda.generator_of(device)
     attention_now, state_now = switches.attention_settings(), generator.get_state()
     switches.set_attention_settings(*attention)
     generator.set_state(state)
     try:
         autocast = torch.autocast(device.type, casts or None, bool(casts))
-        with torch.enable_grad(), autocast, switches.outside_batched_gradients():
+        with torch.inference_mode(False), autocast, switches.outside_batched_gradients():
             yield
     finally:
         switches.set_attention_settings(*attention_now)
@@ -57,25 +60,44 @@ def _as_before(device: torch.device, before: tuple[Any, ...], state: Any) -> Ite
 
 
 def _history(tensor: torch.Tensor) -> set[Any]:
-    """Gives the ops that a gradient of this tensor passes through."""
+    """Gives the nodes that a gradient of this tensor reaches, with those of the leaves."""
     found, pending = set(), [tensor.grad_fn]
     while pending:
-        if (node := pending.pop()) is not None and node not in found and node.next_functions:
+        if (node := pending.pop()) is not None and node not in found:
             found.add(node)
             pending += (each for each, _ in node.next_functions)
     return found
 
 
-def _require_one_node(results: Sequence[torch.Tensor]) -> None:
-    """Refuses results that autograd could tell from those of a single op."""
-    histories = [*map(_history, results)]
+def _require_one_node(
+    results: Sequence[torch.Tensor], histories: Sequence[set[Any]], arguments: set[Any]
+) -> None:
+    """Refuses results that autograd could tell from those of a single op. `arguments` has the nodes
+    of the inputs that may have histories of their own."""
     for result, history in zip(results, histories, strict=True):
         for other in histories:
-            if other is not history and (result.grad_fn in other or history.isdisjoint(other)):
+            shares_an_op = any(node.next_functions for node in history & other)
+            if other is not history and (result.grad_fn in other or not shares_an_op):
                 raise NotReplayable(
                     "one of its results feeds another, or has nothing in common with it. If those "
                     "are a cache's keys and values, train with use_cache=False"
                 )
+    if len({frozenset(history & arguments) for history in histories}) > 1:
+        raise NotReplayable("its results do not all depend on the same arguments")
+
+
+def _needs_unchanged(weights: Sequence[torch.Tensor], nodes: set[Any]) -> list[bool]:
+    """Says of each weight whether a backward pass may read it. DDP writes all buffers before each
+    forward pass, which does no harm to those that are not saved."""
+    if all(isinstance(each, torch.nn.Parameter) for each in weights):
+        return [True] * len(weights)
+    saved = switches.saved_memory(nodes)
+    return [
+        saved is None
+        or isinstance(each, torch.nn.Parameter)
+        or each.untyped_storage().data_ptr() in saved
+        for each in weights
+    ]
 
 
 class _Lease:
@@ -91,8 +113,8 @@ class _Lease:
         self.state = cuda.generator_of(recording.interface.device).get_state()
 
     def marks_now(self) -> list[int]:
-        weights = self.weights
-        return [*map(torch.Tensor.data_ptr, weights), *map(private.version_of, weights)]
+        saved = itertools.compress(self.weights, self.recording.is_saved)
+        return [*map(torch.Tensor.data_ptr, self.weights), *map(private.version_of, saved)]
 
     def begin(self) -> torch.Tensor:
         """Gives a tensor to save. The lease ends when autograd frees that."""
@@ -113,15 +135,24 @@ class Training:
     def __init__(self, owner: Owner, inputs: Sequence[Any], pool: Pool) -> None:
         self.interface = interface = owner.interface
         self.pool, self.name, self._owner = pool, object(), weakref.ref(owner)
-        self._learned = [
-            p for p in interface.copied + interface.in_place if inputs[p].requires_grad
-        ]
+        if not torch.is_grad_enabled():
+            raise NotReplayable("it switches gradients on")
+        tensors = interface.copied + interface.in_place
 
         def call(*own: torch.Tensor) -> Sequence[Any]:
             results = owner.run(*(given := with_own_inputs(interface, inputs, own)))
             require_own_memory(given, results)
             places = [p for p, each in enumerate(results) if getattr(each, "requires_grad", False)]
-            _require_one_node([results[place] for place in places])
+            histories = [_history(results[place]) for place in places]
+            nodes = set[Any]().union(*histories)
+            leaves = {
+                p: get_gradient_edge(given[p]).node for p in tensors if given[p].requires_grad
+            }
+            arguments = {node for p, node in leaves.items() if p in interface.copied}
+            _require_one_node([results[place] for place in places], histories, arguments)
+            # An edge to any other input would run its hooks, and free its history.
+            self._learned = [place for place, node in leaves.items() if node in nodes]
+            self.is_saved = _needs_unchanged([inputs[p] for p in interface.in_place], nodes)
             self._differentiable = places
             edges = [get_gradient_edge(results[place]) for place in places]
             self._history: Any = edges, [given[place] for place in self._learned]
@@ -145,7 +176,8 @@ class Training:
             results = self._forward.replay(copied)
         saved = (lease.begin(), *copied, *lease.weights)
         outputs = tuple([results[place] for place in self._differentiable])
-        outputs = _record(*inputs, ((self._owner(), lease), saved, outputs))
+        learned = [inputs[place] for place in self._learned]
+        outputs = _record(*learned, ((self._owner(), lease), saved, outputs))
         for place, each in zip(self._differentiable, outputs, strict=True):
             results[place] = each
         return results
@@ -169,6 +201,7 @@ class Training:
             lease.is_over
             or not given
             or torch.is_grad_enabled()
+            or torch.is_inference_mode_enabled()
             or not all(map(_is_ordinary, given))
             or private.is_intercepted()
             or cuda.stream_of(device) is None
@@ -182,7 +215,7 @@ class Training:
                 try:
                     self._backward = self._record_backward(lease.history, cotangents)
                     self._backward_key = key
-                except Exception as error:
+                except BaseException as error:
                     owner.failed(error)
             return (
                 self._backward.replay(given)
@@ -196,7 +229,8 @@ class Training:
         inputs = dict(zip(places, (*saved, *lease.on_host), strict=True))
         with _as_before(interface.device, self._settings, lease.state):
             # Gradients stop at these views, so that the inputs' own hooks do not run twice.
-            inputs |= {place: inputs[place].view_as(inputs[place]) for place in self._learned}
+            # A weight may have been frozen since.
+            inputs |= {p: inputs[p].view_as(inputs[p]).requires_grad_() for p in self._learned}
             results = run(*(inputs[place] for place in range(len(inputs))))
         pairs = zip(self._differentiable, cotangents, strict=True)
         used = {place: each for place, each in pairs if each is not None}
@@ -210,18 +244,15 @@ class Training:
 
     def backward(self, ctx: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
         owner, lease = ctx.backward_state
-        gradients: list[Any] = [None] * (len(ctx.needs_input_grad))
         if all(each is None for each in cotangents):
-            return tuple(gradients)
+            return (None,) * len(ctx.needs_input_grad)
         found = self._replay_backward(owner, lease, cotangents)
         if found is None:
             # Autograd raises here if the tensors have been freed or updated in place.
             saved = ctx.saved_tensors[1:]
             owner.reject(self)
             found = self._recompute(owner.run, lease, saved, cotangents)
-        for place, each in zip(self._learned, found, strict=True):
-            gradients[place] = each
-        return tuple(gradients)
+        return *found, None
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:

@@ -224,3 +224,52 @@ def test_what_is_saved_and_copied_is_the_models_own(device, recorder, tmp_path):
     gc.collect()
     assert type(model) is type(plain)
     assert (recorder.recordings, len(recorder.alive)) == (2, 0)
+
+
+def test_a_window_that_only_the_cache_has(device, recorder):
+    model, plain, report = replayed(device, sliding_window=6)
+    given = prompt(device, 2, 9)
+    assert_same(reply(model, given), reply(plain, given))
+    assert "window" in report.not_replayed["generate"]
+
+
+def test_a_cache_with_a_window_of_its_own(device, recorder):
+    model, plain, _ = replayed(device, "mistral")
+    (config := copy.deepcopy(model.config)).sliding_window = 3
+    given, cache = prompt(device, 2, 9), functools.partial(transformers.DynamicCache, config=config)
+    assert_same(*(reply(each, given, past_key_values=cache()) for each in (model, plain)))
+
+
+class _Counting(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask, position_ids=None, inputs_embeds=None, **kwargs):
+        x = self.model.embed_tokens(input_ids) + 0.1 * attention_mask.shape[1]
+        return super().forward(None, attention_mask, position_ids, inputs_embeds=x, **kwargs)
+
+
+def test_a_model_that_reads_the_length_of_its_mask(device, recorder):
+    model = _Counting(transformers.LlamaConfig(**SIZES)).to(device)
+    plain, given = copy.deepcopy(model), prompt(device, 2, 4)
+    report = nct.patch(model, cuda_graphs=True)
+    assert_same(reply(model, given), reply(plain, given))
+    assert "reads the mask" in report.not_replayed["generate"]
+
+
+@pytest.mark.parametrize("how", ["reorders", "calls", "looks ahead"])
+def test_a_processor_that_uses_the_model_or_its_cache(device, recorder, how):
+    model, plain, report = replayed(device)
+    found, given = [], prompt(device, 1, 4)
+    for each in (model, plain):
+        cache = transformers.DynamicCache(config=each.config)
+
+        def processor(tokens, scores, each=each, cache=cache):
+            if tokens.shape[1] == 8 and how == "reorders":
+                cache.layers.reverse()
+            elif tokens.shape[1] == 8:
+                own = cache if how == "looks ahead" else None
+                scores = scores + each(input_ids=tokens[:, :2], past_key_values=own).logits[:, -1]
+                cache.crop(7)
+            return scores
+
+        found.append(reply(each, given, 8, past_key_values=cache, logits_processor=[processor]))
+    assert_same(*found)
+    assert (report.replayed, report.left) == ({"generate"}, {})

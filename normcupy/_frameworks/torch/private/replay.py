@@ -1,5 +1,6 @@
 """The private names of torch's that replaying CUDA graphs uses."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from torch._C import (
     _set_sdp_use_mem_efficient,
 )
 from torch._dynamo import maybe_mark_dynamic
+from torch.utils._pytree import tree_leaves
 
 __all__ = ["maybe_mark_dynamic", "storage_at"]
 
@@ -62,6 +64,20 @@ def precision_settings() -> tuple[Any, ...]:
 def has_own_memory(tensor: torch.Tensor) -> bool:
     """Whether it has a storage, which a sparse or a batched tensor does not."""
     return _C._has_storage(tensor)
+
+
+def saved_memory(nodes: Iterable[Any]) -> set[int] | None:
+    """Gives the addresses of the storages that autograd's nodes have saved. It gives None if one
+    hides them, as the update of a view does."""
+    saved = []
+    for node in nodes:
+        if node.name().endswith("CopySlices"):
+            return None
+        names = (each for each in dir(node) if each.startswith(("_saved_", "saved_tensors")))
+        saved += [getattr(node, each) for each in names]
+        saved += getattr(node, "__dict__", {}).values()
+    tensors = (each for each in tree_leaves(saved) if isinstance(each, torch.Tensor))
+    return {each.untyped_storage().data_ptr() for each in tensors if has_own_memory(each)}
 
 
 def outside_batched_gradients() -> Any:

@@ -68,11 +68,19 @@ def spelling_of(node: Node) -> str:
     return target if isinstance(target, str) else getattr(target, "__name__", "")
 
 
-def aten_tags(name: str) -> set[torch.Tag]:
-    """Gives the tags of all overloads of the ATen op with this name, if there is one."""
+def _aten_overloads(name: str) -> list[Any]:
+    """Gives all overloads of the ATen op with this name, if there is one."""
     packet = getattr(torch.ops.aten, name, None)
     overloads = packet.overloads() if isinstance(packet, graphs.OpOverloadPacket) else ()
-    return {tag for each in overloads for tag in getattr(packet, each).tags}
+    return [getattr(packet, each) for each in overloads]
+
+
+def aten_tags(name: str) -> set[torch.Tag]:
+    return {tag for each in _aten_overloads(name) for tag in each.tags}
+
+
+def aten_schemas(name: str) -> list[Any]:
+    return [*map(graphs.schema_of, _aten_overloads(name))]
 
 
 def is_random(node: Node) -> bool:
