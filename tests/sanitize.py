@@ -18,7 +18,9 @@ def every_tier():
     import cupy
 
     import normcupy as nc
+    from normcupy._cuda import launch
     from normcupy.kernels import _pieces
+    from normcupy.kernels.utility import _copy_bytes
 
     cupy.cuda.set_allocator(None)
 
@@ -99,6 +101,11 @@ def every_tier():
                 ),
                 *(random(*shape), random(channels), random(samples, channels)),
             )
+    sources = [random(size)[first:] for size in (2, 9, 8192, 20_003) for first in (0, 1)]
+    targets, unused = [*map(cupy.empty_like, sources)], [0] * (_copy_bytes.SPANS - len(sources))
+    plan = _copy_bytes.plan([each.nbytes for each in sources])
+    to, source = ([each.data.ptr for each in side] + unused for side in (targets, sources))
+    launch.load(plan, 2 * _copy_bytes.SPANS, 0, False)(0, *to, *source)
     _pieces._LARGE_BYTES = 0  # so that a small call copies nothing, and runs in pieces
     both_passes(lambda x: nc.group_norm(x[:, 1:, 1:], 2, channel_axis=-1), random(1, 300, 300, 8))
     both_passes(lambda x, w: nc.group_norm(x[..., :3], 2, w), random(23, 16, 4), random(16))

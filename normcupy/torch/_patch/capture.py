@@ -328,6 +328,7 @@ class Graph:
             trace.has_side_effects,
             trace.why_not_replayed,
         )
+        self._store = options.store
         self.replayer: Replayer | None = None
         if options.store and trace.interface:
             outline = options.outline
@@ -337,7 +338,10 @@ class Graph:
             )
 
     def replay_status(self) -> str | None:
-        """Says whether the latest call was replayed, or why not. It gives None if none may be."""
+        """Says whether the latest call was replayed, or why not. It gives None if none may be, or
+        if the call was part of `generate`, which has an entry of its own."""
+        if self._store is None or self._store.local.pauses:
+            return None
         return self.replayer.status if self.replayer else self.why_not_replayed
 
     def inputs(self, *arguments: Any) -> tuple[Any, ...]:

@@ -257,13 +257,13 @@ class _Step:
 
     def _key(self, observed: _Observed) -> Hashable:
         """Gives a key for all that the blocks would read, or None if they must be observed anew."""
-        loan, calls = self._loan, observed.calls
+        loan, view, calls = self._loan, self.view, observed.calls
         if self._is_undisturbed and loan.checked and loan.checked.observed is observed:
             _, keys, tensors, addresses = loan.checked
             turn = loan.tokens % len(keys)
             reads = self._reads(*[*calls.items()][turn])
             if reads and reads.key == keys[turn] and _addresses(tensors) == addresses:
-                return keys
+                return view.key
         found = [reads for each in calls.items() if (reads := self._reads(*each))]
         if len(found) < len(calls):
             return None
@@ -272,7 +272,10 @@ class _Step:
             [t for each in found for t in each.tensors],
         )
         loan.checked = _Checked(observed, keys, tensors, _addresses(tensors))
-        return keys
+        # A frozenset is hashed only once, and the same object is found without a comparison.
+        if (key := frozenset([keys])) != view.key:
+            view.key = key
+        return view.key
 
     def run(self, replayer: Replayer, inputs: Sequence[Any]) -> Sequence[Any]:
         signature = (replayer, *[frozen(inputs[place]) for place in replayer.interface.on_host])

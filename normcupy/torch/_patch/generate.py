@@ -42,7 +42,7 @@ class _Session:
     def __init__(self, model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.model: Any = model
         self.obstacle = _SEARCH if _searches(model, kwargs) else None
-        self.is_undisturbed = not _may_run_users_code(model, (*args, *kwargs.values()))
+        self.is_undisturbed = not _may_run_users_code(model, args, kwargs)
         self.loan: Loan | None = None
         self.buffers: Buffers | None = None
         self.place: Any = None  # This is the buffers' device and stream.
@@ -76,13 +76,13 @@ def _is_data(value: Any) -> bool:
     return value is None or type(value) in _DATA or static_cache.is_dynamic(value)
 
 
-def _may_run_users_code(model: nn.Module, arguments: tuple[Any, ...]) -> bool:
-    """Whether `generate` may call a processor, a hook or a method of the user's between steps."""
+def _may_run_users_code(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether `generate` may run a processor, hook, method or loop of the user's between steps."""
+    if hooks_of(model) or kwargs.get("custom_generate") or kwargs.get("trust_remote_code"):
+        return True
     tables = (vars(each).values() for each in (model, *type(model).__mro__))
     attributes = itertools.chain.from_iterable(tables)
-    return bool(hooks_of(model)) or not (
-        _is_data(arguments) and all(map(_is_of_a_library, attributes))
-    )
+    return not (_is_data((*args, *kwargs.values())) and all(map(_is_of_a_library, attributes)))
 
 
 def _why_not(model: Any, cache: Any, kwargs: dict[str, Any]) -> str | None:
@@ -163,8 +163,8 @@ class Generate:
             return NotImplemented
         result = NotImplemented if args else self._decode(session, kwargs)
         if result is NotImplemented and (loan := session.loan):
-            # The blocks could not trace a cache that is on loan.
-            if session.obstacle or any(each is loan.cache() for each in (*args, *kwargs.values())):
+            is_given = any(each is loan.cache() for each in (*args, *kwargs.values()))
+            if session.obstacle or is_given:  # The blocks could not trace a cache that is on loan.
                 loan.end()
         if session.obstacle:
             session.loan = session.buffers = None

@@ -80,6 +80,7 @@ class View:
         pairs = enumerate(zip(self.tensors[::2], self.tensors[1::2], strict=True))
         self.layers = [LayerCache(index, *pair, self.position) for index, pair in pairs]
         self.calls: Any = None  # These are the blocks' calls in the latest step that was observed.
+        self.key: Hashable = None  # This stands for all that they read.
 
 
 class Buffers:

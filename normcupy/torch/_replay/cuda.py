@@ -126,6 +126,10 @@ def record(function: Callable[[], Any], device: torch.device, pool: Any) -> tupl
         _make_workspaces(device, workspaces)
         stream.synchronize()
         graph = cuda.CUDAGraph()
+        if torch.is_inference_mode_enabled():
+            # The first graph makes the generator's seed, which every later capture must update.
+            with torch.inference_mode(False):
+                graph.register_generator_state(generator_of(device))
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             return function(), graph

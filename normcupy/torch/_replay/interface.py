@@ -1,7 +1,7 @@
 """Finds from a traced graph how a recording must treat each input, or why there can be none."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
@@ -85,9 +85,25 @@ def _why_not(node: Node) -> str | None:
         each.is_cuda for each in (*given[:1], *results)
     )
     is_mixed = len({each.device for each in (*given, *results)}) > 1 and not is_scalar_operand
-    if is_mixed or (spelling_of(node) in _FROM_HOST and any(each.is_cuda for each in results)):
-        return "it copies between the host and the GPU"
-    return None
+    is_upload = spelling_of(node) in _FROM_HOST and any(
+        is_on_device(each) and each.numel() for each in results
+    )
+    return "it copies between the host and the GPU" if is_mixed or is_upload else None
+
+
+def _fill_scalars(module: GraphModule) -> None:
+    """Has a kernel write each `torch.tensor(number)`, since a recording cannot copy from the host.
+    transformers makes one for each mask of eager attention."""
+    for node in _calls(module):
+        made = example(node)
+        if node.target is not torch.tensor or not is_on_device(made) or made.requires_grad:
+            continue
+        if len(node.args) == 1 and type(node.args[0]) in (bool, int, float):
+            # torch.full would refuse a number that rounds to infinity.
+            rounded = torch.tensor(node.args[0], dtype=made.dtype, device="cpu").item()
+            node.target, node.args = torch.full, ((), rounded)
+            node.update_kwarg("dtype", made.dtype)
+            cast(GraphModule, node.graph.owning_module).recompile()
 
 
 def _declared_writes(node: Node) -> Iterator[Any]:
@@ -132,9 +148,10 @@ def _stays_in_place(node: Node) -> bool:
 
 
 def interface_of(module: GraphModule, trusted: Any = None) -> Interface:
-    """Describes a graph that has not been rewritten yet, or raises NotReplayable. The function
-    `trusted` is known to launch kernels and do nothing else."""
+    """Readies and describes a graph that has not been rewritten yet, or raises NotReplayable. The
+    function `trusted` is known to launch kernels and do nothing else."""
     try:
+        _fill_scalars(module)
         return _interface_of(module, trusted)
     except NotReplayable:
         raise

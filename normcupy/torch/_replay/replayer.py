@@ -35,7 +35,10 @@ _WATCHED = "a dispatch mode, anomaly detection or another CUDA graph's capture i
 _SHARED = "it updates an input in place, which shares its memory with another."
 _LARGE = "its tensors are so large that copying them would cost more than a replay saves."
 _THREADS = "several threads are calling it. It is recorded once one has had it alone for a second."
-_NO_ROOM = "the GPU has too little memory to spare. Try a smaller batch."
+_NO_ROOM = (
+    "the GPU has too little memory to spare. Try a smaller batch. If this process has run a larger "
+    "job before, call torch.cuda.reset_peak_memory_stats() first."
+)
 _PENDING = "too many of its forward passes are waiting for their backward passes."
 _Recording = Inference | Training
 

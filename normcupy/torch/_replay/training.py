@@ -87,17 +87,10 @@ def _require_one_node(
 
 
 def _needs_unchanged(weights: Sequence[torch.Tensor], nodes: set[Any]) -> list[bool]:
-    """Says of each weight whether a backward pass may read it. DDP writes all buffers before each
-    forward pass, which does no harm to those that are not saved."""
-    if all(isinstance(each, torch.nn.Parameter) for each in weights):
-        return [True] * len(weights)
+    """Says of each weight whether a backward pass may read it. The others may be updated between
+    the passes, as DDP does to all buffers."""
     saved = switches.saved_memory(nodes)
-    return [
-        saved is None
-        or isinstance(each, torch.nn.Parameter)
-        or each.untyped_storage().data_ptr() in saved
-        for each in weights
-    ]
+    return [saved is None or each.untyped_storage().data_ptr() in saved for each in weights]
 
 
 class _Lease:

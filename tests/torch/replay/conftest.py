@@ -1,8 +1,16 @@
 import pytest
+import torch
 from recorder import Recorder
 
 from normcupy import _dynamo_backends
 from normcupy.torch._replay import replayer
+
+
+@pytest.fixture(autouse=True)
+def fresh_start():
+    torch.manual_seed(0)
+    if torch.cuda.is_initialized():  # Another test's peak would pass for a step's activations.
+        torch.cuda.reset_peak_memory_stats()
 
 
 @pytest.fixture

@@ -137,6 +137,32 @@ def test_a_weight_that_is_updated_between_the_passes_raises(device, recorder):
         y.sum().backward()
 
 
+def test_a_weight_that_is_not_saved_may_be_updated_between_the_passes(device, recorder):
+    model, plain, _ = replayed(Stack(), device)
+    for _ in range(3):
+        x, found = torch.randn(5, 16, device=device), []
+        for each in (model, plain):
+            each.zero_grad()
+            y = each(x)
+            with torch.no_grad():
+                each.layers[1].down.bias += 1
+            y.sin().sum().backward()
+            found.append([y, gradients(each)])
+        same(found)
+    assert recorder.replays == 12
+
+
+def test_inference_mode_and_training_take_turns(device, recorder):
+    gc.collect()  # The first graph that is alive is then recorded in inference mode.
+    model, plain, report = replayed(Stack(), device)
+    for _ in range(2):
+        with torch.inference_mode():
+            for x in torch.randn(3, 5, 16, device=device):
+                assert_near(model(x), plain(x), 1e-4)
+        warm(model, plain, device)
+    assert (recorder.recordings, report.not_replayed) == (9, {})
+
+
 def _scaled(layer, x, cache):
     return x * layer.gain
 
@@ -305,6 +331,15 @@ def test_keys_that_a_training_step_returns_keep_their_gradient(device, recorder)
     assert "use_cache=False" in report.not_replayed["model.layers.0"]
 
 
+def test_a_forward_pass_that_fills_a_new_cache(device, recorder):
+    model, plain, report = replayed(language_model("llama"), device)
+    for tokens in torch.randint(3, 64, (3, 2, 7), device=device):
+        with torch.no_grad():
+            outputs = [each(tokens, use_cache=True) for each in (model, plain)]
+        same([[each.logits, each.past_key_values.layers[1].keys] for each in outputs])
+    assert report.replayed >= {"model.layers.0", "model.layers.1"}, report
+
+
 def test_lengths_that_never_repeat_record_nothing(device, recorder):
     model, plain, report = replayed(Stack(), device)
     for rows in range(4, 9):
@@ -380,7 +415,7 @@ def test_a_capture_that_cuda_rejects_leaves_the_stream_and_the_generator_usable(
     assert "recording it raised" in report.not_replayed["layers.0"]
     report = nct.patch(model, cuda_graphs=True)
     warm(model, plain, "cuda")
-    assert len(report.replayed) == 3
+    assert report.replayed >= {"layers.0", "layers.1", "layers.2"}
 
 
 def test_threads_and_streams_get_their_own_results(device, recorder, monkeypatch):

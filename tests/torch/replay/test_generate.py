@@ -66,7 +66,7 @@ def test_padded_batches_that_outgrow_their_caches(device, recorder, family):
     model, plain, report = replayed(device, family)
     given = prompt(device, 3, 9)
     assert_same(reply(model, given, 14), reply(plain, given, 14))
-    assert report.replayed == {"generate"}, report
+    assert (report.replayed, report.not_replayed) == ({"generate"}, {}), report
     # Each of two lengths has one step that is observed, and one that is counted.
     assert (recorder.recordings, recorder.replays) == (2, 9)
 
@@ -267,9 +267,18 @@ def test_a_processor_that_uses_the_model_or_its_cache(device, recorder, how):
             elif tokens.shape[1] == 8:
                 own = cache if how == "looks ahead" else None
                 scores = scores + each(input_ids=tokens[:, :2], past_key_values=own).logits[:, -1]
-                cache.crop(7)
+                if own is not None:
+                    cache.crop(-2)
             return scores
 
         found.append(reply(each, given, 8, past_key_values=cache, logits_processor=[processor]))
     assert_same(*found)
     assert (report.replayed, report.left) == ({"generate"}, {})
+
+
+def test_an_odd_head_is_part_of_the_step(device, recorder):
+    model, plain, report = replayed(device, vocab_size=8195)
+    given = prompt(device, 2, 5)
+    assert type(model.lm_head) is not nn.Linear
+    assert_same(reply(model, given), reply(plain, given))
+    assert report.replayed == {"generate"}, report

@@ -59,6 +59,16 @@ def test_a_graph_that_reads_the_memory_around_an_input(device, recorder):
     )
 
 
+def test_tensors_that_are_made_of_numbers(device, recorder):
+    def function(x):
+        huge = torch.tensor(1e9, dtype=torch.float16, device=device)
+        whole = torch.tensor(3, device=device)
+        return torch.cat([torch.tensor([], device=device), x @ x]), huge, whole
+
+    assert_as_eager(function, lambda run, step: run(torch.randn(4, 4, device=device)))
+    assert recorder.replays == 3
+
+
 @pytest.mark.parametrize("how", ["detached", "unused"])
 def test_an_argument_that_gets_no_gradient_keeps_its_history(recorder, leaf, how):
     def function(a, y):

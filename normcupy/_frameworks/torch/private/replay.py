@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._C import _construct_storage_from_data_pointer as storage_at
 from torch._C import (
+    _get_cublas_allow_fp16_accumulation,
     _get_cudnn_deterministic,
     _get_cudnn_enabled,
     _get_cudnn_sdp_enabled,
@@ -53,6 +54,7 @@ def set_attention_settings(
 def precision_settings() -> tuple[Any, ...]:
     """Gives the switches that choose how matmuls and convolutions round."""
     return (
+        _get_cublas_allow_fp16_accumulation(),
         _get_cudnn_enabled(),
         _get_cudnn_deterministic(),
         _get_deterministic_algorithms(),
@@ -74,7 +76,10 @@ def saved_memory(nodes: Iterable[Any]) -> set[int] | None:
         if node.name().endswith("CopySlices"):
             return None
         names = (each for each in dir(node) if each.startswith(("_saved_", "saved_tensors")))
-        saved += [getattr(node, each) for each in names]
+        try:
+            saved += [getattr(node, each) for each in names]
+        except RuntimeError:
+            return None
         saved += getattr(node, "__dict__", {}).values()
     tensors = (each for each in tree_leaves(saved) if isinstance(each, torch.Tensor))
     return {each.untyped_storage().data_ptr() for each in tensors if has_own_memory(each)}
