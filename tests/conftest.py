@@ -85,6 +85,16 @@ def on_device(device):
 
 
 @pytest.fixture
+def float16_accumulation():
+    """With this setting, torch refuses a float32 product of float16 matrices."""
+    import torch
+
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    yield
+    torch.backends.cuda.matmul.allow_fp16_accumulation = False
+
+
+@pytest.fixture
 def diffusers():
     with warnings.catch_warnings(action="ignore"):
         return pytest.importorskip("diffusers")

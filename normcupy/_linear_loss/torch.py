@@ -14,7 +14,7 @@ from torch import Tensor
 from normcupy._base.dtypes import arithmetic_dtype, dtype_name
 from normcupy._base.layout import dense_strides
 from normcupy._frameworks.base import mixed_devices
-from normcupy._frameworks.torch import distributed
+from normcupy._frameworks.torch import distributed, products
 from normcupy._linear_loss import chunks
 from normcupy._linear_loss.chunks import Options, Wanted
 from normcupy._ops.base import by_name
@@ -31,12 +31,7 @@ class _Torch(chunks.Framework):
         return torch.cat([*arrays])
 
     def add_product(self, total: Any, a: Any, b: Any, dtype: Any) -> Any:
-        if a.is_cuda and a.dtype != dtype and a.numel():  # Only CUDA has `out_dtype`.
-            if total is None:
-                return torch.mm(a, b, out_dtype=dtype)
-            return torch.addmm(total, a, b, out_dtype=dtype, out=total)
-        a, b = a.to(dtype), b.to(dtype)
-        return a @ b if total is None else total.addmm_(a, b)
+        return products.product(a, b, dtype) if total is None else products.add_product(total, a, b)
 
 
 class _OldBatching(_Torch):

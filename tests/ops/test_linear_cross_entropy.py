@@ -470,3 +470,10 @@ def test_memory_does_not_grow_with_the_rows(monkeypatch, reduction):
 
     peak(4096)  # cuBLAS allocates its workspace.
     assert peak(32768) < 1.5 * 2048 * 50257 * 2
+
+
+@pytest.mark.gpu
+def test_float16_accumulation_may_be_allowed(float16_accumulation):
+    floats, labels = tensors("cuda", "float16")
+    found = in_torch(loss_of(nc.linear_cross_entropy, labels), floats)
+    check(found, floats, dtype="bfloat16")  # Each step of a product's sum is now rounded.

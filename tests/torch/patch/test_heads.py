@@ -77,6 +77,33 @@ def test_logits_may_be_flattened_updated_and_transposed(windowed):
     assert windowed.called
 
 
+def test_logits_are_no_view(windowed):
+    patched, _ = heads(bias=False)
+    assert not patched(signs(2, 9, 16).bfloat16()).detach_().requires_grad
+    assert windowed.called
+
+
+def test_the_edges_may_cancel_the_windows(device):
+    patched, _ = heads(device=device, dtype=torch.float16)
+    patched.weight.data.fill_(300)
+    x = torch.ones(16, 16).to(patched.weight).requires_grad_()
+    cotangent = torch.zeros_like(y := patched(x))
+    cotangent[:, 130], cotangent[:, 60] = 300, -299
+    assert torch.equal(torch.autograd.grad(y, x, cotangent)[0], torch.full_like(x, 300))
+
+
+@pytest.mark.gpu
+def test_float16_accumulation_may_be_allowed(float16_accumulation):
+    assert_same_steps(heads(device="cuda", dtype=torch.float16), 19)
+
+
+def test_an_export_takes_any_count_of_rows():
+    patched, plain = heads()
+    few, many = (signs(rows, 16).bfloat16() for rows in (3, 20))
+    program = torch.export.export(patched, (few,), dynamic_shapes=({0: torch.export.Dim("n")},))
+    assert torch.equal(program.module()(many), plain(many))
+
+
 def test_an_infinite_cotangent_reaches_only_its_row_and_column(device):
     found = []
     for head in heads(device=device):

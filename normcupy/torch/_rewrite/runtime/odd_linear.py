@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from normcupy._frameworks.torch import private, storage
+from normcupy._frameworks.torch.products import add_product, product
 
 GROUPS = 8
 # With fewer rows or outputs, the added launches and passes over the weight cost more than is saved.
@@ -54,13 +55,6 @@ class _Windows:
         return edges
 
 
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    if total.is_cuda:  # Only CUDA has `out_dtype`.
-        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
-    else:
-        total.addmm_(a.float(), b.float())
-
-
 def _result(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> None:
     windows = _Windows(*y.shape)
     operands = _grouped(x), windows.of_parameter(weight)
@@ -74,9 +68,11 @@ def _result(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> None:
 
 
 def _input_gradient(dy: Tensor, edges: Tensor, weight: Tensor, windows: _Windows) -> Tensor:
+    """Adds the edges' part to the windows' in float32, since the two may cancel."""
     dx = dy.new_empty(len(dy), weight.shape[1])
-    torch.mm(edges, torch.cat([weight[edge] for edge in windows.edges]), out=dx[windows.grouped])
-    _grouped(dx).baddbmm_(windows.of_result(dy), windows.of_parameter(weight).mT)
+    inside = product(windows.of_result(dy), windows.of_parameter(weight).mT, torch.float32)
+    outside = product(edges, torch.cat([weight[edge] for edge in windows.edges]), torch.float32)
+    torch.add(inside, _grouped(outside), out=_grouped(dx))
     torch.mm(dy[windows.left_over], weight, out=dx[windows.left_over])
     return dx
 
@@ -89,14 +85,29 @@ def _weight_gradient(dy: Tensor, edges: Tensor, x: Tensor, windows: _Windows) ->
     for edge, columns in zip(
         windows.edges, edges.tensor_split([windows.last_start], 1), strict=True
     ):
-        _add_product(total[edge], columns.T, x[windows.grouped])
+        add_product(total[edge], columns.T, x[windows.grouped])
     for own, columns, rows in zip(
         windows.of_parameter(total), windows.of_result(dy), _grouped(x), strict=True
     ):
-        _add_product(own.T, columns.T, rows)
+        add_product(own.T, columns.T, rows)
     if len(x) % GROUPS:
-        _add_product(total, dy[windows.left_over].T, x[windows.left_over])
+        add_product(total, dy[windows.left_over].T, x[windows.left_over])
     return total
+
+
+def _gradients(dy: Tensor, x: Tensor | None, weight: Tensor | None) -> tuple[Any, Any]:
+    """Gives the input's gradient if there is a weight, and the weight's if there is an input."""
+    saved = [each for each in (x, weight) if each is not None]
+    if torch.is_grad_enabled() or not saved or not _are_plain([dy, *saved]):
+        return None if weight is None else dy @ weight, None if x is None else dy.T @ x
+    with torch.autocast(dy.device.type, enabled=False):
+        edges = (windows := _Windows(*dy.shape)).outside(dy := dy.contiguous())
+        dx = None if weight is None else _input_gradient(dy, edges, weight, windows)
+        return dx, None if x is None else _weight_gradient(dy, edges, x, windows)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
 
 
 class _Linear(torch.autograd.Function):
@@ -106,21 +117,16 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, uncast: Tensor) -> Tensor:
         needs_x, needs_weight, *_ = ctx.needs_input_grad
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
-        y = x.new_empty(len(x), len(weight))
-        _result(x, weight, bias, y)
+        y = x.new_empty(*x.shape[:-1], len(weight))  # Autograd would restrict updates of a view.
+        _result(_rows(x), weight, bias, _rows(y))
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-        x, weight = ctx.saved_tensors
-        saved = [each for each in (x, weight) if each is not None]
-        dbias = dy.sum(0) if ctx.needs_input_grad[2] else None
-        if torch.is_grad_enabled() or not saved or not _are_plain([dy, *saved]):
-            dx = None if weight is None else dy @ weight
-            return dx, None, dbias, None if x is None else dy.T @ x
-        edges = (windows := _Windows(*dy.shape)).outside(dy := dy.contiguous())
-        dx = None if weight is None else _input_gradient(dy, edges, weight, windows)
-        return dx, None, dbias, None if x is None else _weight_gradient(dy, edges, x, windows)
+        (x, weight), rows = ctx.saved_tensors, _rows(dy)
+        dx, dweight = _gradients(rows, None if x is None else _rows(x), weight)
+        dbias = rows.sum(0) if ctx.needs_input_grad[2] else None
+        return None if dx is None else dx.reshape(*dy.shape[:-1], -1), None, dbias, dweight
 
 
 def _are_plain(tensors: list[Tensor]) -> bool:
@@ -134,12 +140,14 @@ def has_odd_shape(outputs: int, inputs: int) -> bool:
 
 def _dtype_for_windows(x: Any, weight: Tensor, bias: Tensor | None) -> torch.dtype | None:
     """Gives the dtype that the product takes, or None if torch should make it."""
-    if not isinstance(x, Tensor) or x.is_nested or math.prod(x.shape[:-1]) < FEWEST_ROWS:
-        return None
-    given, kind = [x, weight] if bias is None else [x, weight, bias], x.device.type
+    given = [x, weight] if bias is None else [x, weight, bias]
     # Both passes of a checkpoint must save the same tensors, though only one may be intercepted.
     if not private.PRESENT or private.saved_tensor_hooks() or not _are_plain(given):
         return None
+    # A tracer would record this test of the sizes, so it comes only now.
+    if math.prod(x.shape[:-1]) < FEWEST_ROWS:
+        return None
+    kind = x.device.type
     if kind not in _DEVICES or not all(e.device == x.device and e.is_contiguous() for e in given):
         return None
     fits = weight.shape[1:] == x.shape[-1:] and (bias is None or bias.shape == weight.shape[:1])
@@ -154,6 +162,5 @@ def odd_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
     """Does what `F.linear` does, and calls it unless windows are faster."""
     if not (dtype := _dtype_for_windows(input, weight, bias)):
         return functional.linear(input, weight, bias)
-    rows = input.to(dtype).flatten(0, -2)
-    y = _Linear.apply(rows, weight.to(dtype), None if bias is None else bias.to(dtype), weight)
-    return y.unflatten(0, input.shape[:-1]) if input.ndim > 2 else y
+    bias = None if bias is None else bias.to(dtype)
+    return _Linear.apply(input.to(dtype), weight.to(dtype), bias, weight)
