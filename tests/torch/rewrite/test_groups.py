@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from eager import agrees
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch_programs import Backend, assert_close, check, noise, with_gradients
 
@@ -34,6 +35,7 @@ def attention(make_mask=padding, **options):
 WAYS = {
     "padding": attention(scale=0.2),
     "causal": attention(lambda q: None, is_causal=True),
+    "rows with nothing to see": attention(lambda q: padding(q).flip(-2, -1).mT),
     "a bias for each head": attention(lambda q: q.detach()[..., : q.shape[2]].contiguous()),
 }
 
@@ -46,11 +48,15 @@ def calls(monkeypatch):
     class Functional:
         @staticmethod
         def scaled_dot_product_attention(q, k, *rest, **options):
+            for each in (k, rest[0]):
+                steps = each.storage_offset(), *each.stride()[:-1]
+                assert not any(step * each.itemsize % 16 for step in steps)
             y = original(q, k, *rest, **options)
             found.append((k.shape[1], y.grad_fn and "ScaledDotProduct" in y.grad_fn.name()))
             return y
 
-    monkeypatch.setattr("normcupy.torch._rewrite.passes.groups.functional", Functional)
+    for name in ("groups", "decoding"):
+        monkeypatch.setattr(f"normcupy.torch._rewrite.passes.{name}.functional", Functional)
     return found
 
 
@@ -62,7 +68,7 @@ def test_keys_are_not_repeated(way, learned, calls):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", ["padding", "causal", "a bias for each head"])
 def test_16_bits_at_any_length_never_go_to_the_math_back_end(way, autocast, device, calls):
     function = torch.compile(WAYS[way], backend=Backend(), fullgraph=True)
     for length in (64, 24, 37):
@@ -73,6 +79,41 @@ def test_16_bits_at_any_length_never_go_to_the_math_back_end(way, autocast, devi
         for ours, theirs in zip(found, expected, strict=True):
             assert_close(ours, theirs, 2e-2)
     assert all(is_fused for _, is_fused in calls)
+    q, k, v = (each.transpose(1, 2) for each in noise(shapes(), device, torch.bfloat16))
+    grouped = F.scaled_dot_product_attention(q, k, v, padding(q), enable_gqa=True)
+    if "ScaledDotProduct" in grouped.grad_fn.name():
+        assert [heads for heads, _ in calls] == [2] * 3
+
+
+@pytest.mark.parametrize("tokens", [1, 24])
+def test_keys_and_values_may_be_misaligned(tokens, device, calls):
+    def attend(q, both):
+        k, v = both[..., 1:65], both[..., 65:]
+        return F.scaled_dot_product_attention(q, repeated(k), repeated(v))
+
+    sizes = (2, 6, tokens, 64), (2, 2, 24, 129)
+    found = torch.compile(attend, backend=Backend())(*noise(sizes, device, torch.bfloat16, False))
+    assert_close(found, attend(*noise(sizes, dtype=torch.float64, learned=False)), 2e-2)
+    assert calls or device == "cuda"
+
+
+def test_a_bias_that_learns_and_dropout_get_torchs_own_results():
+    def attend(q, k, v, bias):
+        q, k, v = (each.transpose(1, 2) * 0.5 for each in (q, k, v))
+        k, v = (repeated(k), repeated(k)), (repeated(v), repeated(v))
+        y = F.scaled_dot_product_attention(q, k[0], v[0], bias)
+        return F.scaled_dot_product_attention(y, k[1], v[1], dropout_p=0.5)
+
+    given = [*shapes(), (24, 24)]
+    agrees(lambda wrap: with_gradients(wrap(attend), noise(given)), fuses=False)
+
+
+def test_the_repeated_keys_may_be_the_queries_too():
+    def attend(k, v):
+        k = repeated(k.transpose(1, 2) * 0.5)
+        return F.scaled_dot_product_attention(k, k, repeated(v.transpose(1, 2) * 0.5))
+
+    check(attend, shapes()[1:])
 
 
 @pytest.mark.parametrize("only", [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION])

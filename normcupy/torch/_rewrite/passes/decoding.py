@@ -19,7 +19,7 @@ from normcupy.torch._rewrite.graph.tensors import (
     meta,
     shape_of,
 )
-from normcupy.torch._rewrite.passes.groups import before_repeating, traced_backend
+from normcupy.torch._rewrite.passes.groups import aligned, before_repeating, traced_backend
 
 _REARRANGING = ("reshape", "view", "flatten", "transpose", "permute", "contiguous")
 
@@ -36,6 +36,7 @@ def grouped_attention(
     """Runs grouped-query attention for one token. cuDNN has a kernel for that, which splits a long
     cache among its blocks. Other back ends do not take groups together with a mask, so they are
     given a group's heads as if those were tokens."""
+    key, value = aligned(key), aligned(value)
     if by_cudnn and cuda.cudnn_sdp_enabled() and cuda.math_sdp_enabled():  # math takes any call
         return functional.scaled_dot_product_attention(
             query, key, value, mask, scale=scale, enable_gqa=True

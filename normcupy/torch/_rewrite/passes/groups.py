@@ -4,6 +4,7 @@ transformers repeats them whenever there is a mask, since only some of torch's f
 groups with one: cuDNN's and the CPU's do. So torch is asked which back end it would choose.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -39,10 +40,27 @@ def traced_backend(result: TensorMeta, *operands: Any) -> SDPBackend:
 _UNFUSED = SDPBackend.ERROR, SDPBackend.MATH
 
 
+def aligned(x: torch.Tensor) -> torch.Tensor:
+    """Copies keys or values unless their rows are as well aligned as in the model's own copy. The
+    GPU's fused back ends read 16 bytes at a time, and torch does not check that they can."""
+    if type(x) is not torch.Tensor:  # A compiler sees to the layouts of what it traces.
+        return x
+    step, strides = math.gcd(16 // x.itemsize, x.shape[-1]), x.stride()[:-1]
+    is_aligned = all(strides) and math.gcd(x.storage_offset(), *strides) % step == 0
+    return x if is_aligned else x.clone(memory_format=torch.contiguous_format)
+
+
+def _autocast(x: torch.Tensor) -> torch.Tensor:
+    """Makes autocast's cast of an operand, since torch chooses a back end only after that."""
+    is_cast = x.dtype == torch.float32 and torch.is_autocast_enabled(kind := x.device.type)
+    return x.to(torch.get_autocast_dtype(kind)) if is_cast else x
+
+
 @declared(Kind.FRESH)
 def attention_in_groups(query: Any, key: Any, value: Any, mask: Any, **options: Any) -> Any:
     """Repeats the keys and values only if a fused back end would not take them as they are. That
     depends on each call's sizes, and on settings that no guard checks."""
+    query, key, value = _autocast(query), aligned(_autocast(key)), aligned(_autocast(value))
     is_grouped = _backend(query, key, value, mask, **options) not in _UNFUSED
     if not is_grouped:
         shape = (-1, -1, query.shape[1] // key.shape[1], -1, -1)
@@ -89,7 +107,8 @@ def _skip_repeats(node: Node, aliases: Aliases) -> None:
     if not (keys and values and float_meta(query)) or options.pop("enable_gqa", False):
         return
     if (
-        all_same(meta(keys).shape[:2], meta(values).shape[:2])
+        {query, mask}.isdisjoint((key, value))
+        and all_same(meta(keys).shape[:2], meta(values).shape[:2])
         and all_same(meta(query).shape[:-2], meta(key).shape[:2])
         and not same(meta(query).shape[2], 1)  # `shorten_decoding` does more for one token.
         and traced_backend(meta(node), query, keys, values, mask) not in _UNFUSED
