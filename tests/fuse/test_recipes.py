@@ -115,3 +115,13 @@ def test_trainer_takes_the_same_steps_with_the_chunked_loss(tmp_path):
     ours, theirs = train(printed()["LlamaForCausalLM"]), train(transformers.LlamaForCausalLM)
     assert (ours[0], theirs[0]) == (False, True)
     torch.testing.assert_close(ours[1], theirs[1])
+
+
+def test_the_chunked_loss_takes_labels_that_are_shifted_already():
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, **sizes)
+    model, (tokens, shifted) = printed()["LlamaForCausalLM"](config), torch.randint(50, (2, 3, 9))
+    given = {"input_ids": tokens, "labels": tokens, "shift_labels": shifted}
+    torch.testing.assert_close(model.train()(**given)["loss"], model.eval()(**given).loss)
