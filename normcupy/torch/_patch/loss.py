@@ -24,6 +24,7 @@ from normcupy.torch._patch.family import Family
 from normcupy.torch._patch.report import Reporter
 from normcupy.torch._patch.subclass import StandIn, unpatched
 from normcupy.torch._rewrite.graph import tensors
+from normcupy.torch._rewrite.graph.calls import NAMES
 
 PROPERTY = "loss_function"
 _CROSS_ENTROPY = nn.functional.cross_entropy
@@ -148,6 +149,9 @@ class InlineLoss(Loss):
             return self._other.run(module, args, kwargs)
         is_usual = type(labels) is Tensor and is_plain(labels) and labels.dtype == torch.int64
         if not is_usual or frame_callback() is not None or is_intercepted():
+            return NotImplemented
+        # torch would hand the labels a wrapper that has taken its name, which would then run twice.
+        if nn.functional.cross_entropy not in NAMES:
             return NotImplemented
         labels = _Labels.around(kwargs["labels"], super().run(module, (_CROSS_ENTROPY,), {}))
         return self._original.forward(module, *args, **kwargs | {"labels": labels})

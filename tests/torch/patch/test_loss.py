@@ -136,9 +136,20 @@ def test_a_loss_that_forward_spells_out(family, device):
     assert {type(each) for each in tensors if torch.is_tensor(each)} == {torch.Tensor}
 
 
+def test_a_wrapper_in_the_place_of_cross_entropy_runs_once(monkeypatch):
+    model, plain, _ = inline("bert")
+    own = torch.nn.functional.cross_entropy
+    monkeypatch.setattr(
+        torch.nn.functional, "cross_entropy", lambda z, *rest, **kept: own(z * 9, *rest, **kept)
+    )
+    assert_same_step(model, plain, loss_of)
+
+
 def test_a_model_with_an_inline_loss_compiles_pickles_and_generates():
     model, plain, report = inline("t5")
-    assert_same_step(torch.compile(model, backend="eager", fullgraph=True), plain, loss_of)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    # torch 2.11 cannot trace the making of T5's cache.
+    assert_same_step(compiled, plain, lambda m: m(TOKENS, labels=TOKENS, use_cache=False).loss)
     assert not report.graphs
     assert type(pickle.loads(pickle.dumps(model))) is type(plain)
     assert torch.equal(*(each.generate(TOKENS, max_new_tokens=2) for each in (model, plain)))

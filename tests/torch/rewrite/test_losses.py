@@ -1,11 +1,15 @@
 """Cross-entropy as models spell it, against eager torch."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from eager import agrees, leaf
 from torch.utils.checkpoint import checkpoint
 from torch_programs import Backend
+
+from normcupy.torch._rewrite import rewrite
 
 CLASSES = 24
 
@@ -137,3 +141,22 @@ def test_losses_made_without_gradients_may_be_updated_with_them():
         return torch.autograd.grad(losses.sum(), weights)
 
     assert has_loss(agrees(scenario))
+
+
+def test_a_wrapper_that_has_taken_torchs_name_is_run(monkeypatch):
+    own = F.cross_entropy
+
+    @functools.wraps(own)
+    def sharpened(z, y):
+        return own(z * 9, y)
+
+    def backend(module, inputs):
+        # Dynamo takes the wrapper for torch's function if it was there before the first trace.
+        (node,) = module.graph.find_nodes(op="call_function", target=own)
+        node.target = sharpened
+        monkeypatch.setattr(F, "cross_entropy", sharpened)
+        return rewrite(module).run
+
+    z, y = leaf(8, CLASSES), torch.arange(8)
+    found = torch.compile(lambda z, y: own(z, y), backend=backend)(z, y)
+    torch.testing.assert_close(found, sharpened(z, y))

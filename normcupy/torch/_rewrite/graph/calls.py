@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Callable
 from pathlib import PurePath
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -13,6 +14,14 @@ from torch.nn import functional
 from normcupy._frameworks.torch.private import graphs
 from normcupy.torch._rewrite.graph.tensors import TensorMeta, meta, set_meta
 
+
+def _home(function: Any) -> str:
+    """Names the module that defines a function. A wrapper may copy another's `__module__`."""
+    if isinstance(function, FunctionType):
+        return function.__globals__.get("__name__", "")
+    return getattr(function, "__module__", None) or ""
+
+
 _OWNERS = (operator, torch, functional, torch.linalg, graphs.nn_builtins)
 NAMES: dict[Any, str] = {
     function: name
@@ -20,7 +29,7 @@ NAMES: dict[Any, str] = {
     for name, function in vars(owner).items()
     if not name.startswith("_")
     and not isinstance(function, type)
-    and (getattr(function, "__module__", None) or "").startswith(("torch", "_operator"))
+    and _home(function).partition(".")[0] in ("torch", "_operator")
     and callable(function)
 } | {getattr: "getattr"}
 _SYNONYMS = {

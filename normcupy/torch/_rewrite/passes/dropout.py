@@ -17,7 +17,7 @@ from torch.nn import functional
 from normcupy._base.dtypes import FLOATS, arithmetic_dtype, dtype_name
 from normcupy._frameworks.torch.private.graphs import untracked_view
 from normcupy._fuse.function import fuse
-from normcupy.torch._rewrite.graph.calls import insert, is_random
+from normcupy.torch._rewrite.graph.calls import insert, is_random, name_of
 from normcupy.torch._rewrite.graph.effects import Kind, declared, is_barrier
 from normcupy.torch._rewrite.graph.tensors import TensorMeta, example, is_plain
 from normcupy.torch._rewrite.ops.arithmetic import dropped
@@ -60,7 +60,7 @@ def _arguments(
 
 def _key_of(node: Node) -> TensorMeta | None:
     """Describes a word of this node's key, or gives None if it gets no key."""
-    if node.target not in _DROPOUTS:
+    if node.target not in _DROPOUTS or not name_of(node):
         return None
     x, rate, draws = _arguments(*map_arg(node.args, example), **map_arg(node.kwargs, example))
     is_usual = is_plain(x) and x.device.type in ("cpu", "cuda") and dtype_name(x.dtype) in FLOATS

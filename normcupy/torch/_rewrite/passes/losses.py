@@ -161,5 +161,5 @@ def _fuse(node: Node, aliases: Aliases) -> None:
 
 def fuse_losses(graph: Graph) -> None:
     targets = functional.cross_entropy, functional.nll_loss
-    for node in [node for node in graph.nodes if node.target in targets]:
+    for node in [node for node in graph.nodes if node.target in targets and name_of(node)]:
         _fuse(node, Aliases(graph))
