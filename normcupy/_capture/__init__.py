@@ -11,7 +11,7 @@ import numpy as np
 
 from normcupy._capture.outside import Outside
 from normcupy.autodiff._arrays import array_module, is_capturing
-from normcupy.autodiff._trees import kept, leaves
+from normcupy.autodiff._trees import copies, kept, leaves
 
 if TYPE_CHECKING:
     from normcupy._capture.recording import Recording
@@ -60,9 +60,10 @@ def capture(function: Callable[[], _T]) -> Callable[[], _T]:
     @functools.wraps(function, updated=())
     def replay() -> _T:
         nonlocal recording
-        # Within another capture, the function's work joins that graph.
-        if (latest := recording) is None or latest.is_within_capture():
+        if (latest := recording) is None:
             return function()
+        if latest.is_within_capture():  # The function's work joins that other graph.
+            return copies(function())
         with lock:
             if recording is None:
                 return function()
@@ -73,7 +74,7 @@ def capture(function: Callable[[], _T]) -> Callable[[], _T]:
                 "which is slow. To avoid that, keep it in a CuPy array and update that in place",
                 stacklevel=2,
             )
-            results = function()
+            results = copies(function())
             recording = _record(function, results)
             return results
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from normcupy._capture.outside import Outside, is_library
 from normcupy._cuda import driver, streams
-from normcupy._cuda.graph import Graph
-from normcupy.autodiff._arrays import copied, is_plain_array
-from normcupy.autodiff._trees import tree_map
+from normcupy._cuda.graph import ONE_STREAM, Graph
+from normcupy.autodiff._arrays import is_plain_array
+from normcupy.autodiff._trees import copies, tree_map
 
 cupy = driver.import_cupy()
 
@@ -59,11 +59,18 @@ class Recording:
         self._finished = cupy.cuda.Event(disable_timing=True)
         self._finished.record()  # The first replay follows the run that came before it.
         self._refuse_source()
+        if outside.stream:
+            raise RuntimeError(
+                f"nc.capture cannot record the use of {outside.stream}: {ONE_STREAM}"
+            )
         with _Allocations() as allocations:
             try:
                 with self._graph.recording():
                     self._results = tree_map(allocations.disowned, function(), allocations.disowned)
-            except Exception as error:
+            except BaseException as error:
+                outside.restore()  # An array that the function has kept was never computed.
+                if isinstance(error, MemoryError) or not isinstance(error, Exception):
+                    raise
                 line = _users_line(reversed([*traceback.walk_tb(error.__traceback__)]))
                 raise RuntimeError(
                     f"nc.capture cannot record {line}: {error}\nA recording holds only the GPU's "
@@ -87,9 +94,12 @@ class Recording:
     def _refuse_effects(self, kept: Iterable[str]) -> None:
         self._refuse_source()
         if change := self.outside.change():
+            advice = "Keep it in a CuPy array and update that in place, or change it outside"
+            if "_pullback" in change:
+                advice = "Set the layer's `training` to False, and differentiate it with nc.grad"
             raise RuntimeError(
                 f"nc.capture cannot record a function that changes {change}, since a replay runs "
-                "no Python. Keep it in a CuPy array and update that in place, or change it outside"
+                f"no Python. {advice}"
             )
         for line in kept:
             raise RuntimeError(
@@ -105,6 +115,6 @@ class Recording:
             stream = cupy.cuda.get_current_stream()
             stream.wait_event(self._finished)  # The last replay may have been on another stream.
             self._graph.launch(stream)
-            results = tree_map(copied, self._results, copied)
+            results = copies(self._results)
             self._finished.record(stream)
         return results

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import random
 import re
 import sys
 import threading
@@ -16,6 +17,7 @@ _CUBLAS_FILE = "cublas64_{}.dll" if sys.platform == "win32" else "libcublas.so.{
 _PRODUCTS = re.compile(r"[sdcz]?gemm\w*(Ex|Batched)")
 # CuPy may name a product's arithmetic by a cudaDataType, and cuBLAS takes a cublasComputeType_t.
 _COMPUTE_TYPES = {0: 68, 4: 68, 1: 70, 5: 70}
+ONE_STREAM = "a recording holds the work of one stream; choose the stream around the replay"
 
 _lock = threading.Lock()  # A recording replaces some of CuPy's names, so there is one at a time.
 _thread = threading.local()
@@ -39,11 +41,20 @@ def _diverted(owner: Any, name: str, ours: Callable[..., Any]) -> Any:
     return mock.patch.object(owner, name, call)
 
 
-def _refuse_random_state(*_: Any) -> NoReturn:
+def _refuse_seed(*_: Any) -> NoReturn:
     raise RuntimeError(
-        "cupy.random's functions keep their seed on the host, so each replay would draw the same "
-        "numbers. Make a cupy.random.default_rng() outside the function, and draw from that"
+        "its seed is on the host, so each replay would draw the same numbers. Make a "
+        "cupy.random.default_rng() outside the function, and draw from that"
     )
+
+
+def _refuse_stream(*_: Any) -> NoReturn:
+    raise RuntimeError(ONE_STREAM)
+
+
+def _torch_on_gpu() -> Any:
+    torch = sys.modules.get("torch")
+    return torch if torch and torch.cuda.is_initialized() else None
 
 
 def _new_block(blocks: list[Any], device: Any, size: int) -> Any:
@@ -69,6 +80,7 @@ class Graph:
         self._pool = self._cupy.cuda.MemoryPool(allocate)
         self._workspace: Any = None
         self._graph: Any = None
+        self._fft_plans: list[Any] = []
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -77,6 +89,8 @@ class Graph:
         cupy.get_default_memory_pool().free_all_blocks()  # to make room for a pool of our own
         with _lock, self._stream, contextlib.ExitStack() as stack:
             stack.enter_context(cupy.cuda.using_allocator(self._pool.malloc))
+            if torch := _torch_on_gpu():  # On any other stream, its work would be left out.
+                stack.enter_context(torch.cuda.stream(torch.cuda.default_stream(self.device.id)))
             for each in self._diversions():
                 stack.enter_context(_diverted(*each))
             self._stream.begin_capture()
@@ -91,12 +105,17 @@ class Graph:
                 _thread.is_recording = False
             self._graph = self._stream.end_capture()
         self._pool.free_all_blocks()  # Its cycles would hold the blocks until the next collection.
+        if "cupy.cuda.cufft" in sys.modules:  # The cache would free a plan that the graph uses.
+            self._fft_plans = [node.plan for _, node in cupy.fft.config.get_plan_cache()]
 
     def launch(self, stream: Any) -> None:
         self._graph.launch(stream)
 
     def _diversions(self) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
-        yield self._cupy.random.RandomState, "__getattribute__", _refuse_random_state
+        yield self._cupy.random.RandomState, "__getattribute__", _refuse_seed
+        yield random, "_urandom", _refuse_seed  # A generator that is given no seed calls this.
+        if torch := _torch_on_gpu():
+            yield torch.cuda, "set_stream", _refuse_stream
         for name in ("__enter__", "use"):
             yield self._cupy.cuda.Stream.__base__, name, self._enter_stream
         cublas = sys.modules.get(_CUBLAS)  # CuPy imports it for its first product.
@@ -104,11 +123,7 @@ class Graph:
             yield cublas, name, functools.partial(self._product, name)
 
     def _enter_stream(self, enter: Callable[[Any], Any], stream: Any) -> Any:
-        if stream != self._stream:
-            raise RuntimeError(
-                "a recording holds the work of one stream; choose the stream around the replay"
-            )
-        return enter(stream)
+        return enter(stream) if stream == self._stream else _refuse_stream()
 
     def _product(self, name: str, _: Any, handle: int, *arguments: int) -> None:
         """Calls cuBLAS as CuPy would. CuPy refuses to during a capture, though cuBLAS allows it."""

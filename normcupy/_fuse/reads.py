@@ -58,13 +58,13 @@ class Read(NamedTuple):
     def now(self) -> Any:
         """Reads the value again."""
         try:
-            return _reader(self.expression)(self.holder, self.key)
+            return reader(self.expression)(self.holder, self.key)
         except Exception:
             return MISSING
 
 
 @functools.cache
-def _reader(expression: str) -> Callable[[Any, Any], Any]:
+def reader(expression: str) -> Callable[[Any, Any], Any]:
     code = CodeBuilder("read", ["holder", "key"])
     code.bind("missing", MISSING)
     code.add(f"return {expression.format('holder', 'key')}")

@@ -170,14 +170,14 @@ def _min(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> A
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     rank = x.ndim if axis is None else len(normalize_axis_tuple(axis, x.ndim))
     wide = _as(x, "float32" if x.itemsize < 4 else None)
-    if ord is None or (ord, rank) in ((2, 1), ("fro", 2)):
-        norm = FUNCTIONS["sqrt"]((wide * wide).sum(axis, keepdims=keepdims))
+    if ord is None or (ord, rank) == ("fro", 2):
+        ord = 2
     elif rank != 1 or isinstance(ord, str) or ord == 0:
         refuse(f"linalg.norm with ord={ord!r} over {rank} axes")
-    elif math.isinf(ord):
+    if math.isinf(ord):
         norm = (_max if ord > 0 else _min)(abs(wide), axis, keepdims=keepdims)
     else:
-        norm = (abs(wide) ** ord).sum(axis, keepdims=keepdims) ** (1 / ord)
+        norm = apply(_rules.NORM, wide, ord=float(ord), axis=axis, keepdims=keepdims)
     return _as(norm, x.dtype)
 
 

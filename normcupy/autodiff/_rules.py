@@ -201,6 +201,21 @@ def _product_to_a(g: Any, a: Any, axis: Any) -> Any:
     return xp.moveaxis((others * g.reshape(-1, 1)).reshape(moved.shape), last, axes)
 
 
+def _norm(a: Any, ord: float, axis: Any, keepdims: bool) -> Any:
+    return (abs(a) ** ord).sum(axis, keepdims=keepdims) ** (1 / ord)
+
+
+def _norm_to_a(g: Any, a: Any, ord: float, axis: Any) -> Any:
+    """Gives a norm's gradient. Like std's, it does not depend on a's scale."""
+    if not a.size:
+        return a
+    scale = (xp.max if ord > 0 else xp.min)(abs(a), axis, keepdims=True)
+    scaled = abs(a) / scale
+    slope = xp.sign(a) * (scaled / _norm(scaled, ord, axis, keepdims=True)) ** (ord - 1)
+    return _off_center(_off_center(_spread(g, a.shape, axis) * slope, a), scale)
+
+
+NORM = Rule(_norm, _norm_to_a)
 SUM = _reduction("sum", _spread)
 PROD = _reduction("prod", _product_to_a)
 MEAN = _reduction(

@@ -12,7 +12,16 @@ from normcupy.autodiff._borrowed import Borrowed, require_current
 from normcupy.autodiff._cupy_dispatch import dispatching
 from normcupy.autodiff._tape import CONSTANT, Node, Tape, sweep
 from normcupy.autodiff._traced import Traced, has_traced, tape_of, untraced, value_of
-from normcupy.autodiff._trees import dropped, held_by, kept, leaves, matched, tree_map, with_leaves
+from normcupy.autodiff._trees import (
+    dropped,
+    held_by,
+    kept,
+    leaves,
+    matched,
+    refuse_hidden_uses,
+    tree_map,
+    with_leaves,
+)
 from normcupy.autodiff._views import Memory, View
 
 _P = ParamSpec("_P")
@@ -68,6 +77,7 @@ def _vjp(
     """Implements `vjp`. `others` are f's arguments that get no gradient. With `once`, the pullback
     may be called only once."""
     tape, given = Tape(), [_argument(array) for array in leaves(arrays, kept)]
+    refuse_hidden_uses(arrays, given)
     values = tape.record([], [copied(array) if copy else array for array in given], None)
     tape.taken.update(map(owner, given))
     traced = []

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from normcupy.autodiff._arrays import is_plain_array
+from normcupy.autodiff._arrays import copied, is_plain_array
 from normcupy.autodiff._tape import Node
 from normcupy.autodiff._traced import Traced
 
@@ -136,11 +136,18 @@ def tree_map(function: LeafMap, tree: Any, settings: LeafMap | None = None) -> A
         return type(tree)(*children) if hasattr(tree, "_fields") else type(tree)(children)
     if _is_dataclass(tree) and (settings or _is_traced(tree)):
         new, rest = copy.copy(tree), settings or kept
+        if new is tree:  # An immutable class may be its own copy.
+            new = object.__new__(type(tree))
+            getattr(new, "__dict__", {}).update(getattr(tree, "__dict__", {}))
         for name, value in _fields(tree).items():
             value = tree_map(lambda x: (rest if _is_setting(x) else function)(x), value, rest)
             object.__setattr__(new, name, value)  # It may be frozen.
         return new
     return None if tree is None else function(tree)
+
+
+def copies(tree: Any) -> Any:
+    return tree_map(copied, tree, copied)
 
 
 def leaves(tree: Any, settings: LeafMap | None = None) -> list[Any]:
@@ -165,14 +172,14 @@ def named_arrays(tree: Any, *path: Any) -> Iterator[tuple[str, Any]]:
         yield from named_arrays(child, *path, key)
 
 
-def held_by(leaf: Any) -> Iterator[Any]:
-    """Yields all that an object that is not a tree holds."""
+def held_by(leaf: Any, sealed: tuple[type, ...] = ()) -> Iterator[Any]:
+    """Yields all that an object that is not a tree holds, but not what the `sealed` kinds do."""
     pending, seen = [leaf], {id(leaf): leaf}
     while pending:
         holder = pending.pop()
         if isinstance(holder, FunctionType):  # its globals are the whole program's
             inner = [*(holder.__closure__ or ()), *(holder.__defaults__ or ())]
-        elif is_plain_array(holder) or isinstance(holder, type | ModuleType | FrameType):
+        elif is_plain_array(holder) or isinstance(holder, (type, ModuleType, FrameType, *sealed)):
             continue
         else:
             inner = gc.get_referents(holder)
@@ -180,6 +187,21 @@ def held_by(leaf: Any) -> Iterator[Any]:
         seen |= new
         pending += new.values()
         yield from new.values()
+
+
+def refuse_hidden_uses(tree: Any, arrays: Iterable[Any]) -> None:
+    """Refuses a dataclass that also holds one of the tree's arrays where no stand-in can replace
+    it, as a stored method or closure does."""
+    ids = set(map(id, arrays))
+    for dataclass in filter(_is_dataclass, leaves(tree)):
+        emptied = tree_map(dropped, dataclass, kept)
+        for name, value in (_fields(emptied) | getattr(emptied, "__dict__", {})).items():
+            held = (x.weight if isinstance(x, Layer) else x for x in held_by(value, (Layer,)))
+            if not ids.isdisjoint(map(id, held)):
+                raise TypeError(
+                    f"{type(dataclass).__name__}.{name} holds one of the arguments' arrays, whose "
+                    "use through it would get no gradient; make it a method or a property"
+                )
 
 
 def with_leaves(tree: Any, new: Iterable[Any], settings: LeafMap | None = None) -> Any:

@@ -1,6 +1,7 @@
 """Dataclasses as trees, and the names of a model's parameters."""
 
 import dataclasses
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,37 @@ def test_an_array_that_is_no_field_is_refused():
     given.doubled = 2 * given.blocks[0].weight
     with pytest.raises(TypeError, match=r"Model\.doubled would get no gradient"):
         nc.grad(loss)(given)
+
+
+@pytest.mark.parametrize(
+    "holder",
+    [
+        lambda m: m.__repr__,
+        lambda m: lambda x: x * m.blocks[0].weight,
+        lambda m: SimpleNamespace(tied=m.blocks[1].weight),
+        lambda m: m.norm.__call__,
+    ],
+    ids=["method", "closure", "object", "layer"],
+)
+@pytest.mark.parametrize("name", ["order", "extra"])
+def test_a_parameter_that_is_also_held_out_of_reach_is_refused(holder, name):
+    given = model()
+    setattr(given, name, holder(given))
+    with pytest.raises(TypeError, match=rf"Model\.{name} holds one of the arguments' arrays"):
+        nc.grad(loss)(given)
+
+
+def test_a_layer_that_was_called_and_another_models_method_are_no_obstacle():
+    given = model()
+    given.norm(np.ones(2))
+    given.teacher = model().__repr__
+    assert nc.grad(lambda m: m.norm.weight.sum())(given).norm.weight.tolist() == [1, 1]
+
+
+def test_a_dataclass_that_is_its_own_copy_is_left_as_it_was():
+    given = type("Shared", (Block,), {"__copy__": lambda self: self})(np.full(2, 3.0))
+    assert nc.grad(lambda block: block.weight.prod())(given).weight.tolist() == [3, 3]
+    assert type(given.weight) is np.ndarray
 
 
 def test_two_parameters_cannot_share_a_name():

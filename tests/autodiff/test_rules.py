@@ -168,6 +168,8 @@ def test_every_function_is_tested_and_documented():
         ("x.clip(0, 1)", [1, 1, 1, 0]),
         ("x.prod()", [2, 0, 0, 0]),
         ("xp.linalg.norm(x[:1])", [0, 0, 0, 0]),
+        ("xp.linalg.norm(x[:2] * 2.0**-600) * 2.0**600", [0, 1, 0, 0]),
+        ("xp.linalg.norm(x[:2] * 2.0**-400, 3) * 2.0**400", [0, 1, 0, 0]),
         ("xp.logaddexp(x - xp.inf, x[::-1] - xp.inf) + xp.logaddexp(x, -xp.inf)", [2, 2, 2, 2]),
         ("abs(x - 1)", [-1, 0, 0, 1]),
     ],

@@ -1,15 +1,22 @@
 """What `nc.capture` finds that a function reads. None of this needs a GPU."""
 
+import array
 import collections
+import contextvars
 import dataclasses
+import datetime
 import inspect
 import itertools
+import queue
 import random
+import threading
 import time
-from types import SimpleNamespace
+import weakref
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 import normcupy as nc
 from normcupy._capture.outside import Outside
@@ -91,6 +98,70 @@ def test_thousands_of_values_are_all_followed():
     assert outside.has_changed()
 
 
+class Window(collections.deque):
+    rate = 0.5
+
+
+@pytest.mark.parametrize("case", range(13))
+def test_a_value_is_followed_into_types_that_are_written_in_c(case):
+    m, table, local = model(), {"rate": 1}, threading.local()
+    variable, window, rate = (
+        contextvars.ContextVar("rate"),
+        Window(),
+        torch.ones((), dtype=torch.bfloat16),
+    )
+    numbers, boxed = array.array("d", [1]), np.array([table])
+    held, use, change = [
+        (weakref.ref(m), lambda h: h().rate, lambda: setattr(m, "rate", 2)),
+        (weakref.proxy(m), lambda h: h.rate, lambda: setattr(m, "rate", 2)),
+        (weakref.WeakValueDictionary(m=m), lambda h: h["m"].rate, lambda: setattr(m, "rate", 2)),
+        (MappingProxyType(table), dict, lambda: table.update(rate=2)),
+        (table.values(), sum, lambda: table.update(rate=2)),
+        (local, vars, lambda: setattr(local, "rate", 2)),
+        (variable, lambda h: h.get(1), lambda: variable.set(2)),
+        (window, lambda h: h.rate, lambda: setattr(window, "rate", 2)),
+        (window, len, lambda: window.append(1)),
+        (numbers, sum, lambda: numbers.__setitem__(0, 2)),
+        (memoryview(numbers), sum, lambda: numbers.__setitem__(0, 2)),
+        (boxed, lambda h: h[0]["rate"], lambda: table.update(rate=2)),
+        (rate, float, lambda: rate.mul_(2)),
+    ][case]
+    outside = Outside(lambda: use(held))
+    before = use(held)
+    assert (outside.source(), outside.has_changed(), use(held)) == (None, False, before)
+    change()
+    assert outside.has_changed()
+    assert outside.change()
+
+
+def test_what_a_failed_recording_assigned_is_undone(monkeypatch):
+    m, log, cache, total = model(), [1], {}, 0
+    weight = m.layers[0]["weight"]
+    monkeypatch.setitem(globals(), "RATE", 0.1)
+
+    def function():
+        global RATE
+        nonlocal total
+        RATE, total, m.steps, m.last = 0.2, total + 1, m.steps + 1, weight + 1
+        for layer in m.layers:
+            layer["weight"] = layer["weight"] - 1
+        cache[total] = weight + 1
+        log.append(weight + 1)
+
+    outside = Outside(function)
+    function()
+    outside.restore()
+    assert (RATE, total, m.steps, hasattr(m, "last"), log, cache) == (0.1, 0, 0, False, [1], {})
+    assert m.layers[0]["weight"] is weight
+
+
+def test_a_stream_that_the_code_uses_is_named():
+    stream = type("Stream", (), {"__cuda_stream__": lambda _: (0, 3)})()
+    config = SimpleNamespace(stream=stream, rate=1)
+    assert Outside(lambda: print(config.stream)).stream.startswith("`config.stream`")
+    assert Outside(lambda: vars(config)["rate"]).stream is None
+
+
 def test_a_functions_own_effects_show():
     state, log, queue = SimpleNamespace(count=0), [], collections.deque([1, 2])
 
@@ -105,11 +176,16 @@ def test_a_functions_own_effects_show():
 
 def test_what_gives_new_values_on_the_host_is_found():
     keys, batches, generator = itertools.count(), iter([1, 2]), np.random.default_rng(0)
+    waiting = queue.SimpleQueue()
+    waiting.put(1)
     for function, named in [
         (lambda: next(keys), "`keys`"),
         (lambda: next(batches), "`batches`"),
         (lambda: generator.integers(9), "`generator.integers`"),
         (lambda: time.time_ns(), "`time.time_ns`"),
+        (lambda: datetime.datetime.now(), "`datetime.datetime.now`"),
+        (lambda: waiting.get(), "`waiting.get`"),
+        (lambda: torch.rand(()), "generator"),
         (lambda: random.random(), "generator"),
         (lambda: np.random.rand(), "generator"),
     ]:

@@ -5,7 +5,6 @@ import gc
 import itertools
 import threading
 import warnings
-import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -95,6 +94,16 @@ def test_an_array_that_a_cache_drops_stays_alive(cupy):
     assert (step().get().tolist(), len(others)) == (list(range(1, 1025)), 128)
 
 
+def test_an_ffts_plan_outlives_cupys_cache(cupy):
+    pytest.importorskip("cupy.cuda.cufft", exc_type=ImportError)
+    x = cupy.asarray(normal(4, 30011))  # A prime length needs tables and a work area.
+    step = nc.capture(lambda: cupy.fft.fft(x))
+    cupy.fft.config.clear_plan_cache()
+    others = litter(cupy)
+    np.testing.assert_allclose(step().get(), np.fft.fft(normal(4, 30011)), atol=1e-9)
+    assert all(bool(cupy.isnan(each).all()) for each in others)
+
+
 def test_dropping_it_frees_its_memory(cupy):
     x = cupy.ones(1 << 26, "float32")
     step = nc.capture(lambda: (x + 1).data.ptr)
@@ -117,6 +126,16 @@ def test_a_rebound_array_or_a_changed_number_is_recorded_again(cupy):
     assert step().tolist() == [4] * 5
 
 
+def test_results_are_fresh_when_the_function_itself_runs(cupy):
+    total, rate = cupy.zeros(1), 1
+    step = nc.capture(lambda: cupy.add(total, rate, out=total))
+    rate = 2
+    with pytest.warns(UserWarning, match="`rate`"):
+        first = step()
+    outer = nc.capture(lambda: (step(), step()))
+    assert [each.item() for each in (first, *outer())] == [3, 9, 11]
+
+
 def test_a_key_in_an_array_and_cupys_generator_draw_anew(cupy):
     x, key, generator = cupy.ones(256), cupy.zeros(1, int), cupy.random.default_rng(0)
 
@@ -131,10 +150,7 @@ def test_a_key_in_an_array_and_cupys_generator_draw_anew(cupy):
     assert (second != third).any() and (one != other).all()
 
 
-@pytest.mark.parametrize(
-    "case",
-    range(12),
-)
+@pytest.mark.parametrize("case", range(16))
 def test_what_cannot_be_recorded_names_its_line(cupy, case):
     x, other, keys, log = cupy.ones(4), cupy.cuda.Stream(), itertools.count(), []
     state, generator = SimpleNamespace(x=cupy.ones(4)), np.random.default_rng(0)
@@ -151,11 +167,15 @@ def test_what_cannot_be_recorded_names_its_line(cupy, case):
         lambda: setattr(state, "x", state.x + 1),
         lambda: globals().update(kept=x + 1),
         lambda: cupy.linalg.inv(cupy.diag(x)),
+        lambda: (setattr(state, "x", state.x + 1), float(x.sum())),
+        lambda: x + cupy.random.default_rng().random(4),
+        lambda: x * np.random.default_rng().random(),
+        lambda: (x + 1, cupy.cuda.Event().record(other)),
     ][case]
     with pytest.raises(RuntimeError, match=f"test_replay.py:{function.__code__.co_firstlineno}\\b"):
         nc.capture(function)
     assert nc.capture(lambda: x + 1)().tolist() == [2] * 4
-    assert float(state.x[0]) == (3 if case == 9 else 1)
+    assert float(state.x[0]) == {9: 3, 12: 2}.get(case, 1)
 
 
 def test_torchs_weight_is_read_in_place_and_torchs_own_work_is_refused(cupy):
@@ -168,6 +188,34 @@ def test_torchs_weight_is_read_in_place_and_torchs_own_work_is_refused(cupy):
     with pytest.raises(RuntimeError, match=r"test_replay\.py"):
         nc.capture(lambda: nc.rms_norm(x, weight.mul_(2)))
     assert nc.capture(lambda: x * 0)().sum() == 0
+
+
+def test_torchs_work_on_a_stream_of_its_own_is_refused(cupy):
+    import torch
+
+    x, weight = cupy.ones(4, "float32"), torch.ones(4, device="cuda")
+
+    def function():
+        return nc.rms_norm(x, weight.mul_(2))
+
+    def switching():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return function()
+
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        with pytest.raises(RuntimeError, match="cannot record"):
+            nc.capture(function)
+        assert torch.cuda.current_stream() == side
+    with pytest.raises(RuntimeError, match="one stream"):
+        nc.capture(switching)
+
+
+def test_numbas_array_is_read_in_place(cupy):
+    cuda, x = pytest.importorskip("numba.cuda"), cupy.asarray(normal(4, 64))
+    weight = cuda.to_device(np.ones(64))
+    step = nc.capture(lambda: nc.rms_norm(x, weight))
+    weight.copy_to_device(np.full(64, 2.0))
+    np.testing.assert_allclose(step().get(), 2 * rms(normal(4, 64)), 1e-12)
 
 
 def test_replays_on_many_streams_and_threads_take_turns(cupy):
@@ -197,15 +245,17 @@ def test_garbage_recordings_may_be_collected_during_a_capture(cupy):
     x = cupy.ones(4)
     garbage = [nc.capture(lambda: x * 2)]
     garbage.append(garbage)
-    calls = iter([lambda: None, gc.collect])
+
+    def collect():
+        if cupy.cuda.get_current_stream().is_capturing():
+            gc.collect()
+
     gc.disable()
     try:
         del garbage
-        collect = weakref.proxy(later := lambda: next(calls)())  # The capture cannot see into it.
         assert nc.capture(lambda: (x + 1, collect(), x + 2)[2])().tolist() == [3] * 4
     finally:
         gc.enable()
-    del later
 
 
 def test_a_function_of_numpy_arrays_is_just_run(cupy):
