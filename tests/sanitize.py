@@ -19,6 +19,8 @@ def every_tier():
 
     import normcupy as nc
     from normcupy._cuda import launch
+    from normcupy._frameworks.dispatch import call
+    from normcupy._ops.append import APPEND
     from normcupy.kernels import _pieces
     from normcupy.kernels.utility import _copy_bytes
 
@@ -70,6 +72,11 @@ def every_tier():
     for rows, width, height in ((1, 1024, 9000), (5, 2312, 70), (8, 37, 9), (3, 20_000, 20)):
         nc.linear(random(rows, width), random(height, width), random(height))
         products(random(rows, width), random(height, width), random(height, width))
+    products(random(2, 3, 264)[:, ::2], *(random(45, 264).astype("float32") for _ in range(2)))
+    for length in (5, 700):
+        token = random(2, 3, 1, 50), random(2, 3, 1, 50), cupy.asarray([length - 1])
+        caches = random(2, 3, length, 50), random(2, 3, length, 50)
+        call(APPEND, (*token, random(2, 1, 1, length) > 0), caches, (), 2, length)
     for size, span, interleaved in ((128, 128, False), (80, 24, False), (11, 6, True)):
         positions = cupy.asarray(np.arange(-1, 8)[:, None])  # both ends are outside the tables
         options = {"rotary_dim": span, "interleaved": interleaved, "positions": positions}

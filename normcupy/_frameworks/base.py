@@ -46,7 +46,10 @@ class Adapter(ABC):
         native = NUMPY_DTYPES[dtype]
         # CuPy has no product of bfloat16.
         wide = NUMPY_DTYPES["float32"] if dtype == "bfloat16" else native
-        x, weight = (each if each.dtype == wide else each.astype(wide) for each in (x, weight))
+        x, weight, bias = (
+            each if each is None or each.dtype == wide else each.astype(wide)
+            for each in (x, weight, bias)
+        )
         y = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) @ weight.T
         y = (y if bias is None else y + bias).reshape(*x.shape[:-1], len(weight))
         return y if y.dtype == native else y.astype(native)

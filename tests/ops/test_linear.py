@@ -41,6 +41,11 @@ def mlp_in(x, gain, gate, up):
 
 
 @nc.fuse
+def doubled_linear(x, weight):
+    return nc.linear(x * 2, weight)
+
+
+@nc.fuse
 def with_residual(x, weight, residual, scale):
     return residual + nc.linear(x, weight) * scale
 
@@ -269,17 +274,24 @@ def test_nc_grad_differentiates_it(real_backend, rows):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("in_graph", [False, True])
-def test_a_weight_that_the_previous_kernel_has_just_written_is_read(in_graph):
+@pytest.mark.parametrize(
+    ("rows", "height", "product"),
+    [(1, 1024, nc.linear), (1, 8192, nc.linear), (8, 1024, doubled_linear)],
+    ids=["small", "large", "with a prologue"],
+)
+def test_a_weight_that_the_previous_kernel_has_just_written_is_read(
+    rows, height, product, in_graph
+):
     """Our kernels let the next one start early, and the product prefetches before it waits."""
     cupy, gpu = pytest.importorskip("cupy"), backend_named("gpu")
     scaled = nc.fuse(lambda a, factor: a * factor)
-    x, source = (gpu.put(np.ones(shape, F16)) for shape in ((1, 1024), (4096, 1024)))
-    weight, factors = cupy.zeros_like(source), gpu.put(np.arange(40, dtype=F16)[:, None])
-    ys = cupy.zeros((40, 1, 4096), F16)
+    x = gpu.put(np.full((rows, 1024), 1 if product is nc.linear else 0.5, F16))
+    source, factors = gpu.put(np.ones((height, 1024), F16)), gpu.put(np.arange(40, dtype=F16))
+    weight, ys = cupy.zeros_like(source), cupy.zeros((40, rows, height), F16)
 
     def steps():
-        for factor, y in zip(factors, ys, strict=True):
-            nc.linear(x, scaled(source, factor, out=weight), out=y)
+        for factor, y in zip(factors[:, None], ys, strict=True):
+            product(x, scaled(source, factor, out=weight), out=y)
 
     with cupy.cuda.Stream() as stream:
         steps()

@@ -10,6 +10,9 @@
 // derived from it.
 INLINE void optimization_barrier(u32& word) { asm volatile("" : "+r"(word)); }
 
+// Ends the grid with an error, as a failed assertion in one of torch's kernels does.
+INLINE void trap(const char*) { asm volatile("trap;" ::: "memory"); }
+
 // ---- Programmatic dependent launch (PDL). The wait returns once earlier kernels have finished, so
 // no global read or write may precede it; a prefetch may. The trigger lets the next kernel start.
 
@@ -357,16 +360,17 @@ INLINE void prefetch_range_to_l2(const char* address, u32 bytes) {
 
 // A warp adds the product of two 8 x 16 matrices, a @ b.T, to `sums`. Lanes 4i to 4i + 3 hold row i
 // of each: four 16-bit floats apiece of a and b, and two adjacent sums. The instruction takes 16
-// rows of a, so the other 8 are zeros.
+// rows of a, so the other 8 are zeros. It is volatile so that it never moves into a branch that
+// only some lanes take.
 #if __CUDA_ARCH__ >= 800
 template <bool BFLOAT16>
 INLINE void mma(float* sums, const u32* a, const u32* b) {
   float unused[2];
-#define MMA(TYPE)                                                                             \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "                          \
-      "{%0, %1, %2, %3}, {%4, %8, %5, %8}, {%6, %7}, {%0, %1, %9, %9};"                       \
-      : "+f"(sums[0]), "+f"(sums[1]), "=f"(unused[0]), "=f"(unused[1])                        \
-      : "r"(a[0]), "r"(a[1]), "r"(b[0]), "r"(b[1]), "r"(0), "f"(0.f))
+#define MMA(TYPE)                                                                \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "    \
+               "{%0, %1, %2, %3}, {%4, %8, %5, %8}, {%6, %7}, {%0, %1, %9, %9};" \
+               : "+f"(sums[0]), "+f"(sums[1]), "=f"(unused[0]), "=f"(unused[1])  \
+               : "r"(a[0]), "r"(a[1]), "r"(b[0]), "r"(b[1]), "r"(0), "f"(0.f))
   if constexpr (BFLOAT16) MMA("bf16");
   else MMA("f16");
 #undef MMA

@@ -18,6 +18,7 @@ from normcupy.torch._rewrite.graph.calls import copy_node
 from normcupy.torch._rewrite.graph.tensors import example, symbols_of
 from normcupy.torch._rewrite.ops.layouts import UNGUARDED
 from normcupy.torch._rewrite.passes import few_rows, masks, products, spelling
+from normcupy.torch._rewrite.passes.caches import join_cache_updates
 from normcupy.torch._rewrite.passes.casts import join_casts
 from normcupy.torch._rewrite.passes.decoding import shorten_decoding
 from normcupy.torch._rewrite.passes.epilogue import fold_gelus
@@ -105,6 +106,7 @@ def _fused(original: Graph, for_inductor: bool) -> Schedule:
     schedule.finish({n: autograd.function_of(ops, for_inductor) for n, ops in regions.items()})
     if not for_inductor:
         products.align_odd_layers(schedule.graph)
+        join_cache_updates(schedule.graph)
     values = {symbol: sizes.hint(example(node)) for symbol, node in symbols_of(graph).items()}
     warm_up.compile_ahead(regions.values(), values)
     return schedule

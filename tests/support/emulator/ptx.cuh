@@ -25,6 +25,7 @@ using machine::cluster_arrive, machine::cluster_wait, machine::dynamic_shared;
 using machine::cp_async_commit, machine::shuffle_xor, machine::sync_block, machine::pdl_wait;
 
 inline void pdl_trigger() {}
+inline void trap(const char* reason) { machine::fail(reason); }
 inline void prefetch_to_l2(const char*) {}
 template <class... Values>
 inline void compute_now(Values...) {}
