@@ -20,7 +20,7 @@ from normcupy.torch._patch.capture import CaptureFailed
 from normcupy.torch._patch.decoding import Decoder
 from normcupy.torch._patch.report import Reporter
 from normcupy.torch._patch.static_cache import Buffers, Loan
-from normcupy.torch._replay import cuda
+from normcupy.torch._replay import callers, cuda
 from normcupy.torch._replay.interface import NotReplayable, is_on_device
 from normcupy.torch._replay.pools import Store
 
@@ -126,7 +126,7 @@ class Generate:
         outer = getattr(self._local, "session", None)
         self._local.session = session = _Session(module, args, kwargs)
         try:
-            with self._store.pausing_blocks():
+            with callers.generating(), self._store.pausing_blocks():
                 return self._generates.generate(module, *args, **kwargs)
         finally:
             self._local.session = outer

@@ -19,7 +19,7 @@ DEVICE_TYPE = "cuda"
 _NON_BLOCKING = 1
 # A pool may come out this much larger than the activations that it holds.
 _WASTE = 1.3
-_recording = threading.Lock()  # torch allows one capture at a time.
+recording = threading.RLock()  # torch allows one capture at a time.
 # torch's allocators may still refer to a graph whose capture failed, so these are never freed.
 _failed: list[Any] = []
 
@@ -47,7 +47,7 @@ def free_cached_memory(device: torch.device) -> None:
     """Frees the dropped pools too. With expandable segments, torch would wait only for the stream
     that recorded in them, and not for the one that replays."""
     cuda.current_stream(device).synchronize()
-    with _recording:
+    with recording:
         cuda.empty_cache()
 
 
@@ -122,7 +122,7 @@ def record(function: Callable[[], Any], device: torch.device, pool: Any) -> tupl
     `replay` method runs them. If this raises, the pool must not be used again."""
     stream, workspaces = _capture_stream(device.index, private.stream_getter()(device.index))
     stream.wait_stream(cuda.current_stream(device))
-    with _recording, _without_collecting(), cuda.device(device), cuda.stream(stream):
+    with recording, _without_collecting(), cuda.device(device), cuda.stream(stream):
         _make_workspaces(device, workspaces)
         stream.synchronize()
         graph = cuda.CUDAGraph()

@@ -165,6 +165,8 @@ def _interface_of(module: GraphModule, trusted: Any) -> Interface:
     for node in _calls(module):
         if node.target is not trusted and (reason := _why_not(node)):
             raise NotReplayable(f"it calls {located(node, reason)}")
+    if any(map(is_on_device, map(example, module.graph.find_nodes(op="get_attr")))):
+        raise NotReplayable("it holds a tensor that is no input, whose address nothing would check")
     inputs = [*module.graph.find_nodes(op="placeholder")]
     values = [*map(example, inputs)]
     results = [*tensors_in([*map(example, module.graph.output_node().all_input_nodes)])]

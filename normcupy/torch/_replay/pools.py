@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import threading
-import time
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
@@ -12,7 +11,6 @@ from typing import Any
 from normcupy.torch._replay import cuda
 
 _MOST_POOLS = 3  # Training may have this many on one stream.
-_QUIET_SECONDS = 1.0
 
 
 class Memory:
@@ -56,30 +54,16 @@ class Store:
         self.replayers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.is_out_of_memory = self._has_warned = False
         self._pools: dict[Hashable, list[Pool]] = defaultdict(list)
-        self._thread: int | None = None
-        self._quiet_from, self.local = 0.0, _Local()
+        self.local = _Local()
 
     @contextlib.contextmanager
     def pausing_blocks(self) -> Iterator[None]:
         """Has this thread's blocks run op by op, unless a larger graph takes them in."""
-        with self.lock:  # This waits for a recording, during which the caller could not sample.
-            self.note_caller()
         self.local.pauses += 1
         try:
             yield
         finally:
             self.local.pauses -= 1
-
-    def note_caller(self) -> None:
-        if (thread := threading.get_ident()) != self._thread:
-            if self._thread is not None:
-                self._quiet_from = time.monotonic() + _QUIET_SECONDS
-            self._thread = thread
-
-    def is_quiet(self) -> bool:
-        """Whether only one thread has called lately. While torch records, its random generator
-        raises in every other thread."""
-        return time.monotonic() >= self._quiet_from
 
     def make_room(self, kind: Hashable, block: object, size: int) -> None:
         """Drops the pools that have only seen smaller inputs. torch cannot join their blocks, so

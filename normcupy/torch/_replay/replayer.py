@@ -10,7 +10,7 @@ import torch
 
 from normcupy._frameworks.torch import private
 from normcupy._frameworks.torch.private.capture import is_in_backward, is_in_custom_function
-from normcupy.torch._replay import REPLAYED, cuda
+from normcupy.torch._replay import REPLAYED, callers, cuda
 from normcupy.torch._replay.interface import Interface, NotReplayable
 from normcupy.torch._replay.pools import Store
 from normcupy.torch._replay.recording import Inference, Run
@@ -19,6 +19,7 @@ from normcupy.torch._rewrite.graph.calls import name_of
 
 _MOST_SHAPES = 32  # One graph has recordings for this many sets of shapes.
 _MOST_PER_SHAPE = 256  # Each of those has this many, for the weights of different layers.
+_MOST_PER_CALL = 32  # A call needs one for each of its forward passes that wait at once.
 _IDLE_CALLS = 10_000  # A recording that has been unused for this long gives up its place.
 _MOST_SEEN = 8192
 _FEWEST_CALLS = 4  # With fewer ops, the copies and the graph's launch save nothing.
@@ -34,7 +35,7 @@ _CHECKPOINTED = "it runs under a checkpoint, or under other hooks on saved tenso
 _WATCHED = "a dispatch mode, anomaly detection or another CUDA graph's capture is active."
 _SHARED = "it updates an input in place, which shares its memory with another."
 _LARGE = "its tensors are so large that copying them would cost more than a replay saves."
-_THREADS = "several threads are calling it. It is recorded once one has had it alone for a second."
+_THREADS = "other threads are running models. It is recorded once they have paused for a second."
 _NO_ROOM = (
     "the GPU has too little memory to spare. Try a smaller batch. If this process has run a larger "
     "job before, call torch.cuda.reset_peak_memory_stats() first."
@@ -150,10 +151,12 @@ class Replayer:
             *[inputs[place].data_ptr() for place in interface.in_place],
             *[frozen(inputs[place]) for place in interface.on_host],
         )
+        callers.note_call()
         with store.lock:
-            store.note_caller()
             self._clock += 1
-            recording = self._find(shapes, addresses) or self._record(shapes, addresses, inputs)
+            if not (recording := self._find(shapes, addresses)):
+                with cuda.recording:
+                    recording = self._record(shapes, addresses, inputs)
             if recording:
                 self.status = REPLAYED
                 self._shapes.used[shapes] = self._shapes[shapes].used[addresses] = self._clock
@@ -197,7 +200,9 @@ class Replayer:
             return _NEW
         if shapes in self._shapes and not self._shapes[shapes].admits(addresses, self._clock):
             return "its weights keep moving, or a number that it is given keeps changing."
-        return None if self.store.is_quiet() else _THREADS
+        if len(self._shapes.get(shapes, {}).get(addresses, ())) >= _MOST_PER_CALL:
+            return _PENDING
+        return None if callers.are_others_idle() else _THREADS
 
     def _record(self, shapes: Any, addresses: Hashable, inputs: Sequence[Any]) -> _Recording | None:
         """Records the call if it is time to, or else says why not in `status`."""
@@ -207,8 +212,9 @@ class Replayer:
         # A block's first weight stands for it, since its shapes may have several graphs.
         block = inputs[interface.in_place[0]].data_ptr() if interface.in_place else id(self)
         reason = self._why_wait(shapes, addresses)
-        # A larger training step needs the pool's memory, even if it is never recorded.
-        if interface.needs_backward or not reason:
+        # A larger training step needs the pool's memory even before it is recorded. One that never
+        # will be must not have the others recorded again and again.
+        if not reason or (interface.needs_backward and reason is _NEW):
             store.make_room(kind, block, size)
         if reason or not (pool := store.pool_for(kind)):
             self.status = reason or _PENDING

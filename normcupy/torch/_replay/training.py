@@ -184,7 +184,9 @@ class Training:
             with torch.autograd.set_multithreading_enabled(False):
                 return torch.autograd.grad(used, leaves, own, retain_graph=True, allow_unused=True)
 
-        given = [each for each in cotangents if each is not None]
+        # A sum's cotangent is expanded, and its slot would have no room for another.
+        given = [torch.empty_like(each) for each in cotangents if each is not None]
+        self._strides = [each.stride() for each in given]
         return Recorded(call, given, self.interface.device, self.pool.backward)
 
     def _replay_backward(self, owner: Owner, lease: _Lease, cotangents: Sequence[Any]) -> Any:
@@ -201,8 +203,7 @@ class Training:
             or lease.marks != lease.marks_now()
         ):
             return None
-        layouts = [None if each is None else each.stride() for each in cotangents]
-        key = layouts, settings(device.type)
+        key = [each is None for each in cotangents], settings(device.type)
         with owner.store.lock:
             if self._backward is None and lease.is_allocated and not self.pool.is_spoilt:
                 try:
@@ -210,11 +211,9 @@ class Training:
                     self._backward_key = key
                 except BaseException as error:
                     owner.failed(error)
-            return (
-                self._backward.replay(given)
-                if self._backward and key == self._backward_key
-                else None
-            )
+            if not self._backward or key != self._backward_key:
+                return None
+            return self._backward.replay([*map(_with_strides, given, self._strides)])
 
     def _recompute(self, run: Run, lease: _Lease, saved: Sequence[Any], cotangents: Any) -> Any:
         interface = self.interface
@@ -246,6 +245,12 @@ class Training:
             owner.reject(self)
             found = self._recompute(owner.run, lease, saved, cotangents)
         return *found, None
+
+
+def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    if tensor.stride() == strides:
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:

@@ -13,7 +13,7 @@ from patching import Stack, assert_near, gradients, language_model, scrambled
 from torch import nn
 
 import normcupy.torch as nct
-from normcupy.torch._replay import pools, replayer
+from normcupy.torch._replay import callers, replayer
 
 
 def replayed(model, device):
@@ -357,6 +357,26 @@ def test_the_number_of_graphs_is_bounded(device, recorder, monkeypatch):
     assert len(recorder.alive) == (1 + 3) * 3 * 2
 
 
+def test_forward_passes_that_wait_have_few_graphs(device, recorder, monkeypatch):
+    monkeypatch.setattr(replayer, "_MOST_PER_CALL", 3)
+    model, plain, report = replayed(Stack(1), device)
+    inputs = torch.randn(8, 5, 16, device=device)
+    for each in (model, plain):
+        sum(y.sin().sum() for y in [*map(each, inputs)]).backward()
+    assert_near(gradients(model), gradients(plain), 1e-4)
+    assert recorder.recordings == 2 * 3
+    assert "waiting" in report.not_replayed["layers.0"]
+
+
+def test_a_step_that_is_too_large_leaves_the_others_recorded(device, recorder, monkeypatch):
+    monkeypatch.setattr(replayer, "_BYTES_PER_CALL", 1000)
+    model, plain, report = replayed(Stack(1), device)
+    for rows in (4, *(5, 400) * 5):
+        warm(model, plain, device, rows, steps=1)
+    assert "so large" in report.not_replayed["layers.0"]
+    assert (recorder.recordings, recorder.replays) == (2, 8)
+
+
 def test_lengths_share_their_memory(device, recorder):
     def held():
         gc.collect()
@@ -429,7 +449,7 @@ def test_threads_and_streams_get_their_own_results(device, recorder, monkeypatch
         with torch.no_grad(), stream:
             found[index] = torch.stack([model(x) for x in inputs[index]]).cpu()
 
-    monkeypatch.setattr(pools, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(callers, "_QUIET_SECONDS", 0)
     serve(0)
     threads = [threading.Thread(target=serve, args=(index,)) for index in range(4)]
     for thread in threads:

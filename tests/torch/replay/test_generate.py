@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import pickle
+import threading
 
 import pytest
 import torch
@@ -282,3 +283,35 @@ def test_an_odd_head_is_part_of_the_step(device, recorder):
     assert type(model.lm_head) is not nn.Linear
     assert_same(reply(model, given), reply(plain, given))
     assert report.replayed == {"generate"}, report
+
+
+def test_nothing_is_recorded_while_another_thread_may_sample(device, recorder):
+    (model, plain, report), (other, _, _) = replayed(device), replayed(device)
+    given, has_begun, may_end = prompt(device, 1, 4), threading.Event(), threading.Event()
+
+    def waiting(tokens, scores):
+        has_begun.set()
+        may_end.wait(100)
+        return scores
+
+    options = {"tokens": 1, "logits_processor": [waiting]}
+    (thread := threading.Thread(target=reply, args=(other, given), kwargs=options)).start()
+    has_begun.wait(100)
+    found, reason = reply(model, given), report.not_replayed.get("generate")
+    may_end.set()
+    thread.join()
+    assert recorder.recordings == 0
+    assert "other threads" in reason
+    for each in (found, reply(model, given)):
+        assert_same(each, reply(plain, given))
+    assert report.replayed == {"generate"}
+
+
+def test_transformers_compiles_a_static_cache_with_our_backend(device, recorder):
+    model, plain, _ = replayed(device)
+    nct.unpatch(model)
+    given, config = prompt(device, 2, 9), transformers.CompileConfig(backend="normcupy")
+    config._compile_all_devices = True
+    ours = reply(model, given, cache_implementation="static", compile_config=config)
+    assert_near(torch.stack(ours.logits), torch.stack(reply(plain, given).logits), 2e-4)
+    assert recorder.replays >= 3

@@ -111,6 +111,29 @@ def test_a_weight_that_is_frozen_between_the_passes(recorder, leaf):
     assert recorder.replays == 5
 
 
+def test_one_recording_serves_cotangents_of_any_strides(recorder, leaf):
+    def use(run, step):
+        a, dense = leaf(), leaf().detach()
+        y = run(x := a.clone())
+        x += 1  # Nothing has saved x, but a second forward pass would need it.
+        return torch.autograd.grad(y, a, (dense, dense[0].expand(4, 4), dense.T, dense)[step])
+
+    assert_as_eager(lambda x: ((h := x.exp()) @ h).sin(), use)
+    assert (recorder.recordings, recorder.replays) == (2, 6)
+
+
+def test_a_weight_that_dynamo_puts_in_the_graph(device, recorder):
+    layer = nn.Linear(4, 4, device=device)
+
+    def use(run, step):
+        if step == 3:
+            layer.weight.data = torch.randn(4, 4, device=device)
+        return run(torch.randn(4, 4, device=device))
+
+    with torch._dynamo.config.patch(install_free_tensors=True), torch.no_grad():
+        assert_as_eager(lambda x: layer(layer(x).sin()), use)
+
+
 def test_a_backward_pass_in_inference_mode(recorder, leaf):
     def use(run, step):
         loss = run(a := leaf()).sum()
