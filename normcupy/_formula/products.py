@@ -1,13 +1,15 @@
 """A formula that holds matrix products, cut into formulas that hold none.
 
 The prologue gives h, which is the one input of all the products, and the results that need no
-product. The other results are grouped into branches, so that no two branches share a product.
+product. The other results are grouped into branches, so that no two branches share a product. A
+reduction that a branch reads is a stage of its own, since its rows may have another width.
 """
 
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from normcupy._base.dtypes import arithmetic_dtype
 from normcupy._formula import text
 from normcupy._formula.graph import Node, array, in_order, leaves, number, substituted
 
@@ -40,7 +42,13 @@ class Stages(NamedTuple):
     prologue: Stage | None
     input: str  # This is H, or the array that the products take as it is.
     products: Mapping[str, Product]
+    reductions: tuple[Stage, ...]
     branches: tuple[Stage, ...]
+
+    @property
+    def before(self) -> tuple[Stage, ...]:
+        """The stages that need no product."""
+        return (self.prologue, *self.reductions) if self.prologue else self.reductions
 
 
 def check_products(results: Sequence[Node]) -> None:
@@ -88,25 +96,34 @@ def stages_of(formula: str, ndims: tuple[int, ...]) -> Stages:
         raise ValueError("the formula has no product, quantises, or takes other arrays")
     check_products([*program.results.values()])
     h, names = program.products[0].inputs[0], {n: f"p{k}" for k, n in enumerate(program.products)}
-    ranks = dict(zip(program.arrays, ndims, strict=True))
-    read = {node.detail for node in leaves([h], "array")} - {*program.tables, *program.positions}
-    ranks = dict.fromkeys(names.values(), max(ranks[name] for name in read)) | ranks
-    results = substituted(program.results, {node: array(name) for node, name in names.items()})
+    after = {name: node for name, node in program.results.items() if leaves([node], "linear")}
+    by_row = {node for node in in_order(after.values()) if node.primitive.is_by_row}
+    reached = (node for node in in_order(after.values(), {*by_row, *names}) if node in by_row)
+    reductions = {node: f"r{k}" for k, node in enumerate(reached)}
+    given = dict(zip(program.arrays, ndims, strict=True))
 
-    before = {} if h.op == "array" else {H: (h.inputs[0], h.detail)}
+    def rank_of(node: Node) -> int:
+        read = {each.detail for each in leaves([node], "array")}
+        return max(given[name] for name in read - {*program.tables, *program.positions})
+
+    ranks = dict.fromkeys(names.values(), rank_of(h)) | given
+    ranks |= {name: rank_of(node) for node, name in reductions.items()}
+    stand_ins = {node: array(name) for node, name in (names | reductions).items()}
     branches: dict[frozenset[str], dict[str, tuple[Node, str]]] = {}
-    for name, node in results.items():
+    for name, node in substituted(after, stand_ins).items():
         own = {name: (node, program.dtypes[name])}
-        used = frozenset(each.detail for each in leaves([node], "array")) - {*program.arrays}
+        used = frozenset(each.detail for each in leaves([node], "array")) & {*names.values()}
         for other in [each for each in branches if each & used]:
             used, own = used | other, branches.pop(other) | own
-        if used:
-            branches[used] = own
-        else:
-            before |= own
+        branches[used] = own
+
+    before = {} if h.op == "array" else {H: (h.inputs[0], h.detail)}
+    before |= {n: (y, program.dtypes[n]) for n, y in program.results.items() if n not in after}
+    real = "float64" if program.in_float64 else arithmetic_dtype(*program.dtypes.values())
     return Stages(
         _stage(program, before, ranks) if before else None,
         H if H in before else h.detail,
         {name: Product(node.inputs[1].detail, node.detail) for node, name in names.items()},
+        tuple(_stage(program, {name: (node, real)}, ranks) for node, name in reductions.items()),
         tuple(_stage(program, each, ranks) for each in branches.values()),
     )

@@ -63,7 +63,7 @@ def _schedule(options: FusedOptions, kinds: Sequence[tuple[Any, Any]]) -> _Sched
     specs = by_name(text.ARRAYS, [_spec(*each) for each in kinds])
     stages = stages_of(options.formula, tuple(spec.ndim for spec in specs.values()))
     described(stages, specs, options)
-    steps: list[Any] = [(s, options_of(s, options)) for s in [stages.prologue] if s]
+    steps: list[Any] = [(s, options_of(s, options)) for s in stages.before]
     for branch in stages.branches:
         own = (name for name in branch.arrays if name in stages.products)
         first, *others = (_Product(name, stages.input, *stages.products[name]) for name in own)

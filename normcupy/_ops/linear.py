@@ -54,8 +54,8 @@ def described(stages: Stages, inputs: Specs, options: FusedOptions) -> dict[str,
         results = FUSED.results(stage.inputs(specs), options_of(stage, options))
         specs.update({name: results[slot].spec() for slot, name in stage.outputs.items()})
 
-    if stages.prologue:
-        describe(stages.prologue)
+    for stage in stages.before:
+        describe(stage)
     for name, (weight, dtype) in stages.products.items():
         shape = _product_shape(specs[stages.input].shape, specs[weight].shape)
         specs[name] = Result(shape, dtype).spec()
@@ -98,7 +98,8 @@ class _Linear(Op):
             if not is_even or program.statistics or program.counters or program.rotation:
                 return False
         rows = math.prod(specs[stages.input].shape[:-1])
-        return rows <= MOST_ROWS and all(spec.size for spec in specs.values())
+        is_few = rows <= MOST_ROWS and all(spec.size for spec in specs.values())
+        return is_few and not stages.reductions
 
     def _results(self, inputs: Specs, options: FusedOptions, wanted: Names) -> dict[str, Result]:
         program = parse(options.formula)

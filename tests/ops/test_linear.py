@@ -171,6 +171,23 @@ def test_what_one_kernel_cannot_finish_is_done_in_stages(backend):
 
 
 @pytest.mark.parametrize("rows", [2, 12])
+def test_a_value_of_each_of_xs_rows_may_scale_its_product(backend, rows):
+    late_norm = nc.fuse(lambda x, w: nc.linear(x, w) / (x * x).mean(-1, keepdims=True) ** 0.5)
+    x, weight = normal((rows, 16)), weight_of(10, 16, F32)
+    expected = functional.rms_norm(as_double(x), (16,), eps=0) @ as_double(weight).T
+    assert_close(run(backend, late_norm, x, weight), expected)
+
+
+def test_a_prologue_of_its_own_stores_results_that_are_smaller_than_its_arrays(backend):
+    both = nc.fuse(lambda x, w, wide, gain: (nc.linear(x * gain, w), wide + x, gain + 1))
+    arrays = normal((4, 16)), weight_of(10, 16, F32), normal((3, 4, 16)), normal(16)
+    x, weight, wide, gain = map(as_double, arrays)
+    expected = x * gain @ weight.T, wide + x, gain + 1
+    for found, exact in zip(run(backend, both, *arrays), expected, strict=True):
+        assert_close(found, exact)
+
+
+@pytest.mark.parametrize("rows", [2, 12])
 def test_a_wider_result_has_the_sums_precision(backend, rows):
     x, weight = normal((rows, 64), BF16), weight_of(10, 64, BF16)
     y = run(backend, nc.linear, x, weight, dtype="float32")

@@ -57,7 +57,8 @@ def plan_linear(
             return _launch(builder, h, tiling, branches, views, call.formula, rows.constants())
         h = builder.scratch(H, h.shape, h.dtype) if h.name == H else h
         views, call = prologue_of(h)
-        _planner.plan(call, builder, views)
+        with builder.piece():  # Its end copies out the results that the planner has staged.
+            _planner.plan(call, builder, views)
     tiling = tile(builder, h, weights, has_prologue=False)
     _launch(builder, h, tiling, branches, {"x": h, H: h}, None, {})
 
