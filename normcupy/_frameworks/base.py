@@ -11,6 +11,7 @@ from normcupy._base.dtypes import NUMPY_DTYPES, dtype_name
 from normcupy._base.layout import Spec, alignment_of
 from normcupy._cuda import streams
 from normcupy._ops.base import OUT_ARGUMENTS, Arrays, Names, Op, Run, by_name
+from normcupy._ops.overlap import OverlapCheck
 
 Outs = tuple[Any, ...] | None
 Call = Callable[[Op, Sequence[Any], Any, Names, Outs], Sequence[Any]]
@@ -54,6 +55,13 @@ class Adapter(ABC):
         y = (y if bias is None else y + bias).reshape(*x.shape[:-1], len(weight))
         return y if y.dtype == native else y.astype(native)
 
+    def check_outs(self, op: Op, outs: Arrays) -> None:
+        """Checks that all of these outputs can be written, before several calls write one each."""
+        views = {n: self.to_foreign(OUT_ARGUMENTS[n], out, True) for n, out in outs.items()}
+        addresses = {name: _address(view) for name, view in views.items()}
+        specs = {name: strided_spec(name, views[name], addresses[name]) for name in views}
+        OverlapCheck(op, specs).check([*addresses.values()])
+
     def to_foreign(self, name: str, array: Any, writing: bool) -> Any:
         """Gives a NumPy or CuPy view of an array, for a call that belongs to another framework."""
         return array
@@ -61,9 +69,8 @@ class Adapter(ABC):
     def layout(self, name: str, array: Any) -> tuple[Spec, int | None]:
         """Gives an array's layout, and the number of its GPU if it is on one."""
         view = self.to_foreign(name, array, writing=False)
-        if isinstance(view, np.ndarray):
-            return strided_spec(name, view, view.ctypes.data), None
-        return strided_spec(name, view, view.data.ptr), view.device.id
+        ordinal = None if isinstance(view, np.ndarray) else view.device.id
+        return strided_spec(name, view, _address(view)), ordinal
 
     def from_foreign(self, name: str, array: Any) -> Any:
         """Converts what another adapter's `to_foreign` gave to an array that `call` takes."""
@@ -83,6 +90,10 @@ class Adapter(ABC):
         CuPy's, on which foreign views are used."""
         stream = self.current_stream(ordinal)
         return streams.cupys_stream(ordinal) if stream is None else stream
+
+
+def _address(view: Any) -> int:
+    return int(view.ctypes.data if isinstance(view, np.ndarray) else view.data.ptr)
 
 
 def run_by(call: Call) -> Run:

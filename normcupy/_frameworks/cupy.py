@@ -10,7 +10,7 @@ from normcupy._base.code_builder import CodeBuilder
 from normcupy._base.dtypes import BYTE_FLOATS, NUMPY_DTYPES
 from normcupy._base.layout import Result, Spec
 from normcupy._cuda import driver, graph
-from normcupy._frameworks.base import Adapter, Outs, strided_spec
+from normcupy._frameworks.base import Adapter, Outs, mixed_devices, strided_spec
 from normcupy._frameworks.gpu import GpuRunner
 from normcupy._frameworks.launcher import Launcher
 from normcupy._frameworks.numpy import strided_allocator
@@ -18,6 +18,22 @@ from normcupy._ops.base import Arrays, Names, Op
 
 cupy = driver.import_cupy()
 _current_stream = cupy.cuda.get_current_stream
+_CUBLAS_COMPUTE_32F, _CUBLAS_GEMM_DEFAULT = 68, -1
+
+
+def _add_product(x: Any, weight: Any, y: Any, *, to_y: bool) -> None:
+    """Has cuBLAS store x @ weight.T in y, or add it to y. All three are row-major."""
+    cublas, runtime = cupy.cuda.cublas, cupy.cuda.runtime
+    factors, (outputs, width) = np.array([1, to_y], np.float32), weight.shape
+    result_type = runtime.CUDA_R_32F if y.itemsize == 4 else runtime.CUDA_R_16BF
+    # cuBLAS's matrices are column-major, so it is asked for weight @ x.T.
+    cublas.gemmEx(
+        *(x.device.cublas_handle, cublas.CUBLAS_OP_T, cublas.CUBLAS_OP_N),
+        *(outputs, x.size // width, width, factors.ctypes.data),
+        *(weight.data.ptr, runtime.CUDA_R_16BF, width, x.data.ptr, runtime.CUDA_R_16BF, width),
+        *(factors[1:].ctypes.data, y.data.ptr, result_type, outputs),
+        *(_CUBLAS_COMPUTE_32F, _CUBLAS_GEMM_DEFAULT),
+    )
 
 
 def _on_device(ordinal: int, allocate: Callable[[], Any]) -> Callable[[], Any]:
@@ -75,6 +91,22 @@ class CupyAdapter(GpuRunner, Adapter):
         return _on_device(ordinal, allocate)
 
     call = call_directly = GpuRunner.run  # type: ignore[assignment]
+
+    def product(self, x: Any, weight: Any, bias: Any, dtype: str) -> Any:
+        """CuPy's own product would copy bfloat16 factors to float32, and use no tensor cores."""
+        for name, array in (("weight", weight), ("bias", bias)):
+            if array is not None and array.device != x.device:
+                raise mixed_devices(name, self.device_name(array), self.device_name(x))
+        is_narrow = x.dtype == weight.dtype == NUMPY_DTYPES["bfloat16"] and dtype != "float64"
+        fits = all(0 < each.size < 2**31 for each in (x, weight))
+        with x.device:
+            if not (is_narrow and fits and self.device(x.device.id).capability >= 80):
+                return super().product(x, weight, bias, dtype)
+            y = cupy.empty((*x.shape[:-1], len(weight)), NUMPY_DTYPES[dtype])
+            if bias is not None:
+                y[...] = bias
+            _add_product(*map(cupy.ascontiguousarray, (x, weight)), y, to_y=bias is not None)
+            return y
 
     def from_foreign(self, name: str, array: Any) -> Any:
         if isinstance(array, np.ndarray):

@@ -8,10 +8,10 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from normcupy._base.dtypes import dtype_name
+from normcupy._base.dtypes import FLOATS, dtype_name
 from normcupy._base.layout import Spec, dense_strides
 from normcupy._formula import text
-from normcupy._formula.graph import array
+from normcupy._formula.graph import apply, array
 from normcupy._formula.products import Stage, stages_of
 from normcupy._frameworks import mixed
 from normcupy._frameworks.base import Adapter, Outs
@@ -58,11 +58,13 @@ def _as_layer(branch: Stage, product: _Product, specs: Specs) -> _Product | None
 
 
 @functools.lru_cache(1024)
-def _schedule(options: FusedOptions, kinds: Sequence[tuple[Any, Any]]) -> _Schedule:
-    """Checks and schedules a call on arrays of these shapes and dtypes."""
+def _schedule(
+    options: FusedOptions, kinds: Sequence[tuple[Any, Any]], names: Sequence[str]
+) -> _Schedule:
+    """Checks and schedules a call on arrays of these shapes, dtypes and names."""
     specs = by_name(text.ARRAYS, [_spec(*each) for each in kinds])
     stages = stages_of(options.formula, tuple(spec.ndim for spec in specs.values()))
-    described(stages, specs, options)
+    described(stages, specs, options, names)
     steps: list[Any] = [(s, options_of(s, options)) for s in stages.before]
     for branch in stages.branches:
         own = (name for name in branch.arrays if name in stages.products)
@@ -106,9 +108,12 @@ def _copied(adapter: Adapter, results: Sequence[Any], outs: Sequence[Any]) -> li
     found, given = by_name(text.RESULTS, results), by_name(text.RESULTS, outs)
     specs = ({n: _spec(a.shape, a.dtype) for n, a in each.items()} for each in (given, found))
     check_outs(*specs, may_round=True)
+    adapter.check_outs(LINEAR, given)
     array_names.set({"x": "result"})
     for name, out in given.items():
         node, dtype = array("x"), dtype_name(found[name].dtype)
+        if dtype not in FLOATS:
+            node = apply("integer", node, detail="uint8" if dtype == "bool" else dtype)
         formula = text.write([(node, dtype)])
         found[name] = _call(adapter, FUSED, [found[name]], FusedOptions(formula), (out,))[0]
     return [*found.values()]
@@ -125,10 +130,11 @@ def call_with_products(
         adapter, own, outs, loans = mixed.in_one_framework(LINEAR, _padded(arrays), outs)
         arrays = own[: len(arrays)]
     kinds = tuple([(each.shape, each.dtype) for each in arrays])
+    labels = tuple(map(names.get, text.ARRAYS[: len(kinds)], text.ARRAYS))
     try:
-        schedule = _schedule(options, kinds)
+        schedule = _schedule(options, kinds, labels)
     except TypeError:  # Perhaps a size is only symbolic, and so has no hash.
-        schedule = _schedule.__wrapped__(options, kinds)
+        schedule = _schedule.__wrapped__(options, kinds, labels)
     # Blocks finish at different times, so the kernel cannot write what may be one of its inputs.
     may_be_input = outs and any((tuple(o.shape), o.dtype) in kinds for o in outs if o is not None)
     unfilled = outs

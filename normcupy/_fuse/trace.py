@@ -81,7 +81,8 @@ def constant_key(value: Any) -> Any:
 
 
 def _at_users_line(error: Exception) -> Exception:
-    """Gives the error again, with the last line that ran in the traced function's file."""
+    """Gives the error again, with the last line that ran in the traced function's file. If that
+    is one of normcupy's, the traceback shows the user's line."""
     _, *frames = traceback.extract_tb(error.__traceback__)
     frames = [each for each in frames if each.filename == frames[0].filename]
     message = str(error)
@@ -92,7 +93,7 @@ def _at_users_line(error: Exception) -> Exception:
         )
     elif "Symbol" in message:
         message = f"a formula can call only normcupy's ops and nc.math ({message})"
-    for frame in frames[-1:]:
+    for frame in frames[-1:] if frames and not frames[0].filename.startswith(_PACKAGE) else ():
         message += f'\n  File "{frame.filename}", line {frame.lineno}: {frame.line}'
     return (ValueError if isinstance(error, ValueError) else TypeError)(message)
 

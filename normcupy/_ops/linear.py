@@ -5,7 +5,7 @@ formula's stages one by one (`_fuse/stages.py`).
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,11 +33,11 @@ def options_of(stage: Stage, options: FusedOptions) -> FusedOptions:
     )
 
 
-def _product_shape(x: Shape, weight: Shape) -> Shape:
+def _product_shape(x: Shape, weight: Shape, name: str) -> Shape:
     if not x or len(weight) != 2 or weight[1] != x[-1]:
         raise ValueError(
-            f"weight has shape {tuple(weight)} and x {tuple(x)}; they must be (outputs, width) and "
-            "(..., width)"
+            f"{name} has shape {tuple(weight)}, and multiplies an x of shape {tuple(x)}; they must "
+            "be (outputs, width) and (..., width)"
         )
     return (*x[:-1], weight[0])
 
@@ -46,8 +46,11 @@ def _stages(arrays: Arrays, options: FusedOptions) -> Stages:
     return stages_of(options.formula, tuple(arrays[n].ndim for n in ARRAYS if n in arrays))
 
 
-def described(stages: Stages, inputs: Specs, options: FusedOptions) -> dict[str, Spec]:
-    """Checks a call, and describes its inputs, h, its products and its results."""
+def described(
+    stages: Stages, inputs: Specs, options: FusedOptions, names: Sequence[str] = ARRAYS
+) -> dict[str, Spec]:
+    """Checks a call, and describes its inputs, h, its products and its results. An error calls the
+    inputs by these `names`."""
     specs = dict(inputs)
 
     def describe(stage: Stage) -> None:
@@ -57,7 +60,8 @@ def described(stages: Stages, inputs: Specs, options: FusedOptions) -> dict[str,
     for stage in stages.before:
         describe(stage)
     for name, (weight, dtype) in stages.products.items():
-        shape = _product_shape(specs[stages.input].shape, specs[weight].shape)
+        factors = specs[stages.input].shape, specs[weight].shape
+        shape = _product_shape(*factors, names[ARRAYS.index(weight)])
         specs[name] = Result(shape, dtype).spec()
     for branch in stages.branches:
         describe(branch)

@@ -6,7 +6,7 @@ from typing import Any
 from normcupy._base.dtypes import FLOATS, dtype_name
 from normcupy._frameworks import mixed, registry
 from normcupy._frameworks.base import Adapter, Function, Outs
-from normcupy._ops.base import Names, Op, by_name
+from normcupy._ops.base import Arrays, Names, Op, by_name
 from normcupy.autodiff._arrays import is_plain_array
 from normcupy.autodiff._tape import CONSTANT
 from normcupy.autodiff._traced import Traced, read
@@ -18,6 +18,9 @@ class TracedAdapter(Adapter):
 
     def call_either(self, quick: Function, general: Function, arrays: Sequence[Any]) -> Any:
         return general(*arrays)
+
+    def check_outs(self, op: Op, outs: Arrays) -> None:
+        op.check_differentiable(None, has_outs=True)
 
     def call(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs

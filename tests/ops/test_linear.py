@@ -92,11 +92,13 @@ def test_more_rows_take_the_frameworks_product(real_backend, dtype, has_bias):
     ],
     ids=["misaligned", "reversed", "transposed", "broadcast"],
 )
-def test_arrays_may_have_any_strides(backend, view):
-    x, weight = view(normal((4, 72), BF16)), view(weight_of(20, 72, BF16))
-    residual = view(normal((4, 28), BF16))
-    y = run(backend, with_residual, x, weight, residual, launches=["linear"], scale=0.5)
-    assert_close(y, as_double(residual) + as_double(x) @ as_double(weight).T * 0.5)
+@pytest.mark.parametrize("rows", [4, 12])
+def test_arrays_may_have_any_strides(backend, view, rows):
+    x, weight = view(normal((rows, 72), BF16)), view(weight_of(20, 72, BF16))
+    residual, launches = view(normal((rows, 28), BF16)), ["linear"] if rows == 4 else None
+    y = run(backend, with_residual, x, weight, residual, launches=launches, scale=0.5)
+    expected = as_double(residual) + as_double(x) @ as_double(weight).T * 0.5
+    assert_close(y, expected, steps=1 if launches else 2)
 
 
 @pytest.mark.parametrize("rows", [1, 3, 20])
@@ -224,11 +226,29 @@ def test_out_may_be_an_input_or_narrower(backend, rows):
 def test_nothing_is_written_if_a_weight_or_an_out_does_not_fit(backend, rows):
     x, gain, weight, bias = map(backend.put, map(normal, ((rows, 16), 16, (8, 16), 8)))
     outs = [backend.put(np.zeros((rows, n), F32)) for n in (8, 8, 7)]
-    with pytest.raises(ValueError, match=r"weight has shape \(8, 15\) and x"):
+    with pytest.raises(ValueError, match=r"^v has shape \(8, 15\), and multiplies an x"):
         qkv(x, gain, weight, weight, weight[:, 1:], bias, out=(outs[0], None, None))
     with pytest.raises(ValueError, match=r"out\[2\] has shape"):
         qkv(x, gain, weight, weight, weight, bias, out=tuple(outs))
+    with pytest.raises(ValueError, match=r"out\[2\] overlaps out\[1\]"):
+        qkv(x, gain, weight, weight, weight, bias, out=(*outs[:2], outs[1]))
     assert not any(backend.get(each).any() for each in outs)
+
+
+@pytest.mark.parametrize("rows", [2, 12])
+def test_out_may_hold_bools_or_integers(backend, rows):
+    signs = nc.fuse(lambda x, w: (positive := nc.linear(x, w) > 0, positive.astype("int32") - 1))
+    x, weight = normal((rows, 16)), normal((8, 16))
+    outs = tuple(backend.put(np.zeros((rows, 8), dtype)) for dtype in (bool, "int32"))
+    signs(backend.put(x), backend.put(weight), out=outs)
+    expected = (as_double(x) @ as_double(weight).T > 0).numpy()
+    assert (backend.get(outs[0]) == expected).all()
+    assert (backend.get(outs[1]) == expected - 1).all()
+
+
+def test_an_error_of_a_plain_call_cites_no_line_of_ours():
+    with pytest.raises(TypeError, match=r"^weight has dtype int64; use one of [\w, ]+$"):
+        nc.linear(normal(8), np.ones((4, 8), "int64"))
 
 
 @pytest.mark.parametrize(

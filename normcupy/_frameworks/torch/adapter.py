@@ -22,7 +22,8 @@ from normcupy._frameworks.torch import (
     tangents,
 )
 from normcupy._frameworks.torch.gradients import records_gradient
-from normcupy._ops.base import Names, Op, by_name
+from normcupy._ops.base import Arrays, Names, Op, by_name
+from normcupy._ops.overlap import OverlapCheck
 
 
 class TorchAdapter(Adapter):
@@ -72,11 +73,18 @@ class TorchAdapter(Adapter):
         return (quick if is_settled and not records_gradient(arrays) else general)(*arrays)
 
     def product(self, x: Any, weight: Any, bias: Any, dtype: str) -> Any:
-        storage.check_devices({"x": x, "weight": weight})
+        storage.check_devices(by_name(("x", "weight", "bias"), (x, weight, bias)))
         native, device = getattr(torch, dtype), x.device.type
         is_cast = device != "meta" and torch.is_autocast_enabled(device)
         with torch.autocast(device, enabled=False) if is_cast else nullcontext():
             return torch.nn.functional.linear(x.to(native), weight.to(native), bias)
+
+    def check_outs(self, op: Op, outs: Arrays) -> None:
+        if records_gradient(outs.values()):
+            op.check_differentiable(None, has_outs=True)
+        plain = {name: out for name, out in outs.items() if storage.is_plain(out)}
+        specs = {name: storage.spec_of(name, out) for name, out in plain.items()}
+        OverlapCheck(op, specs).check([out.data_ptr() for out in plain.values()])
 
     def to_foreign(self, name: str, array: Any, writing: bool) -> Any:
         storage.spec_of(name, array)  # refuses sparse and nested tensors, which DLPack cannot carry
