@@ -118,7 +118,7 @@ class Op(ABC):
         saved = {name: inputs[name] for name in self.inputs if name in inputs}
         return saved | {name: results[name] for name in self.statistics if name in results}, options
 
-    def unread(self, present: Collection[str], needed: Collection[str]) -> Names:
+    def unread(self, inputs: Arrays, options: Any, needed: Collection[str]) -> Names:
         """Inputs that need not be saved, if only the `needed` ones are to get gradients."""
         return ()
 

@@ -1,5 +1,6 @@
 """A user's formula. Its arrays fill the slots x, a1, a2... and x is one of the highest rank."""
 
+import functools
 import math
 from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import replace
@@ -9,7 +10,7 @@ from normcupy._base.dtypes import FLOATS, INTEGERS, arithmetic_dtype, dtype_name
 from normcupy._base.layout import Result, Shape, Spec, memory_order
 from normcupy._formula.bound import BoundFormula, broadcast, shapes_of
 from normcupy._formula.evaluate import backward_pass, forward_pass
-from normcupy._formula.graph import Node, leaves, pairing_of
+from normcupy._formula.graph import Node, array, in_order, leaves, pairing_of
 from normcupy._formula.library import Library
 from normcupy._formula.listing import listed
 from normcupy._formula.shards import Start, can_take_offsets, offsets, with_offsets
@@ -85,6 +86,16 @@ def _check_labels(shapes: Mapping[Node, Shape], leading: Shape) -> None:
         rows, labels = (tuple(shapes[n][a] for a in leading if n in shapes) for n in pick.inputs)
         if labels != rows:
             raise ValueError(f"labels has shape {labels}; it must be {rows}, one for each row")
+
+
+@functools.lru_cache(1024)
+def _only_drops(formula: str) -> bool:
+    """Whether the formula multiplies x by a dropout's factor, and reads x for nothing else."""
+    program, x = parse(formula), array("x")
+    result, *others = program.results.values()
+    if others or program.statistics or not program.counters or result.op != "multiply":
+        return False
+    return result.inputs[0] is x and x not in in_order(result.inputs[1:], program.counters)
 
 
 class _FusedOp(BackendOp):
@@ -353,6 +364,16 @@ class _Forward(_FusedOp):
                 del saved[total.second]
         return saved, options
 
+    def unread(self, inputs: Arrays, options: FusedOptions, needed: Collection[str]) -> Names:
+        """Dropout is linear in x. If the result is like x, its cotangent can stand in for x."""
+        if {*needed} != {"x"} or not _only_drops(options.formula):
+            return ()
+        x, (dtype,) = inputs["x"], parse(options.formula).dtypes.values()
+        mapped = tuple(x.shape[: options.batch])
+        shapes = (shape for name, shape in _shapes(inputs).items() if name != "x")
+        is_alike = all(shape in (mapped, (*mapped, 1)) for shape in shapes)
+        return ("x",) if is_alike and dtype_name(x.dtype) == dtype else ()
+
     def vjp(
         self,
         run: Run,
@@ -362,6 +383,8 @@ class _Forward(_FusedOp):
         needed: Collection[str],
     ) -> dict[str, Any]:
         given = {f"d{name}": each for name, each in cotangents.items() if each is not None}
+        if given and "x" not in saved:
+            saved = {"x": given[f"d{RESULTS[0]}"], **saved}
         total = stored_sum(options.formula)
         slots: Mapping[str, str] = {}
         if total and total.second not in saved:

@@ -237,12 +237,12 @@ class _Forward(_RopeOp):
     def name_in_single_call(self, name: str) -> str:
         return _AS_FIRST.get(name, name)
 
-    def unread(self, present: Collection[str], needed: Collection[str]) -> Names:
+    def unread(self, inputs: Arrays, options: RopeOptions, needed: Collection[str]) -> Names:
         """With no norm the op is linear in x, so only the tables' gradients read x."""
         return tuple(
             x
             for x, weight, cos, sin, *_ in _SIDES
-            if weight not in present and cos not in needed and sin not in needed
+            if weight not in inputs and cos not in needed and sin not in needed
         )
 
     def may_overwrite(self, output: str, name: str) -> bool:
@@ -265,7 +265,7 @@ class _Forward(_RopeOp):
         if not wanted:
             return {}
         # A cotangent has the shape and dtype of an x that is not read, and so can stand in for it.
-        unread = self.unread(saved, needed)
+        unread = self.unread(saved, options, needed)
         given |= {
             self.primary_input(n): each
             for n, each in given.items()

@@ -47,7 +47,7 @@ class TracedAdapter(Adapter):
             return saved
 
         saved, saved_options = op.save_for_backward(plain, results, options)
-        unread = op.unread(plain, needed)
+        unread = op.unread(plain, options, needed)
         saved = {name: save(name, array) for name, array in saved.items() if name not in unread}
         names = tuple(name for name in results if name not in op.statistics or name in wanted)
         names = tuple(name for name in names if dtype_name(results[name].dtype) in FLOATS)

@@ -184,3 +184,35 @@ def test_clip_and_var_follow_jax_at_rounded_bounds_at_nan_and_with_no_freedom(pl
     np.testing.assert_array_equal(y, wanted)
     if y.shape == x.shape:
         np.testing.assert_array_equal(pullback(jnp.ones_like(y))[0], theirs(jnp.ones_like(y))[0])
+
+
+DROPOUTS = {
+    "alone": functools.partial(nc.dropout, rate=0.25, key=3),
+    "in a formula": nc.fuse(lambda x: nc.dropout(x, 0.25, key=3)),
+}
+
+
+@pytest.mark.parametrize("name", DROPOUTS)
+def test_dropout_does_not_hold_its_input(device, name):
+    factor = as_double(oracle_mask(LOGITS.shape, 0.25, 3))
+    for _ in range(2):  # The second call takes the launchers that the first has made.
+        x = torch.tensor(LOGITS, device=device, requires_grad=True)
+        y = DROPOUTS[name](h := x * 1)
+        h.zero_()
+        assert_close(torch.autograd.grad(y.sum(), x)[0], factor)
+    y = DROPOUTS[name](x)
+    (slope,) = torch.autograd.grad(y.square().sum() / 2, x, create_graph=True)
+    assert_close(torch.autograd.grad(slope.sum(), x)[0], factor**2)
+
+    with jax.default_device(jax.devices(device)[0]):
+        y, pullback = jax.vjp(DROPOUTS[name], jnp.asarray(LOGITS))
+        assert all(each.size < y.size for each in jax.tree.leaves(pullback))
+        assert_close(np.asarray(pullback(jnp.ones_like(y))[0]), factor)
+
+
+def test_a_rate_that_learns_gets_its_gradient():
+    x, rate = (torch.tensor(each, requires_grad=True) for each in (LOGITS, 0.25))
+    dx, drate = torch.autograd.grad(nc.dropout(x, rate, key=3).square().sum(), (x, rate))
+    y = as_double(LOGITS * (factor := oracle_mask(LOGITS.shape, 0.25, 3)))
+    assert_close(dx, 2 * y * as_double(factor))
+    assert_close(drate, 2 * y.square().sum() / 0.75)

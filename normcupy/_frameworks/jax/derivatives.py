@@ -145,7 +145,7 @@ def _forward(request: Request, inputs: Arrays, saving: bool) -> Arrays:
         results = _only(found, visible)
         statistics = by_name(op.statistics, [found.get(_SAVED + name) for name in op.statistics])
         saved, saved_options = op.save_for_backward(inputs, results | statistics, options)
-        unread = op.unread(inputs, tangents[0])
+        unread = op.unread(inputs, options, tangents[0])
         saved = {name: each for name, each in saved.items() if name not in unread}
         floats = {
             n: each for n, each in results.items() if jnp.issubdtype(each.dtype, jnp.floating)

@@ -40,6 +40,7 @@ def rule_for(
     given = {name: each for name, each in operands.items() if name in op.inputs}
     results = {name: each for name, each in operands.items() if name in op.outputs}
     kept, kept_options = op.save_for_backward(given, results, options)
-    unread = op.unread(given, [name for name, need in zip(inputs, needs, strict=False) if need])
+    needed = [name for name, need in zip(inputs, needs, strict=False) if need]
+    unread = op.unread(given, options, needed)
     kept = {name: each for name, each in kept.items() if name not in unread}
     return Rule(op, kept_options, inputs, tuple(kept)), list(kept.values())

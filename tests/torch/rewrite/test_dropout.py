@@ -114,6 +114,14 @@ def test_a_dropout_that_is_in_no_region_may_be_updated(learns, device):
     assert not y.detach_().requires_grad
 
 
+def test_the_input_of_a_dropout_may_be_updated(device):
+    def function(x, r):
+        y = F.dropout(h := x * r, 0.5)
+        return y + h.mul_(2)
+
+    agrees(lambda wrap: results(wrap(function), device), fuses=False)
+
+
 def test_second_derivatives_use_the_same_mask(device):
     def scenario(wrap):
         x, r = leaf(8, 24, device=device), leaf(8, 24, device=device)
