@@ -5,6 +5,7 @@ import enum
 import functools
 import inspect
 import math
+import os
 import traceback
 import types
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -25,6 +26,7 @@ from normcupy._fuse.symbol import NO_CLASS_TESTS, JaxKey, Symbol
 from normcupy._ops.options import PACKINGS
 from normcupy.formats import Format
 
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CONSTANTS = (
     types.NoneType,
     int,
