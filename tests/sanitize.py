@@ -66,6 +66,15 @@ def every_tier():
         labels = cupy.asarray(np.resize([0, width - 1, -100, width, -1], rows))
         both_passes(lambda x: nc.dropout(nc.softmax(x), 0.1, key=1), random(rows, width))
         both_passes(functools.partial(nc.cross_entropy, labels=labels), random(rows, width))
+    # Shifted and peeled rows, whose first and last vectors lie at the ends of the allocation.
+    shifted = nc.fuse(lambda x, y: nc.rms_norm(x) * y.astype("float32"))
+    for rows, width in ((7, 1025), (3, 1279), (2, 16387), (2, 600_001)):
+        both_passes(nc.softmax, random(rows, width))
+        both_passes(shifted, random(rows, width), random(rows, width + 1)[:, 1:])
+    for rows, width in ((7, 129), (3, 1030), (5, 4095)):
+        both_passes(functools.partial(nc.dropout, rate=0.1, key=1), random(rows, width))
+        nc.math.maximum(random(rows, width), random(width))
+        both_passes(nc.swiglu, random(rows, 2 * width))
     products = nc.fuse(
         lambda x, a, b: (nc.linear(h := nc.layer_norm(x), a) * nc.linear(h, b), x * 2)
     )

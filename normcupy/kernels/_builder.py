@@ -65,6 +65,12 @@ def _fold_words(fold: Fold, itemsize: int) -> list[int]:
     return [ceil_div(1 << (62 + shift), fold.period), shift, fold.jump * itemsize]
 
 
+def _divisor_word(extent: int) -> int:
+    """Packs a `Divisor`, which works as a fold does but in 32 bits. An extent of 1 needs none."""
+    shift = (extent - 1).bit_length()
+    return ceil_div(1 << (31 + shift), extent) | (shift - 1) << 32 if extent > 1 else 0
+
+
 class _PackedLayout:
     """Builds the `Layout` of include/operand.cuh, one operand at a time."""
 
@@ -105,7 +111,8 @@ class _PackedLayout:
     def words(self) -> list[int]:
         """Gives the words of the layout that follow the buffers' addresses."""
         folds = itertools.chain(*self._folds or [[0, 0, 0]])
-        return [*itertools.chain(*self._views), *self._extents, *self._sizes.values(), *folds]
+        sizes = [*self._extents, *self._sizes.values(), *map(_divisor_word, self._extents)]
+        return [*itertools.chain(*self._views), *sizes, *folds]
 
 
 class Builder:
@@ -206,6 +213,7 @@ class Builder:
             **packed.constants(),
             "BLOCK": threads,
             "VOLATILE_LOADS": False,
+            "SHORT_INDEX": False,
             "FLUSHES_SIGMOID": self.flushes_sigmoid,
             **dict.fromkeys(("PAIR_DISTANCE", "PAIR_SPAN", "PAIR_PERIOD"), 0),
             **constants,

@@ -19,6 +19,16 @@ def operand_at(name: str) -> str:
     return f"{name.upper()}(args, index)"
 
 
+def loaded(fragments: Iterable[str], others: Iterable[str] = ()) -> list[str]:
+    """Prints the loads of the named arrays' fragments, and of the `others`' values for the row."""
+    operands = {name: operand_at(name) for name in fragments}
+    return [
+        *(f"{name} = {{coord, {operand}}};" for name, operand in operands.items()),
+        *(f"{name} = {operand_at(name)}.get();" for name in others),
+        *(f"{name}.load_ends(coord, {operand});" for name, operand in operands.items()),
+    ]
+
+
 def indented(lines: Iterable[str]) -> list[str]:
     return [line if line.startswith("#") else f"  {line}" for line in lines]
 
@@ -78,15 +88,19 @@ def row_steps(targets: Iterable[Node], known: dict[Node, str]) -> list[str]:
     return lines
 
 
-def accumulations(sums: Mapping[str, Node], known: Mapping[Node, str]) -> list[str]:
-    """Adds a term to each of these variables. A product always goes in by fma."""
+def accumulations(
+    sums: Mapping[str, Node], known: Mapping[Node, str], conditions: Mapping[str, str] | None = None
+) -> list[str]:
+    """Adds a term to each of these variables, if its condition holds. A product always goes in by
+    fma."""
     factors = {name: t.inputs if t.op == "multiply" else (t,) for name, t in sums.items()}
     statements, values = expressions([each for term in factors.values() for each in term], known)
     remaining = iter(values)
     for name, term in factors.items():
         printed = ", ".join(next(remaining) for _ in term)
-        fused = f"{name} = math::fma({printed}, {name});"
-        statements.append(fused if len(term) == 2 else f"{name} += {printed};")
+        total = f"math::fma({printed}, {name})" if len(term) == 2 else f"{name} + {printed}"
+        total = f"either({conditions[name]}, {total}, {name})" if conditions else total
+        statements.append(f"{name} = {total};")
     return statements
 
 

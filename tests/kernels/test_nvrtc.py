@@ -56,6 +56,8 @@ COVERING = {
     "more math": (plans.fused, [(64, 100), (100,)], {"formula": formulas.further_functions}),
     "softmax": (plans.fused, [(64, 20_000), (64, 1)], {"formula": formulas.attention_weights}),
     "swept rows": (plans.fused, [(64, 20_001)], {"formula": formulas.row_summary}),
+    "shifted rows": (plans.fused, [(64, 1025), (64, 1)], {"formula": formulas.attention_weights}),
+    "peeled rows": (plans.gated, (64, 2050), {}),
     "integers": (plans.with_integers, (64, 1024), {}),
     "products": (plans.products, [(8, 4096), *[(1000, 4096)] * 2], {"formula": gated_products}),
     "float products": (

@@ -138,6 +138,15 @@ def test_the_loss_for_each_count_of_classes(any_backend, classes):
     check_loss(any_backend, x, labels_for(x.shape), reduction="none")
 
 
+@pytest.mark.parametrize("classes", [1027, 16_389])
+def test_an_odd_count_of_classes_takes_nothing_from_beside_its_row(backend, classes):
+    """Such rows start at every alignment, and are read in chunks that straddle their vectors."""
+    x = np.full((9, classes + 2), np.nan, BF16)[:, 1:-1]
+    x[...] = normal(x.shape, BF16, mean=-1e4, scale=50)
+    x[:, 8:-8:3] = -np.inf
+    check_loss(backend, x, np.array([0, 1, 7, -8, -4, -3, -2, -1, 2]) % classes, reduction="none")
+
+
 OPTIONS = [
     {},
     {"reduction": "sum", "ignore_index": 3},

@@ -36,10 +36,9 @@ template <class Row, int AXIS, int BUFFER, int VIEW, int SIZE>
 struct Either : Row {
   INLINE Either(const Layout& layout, const Index<RANK>& row) {
     const bool second = row.along[AXIS] >= layout.adapter_size(SIZE);
-    const ByteStrides& view = layout.views[second ? VIEW : Row::OWN_VIEW];
-    this->start = layout.buffers[second ? BUFFER : Row::OWN_BUFFER] + view.offset +
-                  row.offset(view.strides);
-    this->step = view.step;
+    const int view = second ? VIEW : Row::OWN_VIEW;
+    this->start = layout.row_start(second ? BUFFER : Row::OWN_BUFFER, view, row);
+    this->step = layout.views[view].step;
   }
 };
 

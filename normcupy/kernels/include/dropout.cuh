@@ -7,15 +7,24 @@ struct Counter {
   u32 lane;
 };
 
+// An element that is `step` past index `first`, in a vector that may lie across two groups.
+struct Straddling {
+  u64 first;
+  int step;
+};
+
 // A counter's operand is never read: an element's index is its address within the buffer. Elements
-// that are known to share a group get the same expression for it, so the compiler draws for them
-// once.
+// that are known to share a group, or two, get the same expression for it, so the compiler draws
+// for them once.
 template <class Row>
-INLINE Counter counter_of(const Row& row, const Layout& layout, const ThreadCoord& coord, int i) {
-  constexpr int RUN = math::min(Row::template PIECE<VEC>, 8);
+INLINE auto counter_of(const Row& row, const Layout& layout, const ThreadCoord& coord, int i) {
+  constexpr int ALIGNED = math::min(Row::template PIECE<VEC>, 8), LONGEST = math::min(VEC, 8);
+  constexpr bool STRADDLES = Row::CONTIGUOUS && 2 * ALIGNED < LONGEST;
+  constexpr int RUN = STRADDLES ? LONGEST : ALIGNED;
   const i64 column = coord.column(i / VEC) + i % VEC / RUN * RUN;
   const u64 first = row.address(column) - layout.buffers[Row::OWN_BUFFER];
-  return {first / 8, (u32(first) & 8 - RUN) | i % RUN};
+  if constexpr (STRADDLES) return Straddling{first, i % RUN};
+  else return Counter{first / 8, (u32(first) & 8 - RUN) | i % RUN};
 }
 
 // Adds a shard's offset. If that is a multiple of 8, elements go on sharing their groups.
@@ -27,15 +36,40 @@ INLINE Counter moved(Counter counter, u32 low, u32 high) {
   return {counter.group + groups + lane / 8, lane % 8};
 }
 
-INLINE bool is_kept(Counter counter, int threshold, u32 key0, u32 key1) {
-  u32 a = u32(counter.group), b = u32(counter.group >> 32), c = 0, d = 0;
+template <int MULTIPLE>
+INLINE Straddling moved(Straddling counter, u32 low, u32 high) {
+  return {counter.first + (u64(high) << 32 | (low & -MULTIPLE)), counter.step};
+}
+
+// A group's random words.
+struct Draw {
+  u32 a, b, c = 0, d = 0;
+
+  INLINE Draw(u64 group, u32 key0, u32 key1) : a(u32(group)), b(u32(group >> 32)) {
 #pragma unroll
-  for (int round = 0; round < 10; ++round) {
-    const u64 first = u64(a) * 0xD2511F53u, second = u64(c) * 0xCD9E8D57u;
-    a = u32(second >> 32) ^ b ^ key0, b = u32(second);
-    c = u32(first >> 32) ^ d ^ key1, d = u32(first);
-    key0 += 0x9E3779B9u, key1 += 0xBB67AE85u;
+    for (int round = 0; round < 10; ++round) {
+      const u64 first = u64(a) * 0xD2511F53u, second = u64(c) * 0xCD9E8D57u;
+      a = u32(second >> 32) ^ b ^ key0, b = u32(second);
+      c = u32(first >> 32) ^ d ^ key1, d = u32(first);
+      key0 += 0x9E3779B9u, key1 += 0xBB67AE85u;
+    }
   }
-  const u32 lane = counter.lane, word = lane & 4 ? (lane & 2 ? d : c) : (lane & 2 ? b : a);
-  return (lane & 1 ? word << 16 | word >> 16 : word) >= u32(threshold) * 2;
+
+  INLINE bool keeps(u32 lane, int threshold) const {
+    const u32 word = lane & 4 ? (lane & 2 ? d : c) : (lane & 2 ? b : a);
+    return (lane & 1 ? word << 16 | word >> 16 : word) >= u32(threshold) * 2;
+  }
+};
+
+INLINE bool is_kept(Counter counter, int threshold, u32 key0, u32 key1) {
+  return Draw(counter.group, key0, key1).keeps(counter.lane, threshold);
+}
+
+INLINE bool is_kept(Straddling counter, int threshold, u32 key0, u32 key1) {
+  // A peeled row's first vector may start below index 0, so the sum must wrap before the division.
+  const Draw draws[] = {{counter.first / 8, key0, key1}, {(counter.first + 8) / 8, key0, key1}};
+  u32 kept = 0;
+#pragma unroll
+  for (int lane = 0; lane < 15; ++lane) kept |= draws[lane / 8].keeps(lane % 8, threshold) << lane;
+  return kept >> counter.first % 8 & 1 << counter.step;
 }

@@ -83,21 +83,9 @@ struct PackedFold {
   i64 jump;
 };
 
-struct Layout {
-  char* buffers[BUFFERS];
-  ByteStrides views[VIEWS];
-  i64 extents[RANK + SIZES];  // of the leading axes, and then the sizes for adapters.cuh
-  PackedFold folds[math::max(ALL_FOLDS, 1)];
-
-  INLINE i64 adapter_size(int place) const { return extents[RANK + place]; }
-};
-
-struct alignas(8) Number {
-  real value;
-};
-
-struct WholeNumber {
-  i64 value;
+// Divides a number below 2^31 by an extent.
+struct Divisor {
+  u32 inverse, shift;
 };
 
 // A flat row number, unravelled into an index along each leading axis.
@@ -125,6 +113,54 @@ struct Index {
   }
 };
 
+// With SHORT_INDEX, the count of rows and all their strides fit an int.
+struct Layout {
+  char* buffers[BUFFERS];
+  ByteStrides views[VIEWS];
+  i64 extents[RANK + SIZES];  // of the leading axes, and then the sizes for adapters.cuh
+  Divisor divisors[RANK];
+  PackedFold folds[math::max(ALL_FOLDS, 1)];
+
+  INLINE i64 adapter_size(int place) const { return extents[RANK + place]; }
+
+  INLINE Index<RANK> index(i64 row) const {
+    if constexpr (SHORT_INDEX) {
+      Index<RANK> found;
+      u32 flat = u32(row);
+#pragma unroll
+      for (int axis = RANK - 1; axis > 0; --axis) {
+        const u32 rest = mul_hi(flat, divisors[axis].inverse) >> divisors[axis].shift;
+        found.along[axis] = flat - rest * u32(extents[axis]);
+        flat = rest;
+      }
+      found.along[0] = flat;
+      return found;
+    } else {
+      return {row, extents};
+    }
+  }
+
+  INLINE char* row_start(int buffer, int view, const Index<RANK>& row) const {
+    i64 offset = views[view].offset;
+    if constexpr (SHORT_INDEX) {
+#pragma unroll
+      for (int axis = 0; axis < RANK; ++axis)
+        offset = mad_wide(int(row.along[axis]), int(views[view].strides[axis]), offset);
+    } else {
+      offset += row.offset(views[view].strides);
+    }
+    return buffers[buffer] + offset;
+  }
+};
+
+struct alignas(8) Number {
+  real value;
+};
+
+struct WholeNumber {
+  i64 value;
+};
+
 // One row of an array. ALIGN is the alignment in bytes of every vector's address and of every fold,
 // or 0 for a strided row, whose elements are `step` bytes apart. An absent operand reads as zeros
 // and ignores stores.
@@ -134,6 +170,7 @@ struct Operand {
   template <int N>
   using Vector = AlignedVector<T, N>;
   static constexpr bool PRESENT = BUFFER >= 0, DENSE = ALIGN > 0, SIDES_ARE_EQUAL = false;
+  static constexpr bool CONTIGUOUS = DENSE && FOLDS == 0;
   static constexpr int OWN_BUFFER = BUFFER, OWN_VIEW = VIEW;
   template <int N>
   static constexpr int PIECE = DENSE ? math::min(ALIGN, N* T::BYTES) : T::BYTES;
@@ -152,7 +189,7 @@ struct Operand {
   }
 
   INLINE Operand(const Layout& layout, const Index<RANK>& row) : Operand(layout) {
-    if constexpr (PRESENT) start += row.offset(layout.views[VIEW].strides);
+    if constexpr (PRESENT) start = layout.row_start(BUFFER, VIEW, row);
   }
 
   // Whether this is the first of the rows that share its address, as a broadcast operand's do.
@@ -171,7 +208,7 @@ struct Operand {
     if constexpr (FOLDS > 0) {
 #pragma unroll
       for (int i = 0; i < FOLDS; ++i)
-        at += i64(mul_hi(4 * column, folds[i].inverse) >> folds[i].shift) * folds[i].jump;
+        at += i64(mul_hi(u64(4 * column), folds[i].inverse) >> folds[i].shift) * folds[i].jump;
     }
     return at;
   }

@@ -228,6 +228,13 @@ __device__ void mbarrier_wait(u64&, u32);
 // .ftz take a subnormal argument or result as zero, which saves three instructions.
 
 INLINE u64 mul_hi(u64 a, u64 b) { return __umul64hi(a, b); }
+INLINE u32 mul_hi(u32 a, u32 b) { return __umulhi(a, b); }
+
+// a * b + c. From C++, the compiler often multiplies in 64 bits, which takes three instructions.
+INLINE i64 mad_wide(int a, int b, i64 c) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(c) : "r"(a), "r"(b));
+  return c;
+}
 
 INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

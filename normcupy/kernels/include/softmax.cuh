@@ -34,7 +34,7 @@ INLINE Exponentials empty_state<Exponentials>() {
 INLINE real largest_of(const real* x, const ThreadCoord& coord, real largest) {
 #pragma unroll
   for (int i = 0; i < ELEMENTS_PER_THREAD; ++i)
-    if (coord.in_bounds(i / VEC)) largest = math::max_or_nan(largest, x[i]);
+    if (coord.holds(i)) largest = math::max_or_nan(largest, x[i]);
   return largest;
 }
 
@@ -54,7 +54,7 @@ struct RowExponentials : RowReduction<Exponentials, ID> {
     Exponentials part{largest_of(x, coord, empty_state<Exponentials>().shift), 0};
 #pragma unroll
     for (int i = 0; i < ELEMENTS_PER_THREAD; ++i)
-      if (coord.in_bounds(i / VEC)) part.total += math::exp2((x[i] - part.shift) * real(LOG2_E));
+      if (coord.holds(i)) part.total += math::exp2((x[i] - part.shift) * real(LOG2_E));
     return RowReduction<Exponentials, ID>::operator()(part, layout, row);
   }
 };
@@ -68,7 +68,7 @@ struct RowPick : RowReduction<Sums<1>, ID> {
     if (coord.may_hold(column)) {
 #pragma unroll
       for (int i = 0; i < ELEMENTS_PER_THREAD; ++i)
-        if (coord.in_bounds(i / VEC) && coord.is_column(i, column)) picked.of[0] = x[i];
+        if (coord.holds(i) && coord.is_column(i, column)) picked.of[0] = x[i];
     }
     return RowReduction<Sums<1>, ID>::operator()(picked, layout, row).of[0];
   }

@@ -27,7 +27,7 @@ struct RowStatistics<false, ID> : RowReduction<Sums<1>, ID> {
     Sums<1> squares{};
 #pragma unroll
     for (int i = 0; i < ELEMENTS_PER_THREAD; ++i)
-      if (coord.in_bounds(i / VEC)) squares.of[0] = math::fma(x[i], x[i], squares.of[0]);
+      if (coord.holds(i)) squares.of[0] = math::fma(x[i], x[i], squares.of[0]);
     squares = RowReduction<Sums<1>, ID>::operator()(squares, layout, row);
     return {0, rstd_from_variance(squares.of[0] * (real(1) / WIDTH), eps)};
   }
@@ -39,7 +39,7 @@ struct RowSum : RowReduction<Sums<1>, ID> {
     Sums<1> sum{};
 #pragma unroll
     for (int i = 0; i < ELEMENTS_PER_THREAD; ++i)
-      if (coord.in_bounds(i / VEC)) sum.of[0] += x[i];
+      if (coord.holds(i)) sum.of[0] += x[i];
     return RowReduction<Sums<1>, ID>::operator()(sum, layout, row).of[0];
   }
 };

@@ -87,7 +87,7 @@ class Output {
   // is the caller's scale or global scale, if that is not an array.
   INLINE void store(const Layout& layout, const ThreadCoord& coord, i64 row, bool active,
                     const real* y, real number) {
-    const Index<RANK> index(row, layout.extents);
+    const Index<RANK> index = layout.index(row);
     const Target target(layout, index);
     const bool stores = active && LAST_LAUNCH;
     const Given given(layout, index);

@@ -9,6 +9,11 @@
 constexpr i64 THREADS_PER_ROW = i64(THREADS) * BLOCKS_PER_ROW;
 constexpr int ELEMENTS_PER_THREAD = VECTORS * VEC;
 
+// If VEC does not divide the width, the row's last vector is partial, with TAIL elements. Where
+// nothing is reduced, such a row may be PEELED: its first vector is partial too, and ends where the
+// first aligned one starts.
+constexpr int TAIL = WIDTH % VEC;
+
 // In a formula that pairs columns, as RoPE does, a thread holds both columns of each of its pairs.
 // A row is made of periods (heads) of PAIR_PERIOD columns. The first PAIR_SPAN of each are paired,
 // PAIR_DISTANCE apart. If that is too far for one vector, a thread takes its vectors two at a time.
@@ -33,8 +38,9 @@ INLINE Count column_of_side(Count two, int side) {
 }
 
 struct ThreadCoord {
-  i64 row;     // counted over the whole grid; in backward.cu, a place that many rows pass through
-  i64 thread;  // among the row's threads
+  i64 row;       // counted over the whole grid; in backward.cu, a place that many rows pass through
+  i64 thread;    // among the row's threads
+  int lead = 0;  // how many columns before a PEELED row its first vector starts
 
   INLINE ThreadCoord(i64 row, i64 thread) : row(row), thread(thread) {}
   INLINE ThreadCoord() {
@@ -60,13 +66,21 @@ struct ThreadCoord {
   }
 
   INLINE i64 column(int vector) const {
-    if constexpr (SIDES == 1) return place(vector) * VEC;
+    if constexpr (SIDES == 1) return place(vector) * VEC - lead;
     const i64 two = vector / 2 * THREADS_PER_ROW + thread;
     return WIDTH < 1 << 30 ? column_of_side(u32(two), vector % 2) : column_of_side(two, vector % 2);
   }
 
   INLINE bool in_bounds(int vector) const {
-    return vector < FULL_VECTORS || place(vector) * VEC < WIDTH;
+    return vector < FULL_VECTORS || place(vector) * VEC - lead < WIDTH;
+  }
+
+  // Whether a vector lies wholly in the row, with `margin` more vectors on each side of it.
+  INLINE bool is_inside(int vector, int margin = 0) const {
+    const i64 before = vector * THREADS_PER_ROW, reach = (margin + 1) * VEC;
+    return (before >= margin + PEELED || column(vector) >= margin * VEC) &&
+           ((before + THREADS_PER_ROW - 1) * VEC + reach <= WIDTH ||
+            column(vector) + reach <= WIDTH);
   }
 
   // A quick test, which is true for the thread that holds the column, and may be for others.
@@ -74,7 +88,12 @@ struct ThreadCoord {
     return SIDES > 1 || u64(wanted) / VEC % THREADS_PER_ROW == thread;
   }
 
-  // In the next four functions, i counts the thread's own elements.
+  // In the next five functions, i counts the thread's own elements.
+  INLINE bool holds(int i) const {
+    if constexpr (PEELED) return u64(column(i / VEC) + i % VEC) < WIDTH;
+    return TAIL && i % VEC >= TAIL ? is_inside(i / VEC) : in_bounds(i / VEC);
+  }
+
   INLINE bool is_column(int i, i64 wanted) const {
     if constexpr (WIDTH >= 1 << 30) return wanted - column(i / VEC) == i % VEC;
     return (u64(wanted) < WIDTH ? int(wanted) : -1) - int(column(i / VEC)) == i % VEC;
@@ -97,7 +116,8 @@ struct ThreadCoord {
   INLINE int elements() const {
     int count = 0;
 #pragma unroll
-    for (int vector = 0; vector < VECTORS; ++vector) count += in_bounds(vector) ? VEC : 0;
+    for (int vector = 0; vector < VECTORS; ++vector)
+      count += !in_bounds(vector) ? 0 : TAIL && !is_inside(vector) ? TAIL : VEC;
     return count;
   }
 
@@ -131,8 +151,8 @@ struct RowArguments : Layout {
   template <class... Rows>
   INLINE void prefetch(const ThreadCoord& coord, i64 row) const {
     if (row < rows) {
-      const Index<RANK> index(row, extents);
-      (coord.prefetch<128>(Rows(*this, index)), ...);
+      const Index<RANK> at = index(row);
+      (coord.prefetch<128>(Rows(*this, at)), ...);
     }
   }
 };

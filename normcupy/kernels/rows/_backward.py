@@ -8,11 +8,7 @@ from normcupy._formula.formula import Formula
 from normcupy._formula.graph import apply
 from normcupy.kernels._builder import Builder
 from normcupy.kernels.rows._backward_launch import launch_backward
-from normcupy.kernels.rows._backward_pipeline import (
-    fits_in_any_batch,
-    has_special_function,
-    is_bound_by_memory,
-)
+from normcupy.kernels.rows._backward_pipeline import fits_in_any_batch
 from normcupy.kernels.rows._call import (
     Call,
     Views,
@@ -24,6 +20,7 @@ from normcupy.kernels.rows._call import (
 )
 from normcupy.kernels.rows._one_pass import launch_one_pass
 from normcupy.kernels.rows._pairs import elementwise_pairs, tile_pairs
+from normcupy.kernels.rows._peeling import peeling
 from normcupy.kernels.rows._tables import plan_gradients
 from normcupy.kernels.rows._tiling import (
     LARGEST_BLOCK,
@@ -33,12 +30,14 @@ from normcupy.kernels.rows._tiling import (
     elementwise_tiling,
     fill_block,
     tile_row,
+    tile_softmax,
     vector_length,
+    wide_vector_length,
 )
+from normcupy.kernels.rows._traits import has_special_function, is_bound_by_memory
 
 _ELEMENTS = 16  # for each thread, in float32 arithmetic
 _SHORTEST_FULL_ROW = 128  # With fewer threads on a row, their accesses would not coalesce.
-_QUICK_CLUSTER = 4  # Larger clusters of large blocks leave SMs idle.
 
 
 def _without_idle_lanes(tiling: RowTiling) -> RowTiling:
@@ -62,9 +61,10 @@ def _tile(call: Call, builder: Builder, formula: Formula, rows: Views) -> RowTil
     gradient."""
     x, elements = rows["x"], _ELEMENTS * 4 // ITEMSIZE[builder.real]
 
-    def tiled(block: int, most: int = elements, least: int = elements) -> RowTiling:
-        width, more = x.shape[-1], max(elements * 3 // 2, least)
-        vec, preferred = vector_length(width, x.itemsize), least if call.trailing else more
+    def tiled(block: int, most: int = elements) -> RowTiling:
+        width, more = x.shape[-1], elements * 3 // 2
+        vec = vector_length(width, x.itemsize)
+        preferred = elements if call.trailing else more
         return tile_row(
             width, vec, builder.device, preferred=preferred, in_warp=more, most=most, block=block
         )
@@ -73,10 +73,9 @@ def _tile(call: Call, builder: Builder, formula: Formula, rows: Views) -> RowTil
     if call.pairing:
         tiling = tile_pairs(builder, tiling, call.pairing)
     elif _is_like_softmax(formula) and x.shape[-1] >= _SHORTEST_FULL_ROW:
-        small, large = (
-            tiled(block, 2 * elements, 2 * elements) for block in (THREADS, LARGEST_BLOCK)
-        )
-        tiling = small if large.cluster > _QUICK_CLUSTER and not small.multi_launch else large
+        # Partial sums are stored in whole vectors.
+        fitted = vector_length if formula.sums else wide_vector_length
+        tiling = tile_softmax(builder, x.shape[-1], fitted(x.shape[-1], x.itemsize))
     elif is_bound_by_memory(formula) and fits_in_any_batch(
         builder, formula, rows, large := tiled(LARGEST_BLOCK)
     ):
@@ -115,6 +114,9 @@ def plan_backward(call: Call, builder: Builder, views: Views) -> None:
         vectors = elementwise_vectors(formula, rows["x"])
         each = {name: apply("each_element", node) for name, node in results.items()}
         formula, tiling = replace(formula, results=each), elementwise_tiling(rows["x"], vectors)
-        tiling = elementwise_pairs(tiling, pairing, THREADS) if pairing else tiling
+        if pairing:
+            tiling = elementwise_pairs(tiling, pairing, THREADS)
+        elif peeled := peeling(formula, rows):
+            rows, tiling = peeled
         launch_one_pass(builder, call.kernel, formula, rows, tiling, threads=THREADS)
     plan_gradients(builder, jobs, views)

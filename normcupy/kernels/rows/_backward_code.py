@@ -16,15 +16,19 @@ from normcupy.kernels._printing import (
     arguments_struct,
     braced,
     expressions,
+    loaded,
     operand_at,
     row_steps,
     row_value,
     unrolled,
 )
+from normcupy.kernels.rows._traits import passes_before, reductions_by_pass
 
 
 def _each_vector(lines: list[str]) -> list[str]:
-    return unrolled("vector", "0", "VECTORS", ["if (!coord.in_bounds(vector)) continue;", *lines])
+    """In a row with a tail, a warp's threads store together, so none of them skips a vector."""
+    skip = "if (!TAIL && !coord.in_bounds(vector)) continue;"
+    return unrolled("vector", "0", "VECTORS", [skip, *lines])
 
 
 def _each_element(lines: list[str]) -> list[str]:
@@ -35,8 +39,6 @@ def _inputs(formula: Formula, by_row: list[str]) -> list[str]:
     streamed, integers = formula.streamed(), integer_arrays(formula.results.values())
     members = [f"Fragment<{name.upper()}> {name};" for name in streamed]
     members += [row_value(name, integers) for name in by_row]
-    loads = [f"{name} = {{coord, {operand_at(name)}}};" for name in streamed]
-    loads += [f"{name} = {operand_at(name)}.get();" for name in by_row]
     gaps = {name: 128 if name in formula.tables else 32 for name in streamed}
     prefetches = [f"coord.prefetch<{gap}>({operand_at(name)});" for name, gap in gaps.items()]
     prefetches += braced(
@@ -44,26 +46,10 @@ def _inputs(formula: Formula, by_row: list[str]) -> list[str]:
     )
     methods = [
         "Inputs() = default;",
-        *braced(f"INLINE Inputs({ARGS}, {COORD}, {INDEX})", loads),
+        *braced(f"INLINE Inputs({ARGS}, {COORD}, {INDEX})", loaded(streamed, by_row)),
         *braced(f"static INLINE void prefetch({ARGS}, {COORD}, {INDEX})", prefetches),
     ]
     return braced("struct Inputs", [*members, *methods], "};")
-
-
-def _passes_before(formula: Formula) -> dict[Node, int]:
-    """Counts the passes over the row that must end before each node can be computed."""
-    passes: dict[Node, int] = {}
-    for node in in_order(formula.results.values()):
-        latest = max((passes[each] for each in node.inputs), default=0)
-        passes[node] = latest + node.primitive.reduces
-    return passes
-
-
-def reductions_by_pass(formula: Formula) -> list[list[Node]]:
-    """Groups the reductions. Those that do not depend on each other share a pass."""
-    passes, reductions = _passes_before(formula), formula.reductions()
-    count = max((passes[node] for node in reductions), default=0)
-    return [[node for node in reductions if passes[node] == k + 1] for k in range(count)]
 
 
 def _partners(targets: Iterable[Node], known: dict[Node, str]) -> list[str]:
@@ -84,7 +70,7 @@ def _partners(targets: Iterable[Node], known: dict[Node, str]) -> list[str]:
 def _row(formula: Formula, known: dict[Node, str]) -> list[str]:
     """Prints the passes over one row. Each forms the sums that it can, of the row and of the
     parameters' gradients. The last stores the other gradients."""
-    passes, lines, known = _passes_before(formula), [], dict(known)
+    passes, lines, known = passes_before(formula), [], dict(known)
     for k, reductions in enumerate([*reductions_by_pass(formula), []]):
         terms = {f"sums{k}.of[{place}]": node.inputs[0] for place, node in enumerate(reductions)}
         terms |= {
@@ -94,7 +80,11 @@ def _row(formula: Formula, known: dict[Node, str]) -> list[str]:
             lines.append(f"Sums<{len(reductions)}> sums{k}{{}};")
         if terms:
             lines += row_steps(terms.values(), known) + _partners(terms.values(), known)
-            lines += braced("if (active)", _each_vector(_each_element(accumulations(terms, known))))
+            # A thread with no row repeats the last, which must not reach the parameters' sums.
+            conditions = dict.fromkeys(terms, "coord.holds(i)")
+            conditions |= {f"{n}[i]": "active && coord.holds(i)" for n in formula.sums}
+            added = accumulations(terms, known, conditions)
+            lines += unrolled("i", "0", "ELEMENTS_PER_THREAD", added)
         if reductions:
             lines.append(f"sums{k} = reduce{k}(sums{k}, args, row);")
             lines.append(f"if constexpr (decltype(reduce{k})::ENDS_LAUNCH) return;")
@@ -114,7 +104,7 @@ def _row(formula: Formula, known: dict[Node, str]) -> list[str]:
     statements += [
         f"{name}[i % VEC] = {value};" for name, value in zip(results, values, strict=True)
     ]
-    stores = [f"{operand_at(name)}.store<VEC>(coord.column(vector), {name});" for name in results]
+    stores = [f"store_vector(coord, {operand_at(name)}, vector, {name});" for name in results]
     arrays = [f"real {name}[VEC];" for name in results]
     return lines + _each_vector([*arrays, *_each_element(statements), *stores])
 
@@ -156,9 +146,7 @@ def backward_code(formula: Formula, has_column_blocks: bool) -> str:
         for place, name in enumerate(sums)
     ]
     methods = {
-        f"void load_parameters({ARGS}, {COORD}, {INDEX})": [
-            f"{name} = {{coord, {operand_at(name)}}};" for name in parameters
-        ],
+        f"void load_parameters({ARGS}, {COORD}, {INDEX})": loaded(parameters),
         f"void compute({ARGS}, {COORD}, {INDEX}, const Inputs& in, i64 row, bool active)": row,
         f"void store_partials({ARGS}, {COORD}, {INDEX}, i64 split) const": [
             f"store_partial(coord, {operand_at(name)}, split, {name});" for name in sums

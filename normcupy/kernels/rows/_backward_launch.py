@@ -7,7 +7,7 @@ from normcupy._formula.formula import Formula
 from normcupy._formula.graph import in_order
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._view import BufferView, ceil_div, floor_power_of_two
-from normcupy.kernels.rows._backward_code import backward_code, reductions_by_pass
+from normcupy.kernels.rows._backward_code import backward_code
 from normcupy.kernels.rows._backward_pipeline import (
     choose_pipeline,
     shared_sum_bytes,
@@ -18,6 +18,7 @@ from normcupy.kernels.rows._tiling import (
     WARP,
     RowTiling,
 )
+from normcupy.kernels.rows._traits import reductions_by_pass
 from normcupy.kernels.utility._sum import plan_sums
 
 _MOST_ROWS_PER_THREAD = 512  # added in one register, so this bounds the rounding error
@@ -103,7 +104,10 @@ def _plan_pass(
     segment_axes = [axis for axis, length in enumerate(segment_shape) if length > 1]
     segments, rows = math.prod(segment_shape), math.prod(leading)
     pipeline = choose_pipeline(builder, formula, views, tiling, segments)
-    splits = _splits(builder, formula, views, tiling, pipeline.blocks_per_sm)
+    if pipeline.rows_ahead:
+        splits = ceil_div(rows, tiling.rows_per_block)
+    else:
+        splits = _splits(builder, formula, views, tiling, pipeline.blocks_per_sm)
     blocks = segments * splits * tiling.blocks_per_row
     is_resident = blocks <= builder.device.multiprocessors * pipeline.blocks_per_sm
     ahead, turn = pipeline.ahead_and_turn(splits, tiling.rows_per_block, is_resident)
@@ -142,6 +146,7 @@ def _plan_pass(
         "SUMS": len(formula.sums) * has_column_blocks,
         "HAS_COLUMN_BLOCKS": has_column_blocks and bool(sums),
         "MIN_BLOCKS": pipeline.room_for,
+        "PERSISTENT": not pipeline.rows_ahead,
         "LOOKAHEAD": pipeline.lookahead,
         "VOLATILE_LOADS": pipeline.lookahead,
         "PREFETCH_ROWS": pipeline.prefetch_rows,

@@ -8,11 +8,12 @@ from typing import NamedTuple
 from normcupy._base.dtypes import ITEMSIZE
 from normcupy._cuda.device import STATIC_SHARED_BYTES
 from normcupy._formula.formula import Formula
-from normcupy._formula.graph import Varies, in_order, leaves
+from normcupy._formula.graph import Varies, leaves
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._view import BufferView, ceil_div
-from normcupy.kernels.rows._backward_code import reductions_by_pass
+from normcupy.kernels.rows._launch import rows_ahead
 from normcupy.kernels.rows._tiling import THREADS, RowTiling
+from normcupy.kernels.rows._traits import has_special_function, reductions_by_pass
 
 Views = Mapping[str, BufferView]
 # Memory runs fastest with about this many bytes in flight on each SM. With twice as many, some SMs
@@ -26,6 +27,8 @@ _LEAST_LEAD = 1.1  # in iterations; lookahead loads the next one's rows anyway
 # Each iteration, the block that a block prefetches for moves on by this share of the splits. The
 # golden ratio soon brings every block near every other.
 _TURN = 0.382
+_MOST_BLOCKS = 3  # on an SM
+_FEWEST_ITERATIONS = 12  # Each block leaves a partial sum, which a shorter run does not repay.
 _OTHER_REGISTERS = 30  # addresses, indices and sums
 _USUAL_STREAMS = 4  # the arrays read or written per row that _OTHER_REGISTERS allows for
 
@@ -37,23 +40,17 @@ class Pipeline(NamedTuple):
     prefetch_rows: int
     shared_sums: int = 0  # how many of the parameters' gradients are summed in shared memory
     cross_lead: float = 0  # how many iterations ahead blocks prefetch for each other, if they do
+    rows_ahead: int = 0  # how far ahead blocks prefetch if they are not persistent
 
     def ahead_and_turn(self, splits: int, slots: int, is_resident: bool) -> tuple[int, int]:
         """Gives backward.cu's `ahead` and `turn`. Blocks prefetch for each other only if all run at
         once."""
+        if self.rows_ahead:
+            return self.rows_ahead, 0
         if not (self.cross_lead and is_resident):
             return self.prefetch_rows * splits * slots, 0
         turn = next(n for n in itertools.count(int(splits * _TURN)) if math.gcd(n, splits) == 1)
         return round(self.cross_lead * splits * slots), turn % splits * slots
-
-
-def has_special_function(formula: Formula) -> bool:
-    return any(node.primitive.is_special for node in in_order(formula.results.values()))
-
-
-def is_bound_by_memory(formula: Formula) -> bool:
-    """Whether the pass has as little arithmetic as a plain norm's."""
-    return not has_special_function(formula) and len(reductions_by_pass(formula)) <= 1
 
 
 def _registers(
@@ -129,9 +126,26 @@ def _cross_lead(formula: Formula, views: Views, elements: int) -> float:
     return max(lead, _LEAST_LEAD) if is_one_pass and 0.95 < lead < 3 else 0
 
 
+def _without_persisting(
+    builder: Builder, formula: Formula, views: Views, tiling: RowTiling
+) -> Pipeline | None:
+    """Gives each row a place in a block of its own, if no gradient is summed over rows. Blocks then
+    hide each other's loads, so two must fit on an SM."""
+    formula = formula.only(views)
+    most = _MOST_BLOCKS if tiling.block <= THREADS else 2
+    fitting = [n for n in (2, most) if _fits_in_registers(builder, formula, views, tiling, n)]
+    if formula.sums or tiling.column_major or tiling.multi_launch or not fitting:
+        return None
+    streamed = (views[name] for name in formula.streamed() if name not in formula.tables)
+    ahead = rows_ahead(builder.device, streamed)
+    return Pipeline(fitting[-1], fitting[-1], lookahead=False, prefetch_rows=1, rows_ahead=ahead)
+
+
 def choose_pipeline(
     builder: Builder, formula: Formula, views: Views, tiling: RowTiling, segments: int
 ) -> Pipeline:
+    if segments == 1 and (pipeline := _without_persisting(builder, formula, views, tiling)):
+        return pipeline
     awaited = [node.detail for node in leaves(formula.reductions(), "array")]
     first_pass = [name for name in formula.streamed() if name in awaited and name in views]
     first_pass = [name for name in first_pass if name not in formula.tables]
@@ -157,16 +171,24 @@ def choose_pipeline(
     is_costly = narrow or has_special_function(formula) or formula.pairing()
     is_one_run = segments == 1 and tiling.cluster <= 2 and not tiling.multi_launch
     suits_cross = builder.device.capability == _CROSS_CAPABILITY and is_one_run and not is_costly
-    cross_lead = 0.0
-    if suits_cross and fits(blocks_per_sm, True):  # without lookahead it took a tenth longer
-        cross_lead = _cross_lead(formula, views, blocks_per_sm * block_elements)
-        lookahead |= bool(cross_lead)
-    in_flight = blocks_per_sm * block_bytes / _BYTES_IN_FLIGHT  # with one row for each slot
+    cross_lead, most = 0.0, blocks_per_sm
+    # It needs lookahead, without which it took a tenth longer. More blocks hide each other's
+    # barriers, as long as the lead stays an iteration.
+    counts = (n for n in range(blocks_per_sm, _MOST_BLOCKS + 1) if suits_cross and fits(n, True))
+    if leads := {
+        n: lead for n in counts if (lead := _cross_lead(formula, views, n * block_elements))
+    }:
+        iterations = views["x"].size // block_elements // builder.device.multiprocessors
+        repaid = (n for n in leads if iterations >= n * _FEWEST_ITERATIONS)
+        # The kernel is compiled for the most blocks, so that a new row count compiles nothing.
+        most, blocks_per_sm = max(leads), max(repaid, default=min(leads))
+        lookahead, cross_lead = True, leads[blocks_per_sm]
+    in_flight = most * block_bytes / _BYTES_IN_FLIGHT  # with one row for each slot
     if tiling.column_major or (lookahead and in_flight >= 1 and tiling.cluster <= 2):
         prefetch_rows = 0
     else:  # Large clusters leave some SMs idle, so the others need more bytes in flight.
         prefetch_rows = 2 if in_flight <= 0.65 or tiling.cluster > 4 else 1
     shared_sums = _shared_sums(builder, formula, views, tiling)
     # A few short rows take so little time that the next kernel should find room to start.
-    room_for = 2 if tiling.rows_per_block > 1 and fits(2, lookahead) else blocks_per_sm
+    room_for = max(most, 2 if tiling.rows_per_block > 1 and fits(2, lookahead) else 1)
     return Pipeline(blocks_per_sm, room_for, lookahead, prefetch_rows, shared_sums, cross_lead)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from normcupy._base.dtypes import ITEMSIZE
 from normcupy._base.layout import VECTOR_BYTES, Shape
 from normcupy._cuda.device import RESIDENT_THREADS
 from normcupy._formula.derivative import with_saved
@@ -12,8 +11,6 @@ from normcupy._formula.formula import IDENTITY, Formula
 from normcupy._formula.graph import Varies
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._view import BufferView
-from normcupy.kernels.rows._backward_code import reductions_by_pass
-from normcupy.kernels.rows._backward_pipeline import has_special_function
 from normcupy.kernels.rows._call import (
     Call,
     Views,
@@ -26,6 +23,7 @@ from normcupy.kernels.rows._call import (
 from normcupy.kernels.rows._joined import joined
 from normcupy.kernels.rows._one_pass import launch_one_pass
 from normcupy.kernels.rows._pairs import elementwise_pairs, tile_pairs
+from normcupy.kernels.rows._peeling import peeling
 from normcupy.kernels.rows._quantized import (
     Store,
     blocks_as_rows,
@@ -34,7 +32,6 @@ from normcupy.kernels.rows._quantized import (
     tile_small_blocks,
 )
 from normcupy.kernels.rows._tiling import (
-    LARGEST_BLOCK,
     THREADS,
     WARP,
     RowTiling,
@@ -42,10 +39,12 @@ from normcupy.kernels.rows._tiling import (
     fill_block,
     running_on,
     tile_forward,
-    tile_row,
+    tile_softmax,
     tile_sweep,
     vector_length,
+    wide_vector_length,
 )
+from normcupy.kernels.rows._traits import has_special_function, reductions_by_pass
 from normcupy.kernels.rows._transposing import transposing
 
 _REDUCING_THREADS = 128  # In a small block, few threads idle while it waits at its barrier.
@@ -177,7 +176,9 @@ def _tile(call: Call, builder: Builder, x: BufferView) -> _Blocks:
         tiling = tile_small_blocks(builder, x, small_block)
     else:
         costly = is_alone or bool(stores and reductions) or not call.trailing
-        tiling = tile_forward(builder, x, costly=costly, fp8_block=block)
+        vec = (vector_length if stores or pairing else wide_vector_length)(width, x.itemsize)
+        costly |= vec * x.itemsize < VECTOR_BYTES // 2 or width % vec > 0
+        tiling = tile_forward(builder, width, vec, costly=costly, fp8_block=block)
     tiling = tile_pairs(builder, tiling, pairing) if pairing else tiling
     threads = _REDUCING_THREADS if reductions else THREADS
     tiling = tiling.filling(threads) if block else fill_block(tiling, x, threads)
@@ -202,17 +203,7 @@ def _tile_wide(formula: Formula, builder: Builder, x: BufferView) -> _Blocks | N
             return None
         tiling = tile_sweep(builder, x)
     elif is_alone and has_special_function(formula) and width > THREADS * _SOFTMAX_ELEMENTS:
-        vec, most = (
-            vector_length(width, x.itemsize),
-            _SOFTMAX_ELEMENTS * 4 // ITEMSIZE[builder.real],
-        )
-        small, large = (
-            tile_row(
-                width, vec, builder.device, preferred=most, in_warp=most, most=most, block=block
-            )
-            for block in (THREADS, LARGEST_BLOCK)
-        )
-        tiling = large if small.multi_launch else small
+        tiling = tile_softmax(builder, width, wide_vector_length(width, x.itemsize))
     else:
         return None
     return _Blocks(tiling, tiling.block, RESIDENT_THREADS // tiling.block if is_alone else 1)
@@ -234,6 +225,8 @@ def _launch(call: Call, builder: Builder, rows: Views, blocks: _Blocks, line: in
     stores_all = all(node.varies == Varies.BY_ELEMENT for node in formula.results.values())
     if transposed := is_elementwise and stores_all and transposing(rows):
         rows, blocks = transposed[0], _Blocks(transposed[1], THREADS)
+    elif peeled := is_elementwise and stores_all and peeling(formula, rows):
+        rows, blocks = peeled[0], _Blocks(peeled[1], THREADS)
     # A result that is stored early frees its registers.
     early_first = sorted(formula.results, key=lambda name: len(formula.only([name]).reductions()))
     formula = replace(formula, results={name: formula.results[name] for name in early_first})

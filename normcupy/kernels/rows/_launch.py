@@ -19,6 +19,13 @@ def rows_ahead(device: Device, inputs: Iterable[BufferView | None]) -> int:
     return max(device.l2_bytes // (_L2_SHARE_AHEAD * row_bytes), 1) if row_bytes else 1
 
 
+def _has_short_index(extents: Shape, operands: Iterable[OperandLayout | None]) -> bool:
+    present = [each for each in operands if each]
+    present += [adapter.second for each in present for adapter in each.adapters if adapter.second]
+    strides = (stride * each.view.itemsize for each in present for stride in each.strides)
+    return all(abs(number) < 2**31 for number in (math.prod(extents), *strides))
+
+
 def launch_rows(
     builder: Builder,
     name: str,
@@ -48,6 +55,7 @@ def launch_rows(
             name,
             {
                 **tiling.constants(),
+                "SHORT_INDEX": _has_short_index(extents, operands.values()),
                 "REDUCTIONS": reductions,
                 "LAUNCH": launch,
                 "LAST_LAUNCH": launch == launches - 1,

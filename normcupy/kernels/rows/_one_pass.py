@@ -70,7 +70,7 @@ def launch_one_pass(
     for store in stores:
         views = store.with_dtypes(views)
         formats[f"{store.values.upper()}_FORMAT"] = store.format_type(tiling.width, line)
-    pairs = _interleaved(formula, views, stores)
+    pairs = {} if tiling.has_tail else _interleaved(formula, views, stores)
     for pair, (first, _) in pairs.items():
         view = views[first]
         both = view.restrided((*view.shape[:-1], 2 * view.shape[-1]), (*view.strides[:-1], 1))
@@ -97,14 +97,15 @@ def launch_one_pass(
         "MIN_BLOCKS": blocks_per_sm,
         "RELOADS_PARAMETERS": reloads,
         # With several inputs, the compiler would load the parameters only once those have arrived.
-        "VOLATILE_LOADS": reductions > 0 and len(unshared) > 1 and not reloads,
+        # It would also move a peeled row's loads down past those of the row's ends.
+        "VOLATILE_LOADS": (reductions > 0 and len(unshared) > 1 and not reloads) or tiling.peeled,
     }
     launch_rows(
         builder,
         name,
         tiling,
         constants,
-        operands,
+        {"PHASE": None} | operands,
         extents,
         [rows, ahead, *scales, *formula.used_numbers().values()],
         blocks=blocks,

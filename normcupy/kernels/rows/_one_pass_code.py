@@ -14,6 +14,7 @@ from normcupy.kernels._printing import (
     braced,
     expression,
     expressions,
+    loaded,
     operand_at,
     row_steps,
     row_value,
@@ -114,22 +115,23 @@ def one_pass_code(
     results, interleaved."""
     arrays = {node.detail: node for node in formula.arrays()}
     carriers = {name: pair for pair, names in pairs.items() for name in names}
-    known, members, loads = {}, [], {}
+    known, members, fragments, by_row = {}, [], [], []
     for name in sorted(arrays, key=lambda name: name not in formula.parameters):
         node, carrier = arrays[name], carriers.get(name, name)
-        operand = operand_at(carrier)
         if node.varies == Varies.BY_ROW:
-            known[node], loads[name] = name, f"{name} = {operand}.get();"
+            known[node] = name
+            by_row.append(name)
             members.append(row_value(name, integer_arrays(formula.results.values())))
             continue
         paired = carrier in pairs
         known[node] = f"{carrier}[2 * i + {pairs[carrier].index(name)}]" if paired else f"{name}[i]"
-        if carrier not in loads:
+        if carrier not in fragments:
             members.append(f"Fragment<{carrier.upper()}{', 2 * VEC' * paired}> {carrier};")
-            loads[carrier] = f"{carrier} = {{coord, {operand}}};"
+            fragments.append(carrier)
 
-    parameters = [name for name in loads if name in formula.parameters]
-    body = _Body(known, [loads[name] for name in parameters])
+    loads = [*fragments, *by_row]
+    parameters = [name for name in fragments if name in formula.parameters]
+    body = _Body(known, loaded(parameters))
     quantized = {store.values: store for store in stores}
     for name, node in formula.results.items():
         operand = operand_at(carriers.get(name, name))
@@ -162,7 +164,7 @@ def one_pass_code(
             f"static INLINE void compute_addresses({ARGS}, {COORD}, {INDEX})",
             [f"compute_now({addresses});"],
         ),
-        *braced(f"INLINE void load({ARGS}, {COORD}, {INDEX})", loads.values()),
+        *braced(f"INLINE void load({ARGS}, {COORD}, {INDEX})", loaded(fragments, by_row)),
         *braced(compute, ["const bool stores = active && LAST_LAUNCH;", *body.lines]),
     ]
     struct = [*body.members, *members, *methods]

@@ -28,15 +28,19 @@ def _table_adapters(name: str, view: BufferView) -> list[Adapter]:
     return [*adapters, Adapter("Table", (table.is_half_width and not is_doubled, step))]
 
 
-def _row_layout(name: str, view: BufferView, leading: Shape, width: int, vec: int) -> OperandLayout:
-    adapters, distances = [], [*leading]
+def _row_layout(
+    name: str, view: BufferView, leading: Shape, phase: Shape, width: int, vec: int
+) -> OperandLayout:
+    """`phase` has the strides of a row whose vectors are aligned."""
+    adapters, distances = [], [own - other for own, other in zip(leading, phase, strict=True)]
     if view.table_rows:
         return OperandLayout(
             view, leading, 0, 0, (Adapter("Position", (), (name, view.table_rows)),)
         )
     # A much shorter row holds a value for each block of columns, and those are read one at a time.
     has_vectors = 2 * view.shape[-1] >= width or bool(view.table)
-    if not view.strides[-1] and view.folds and view.folds[-1].period == 2:  # a last axis of 2
+    ends_in_two = not view.strides[-1] and view.folds and view.folds[-1].period == 2
+    if ends_in_two and width % vec == 0:
         *outer, inner = view.folds
         folds = tuple(Fold(each.period // 2, each.jump) for each in outer)
         view = replace(view, strides=(*view.strides[:-1], inner.jump), folds=folds)
@@ -72,8 +76,10 @@ def row_operands(
         [marks, *([view.strides[axis] for axis in order] for _, view in present)],
     )
     operands: dict[str, OperandLayout | None] = dict.fromkeys(name.upper() for name in names)
+    merged = dict(zip((name for name, _ in present), strides, strict=True))
+    phase = merged.get("phase", (0,) * len(extents))
     for (name, view), leading in zip(present, strides, strict=True):
-        layout = _row_layout(name, view, leading, x.shape[-1], vec)
+        layout = _row_layout(name, view, leading, phase, x.shape[-1], vec)
         if (first := operands[name.upper()]) and x.join:
             alignments = first.alignment, layout.alignment
             either = Adapter("Either", (marks_after.index(1),), ("join", x.join.length), layout)

@@ -13,6 +13,8 @@ WARP = 32
 THREADS = 256  # in the usual block
 LARGEST_BLOCK = 512
 _MOST_ELEMENTS = 32  # per thread, in float32 arithmetic; more would halve the blocks that fit
+_NARROWEST_ACCESS = 4  # bytes
+_SHORTEST_WITH_TAIL = 1024  # Such a row has a whole warp, which shifted stores need.
 _FEWEST_COLUMN_MAJOR_ROWS = 4  # fewer adjacent rows leave most of a 32-byte sector unused
 
 
@@ -29,10 +31,16 @@ class RowTiling:
     rows_per_block: int = 1
     column_major: bool = False
     sweeps: bool = False
+    peeled: bool = False
 
     @property
     def block(self) -> int:
         return self.threads * self.rows_per_block
+
+    @property
+    def has_tail(self) -> bool:
+        """Whether the row ends in a partial vector."""
+        return self.width % self.vec > 0
 
     @property
     def cluster(self) -> int:
@@ -70,6 +78,14 @@ def vector_length(width: int, itemsize: int) -> int:
     return math.gcd(width, VECTOR_BYTES // itemsize)
 
 
+def wide_vector_length(width: int, itemsize: int) -> int:
+    """Acts like `vector_length`, but lets a long row end in a partial vector if whole ones would be
+    too narrow to keep memory busy."""
+    vec = vector_length(width, itemsize)
+    is_narrow = vec * itemsize < _NARROWEST_ACCESS
+    return vector_length(0, itemsize) if is_narrow and width >= _SHORTEST_WITH_TAIL else vec
+
+
 def tile_row(
     width: int, vec: int, device: Device, *, preferred: int, in_warp: int, most: int, block: int
 ) -> RowTiling:
@@ -78,7 +94,7 @@ def tile_row(
 
     The row count plays no part, which is what makes results independent of the batch.
     """
-    row_vectors = width // vec
+    row_vectors = ceil_div(width, vec)
     preferred, in_warp, most = (max(elements // vec, 1) for elements in (preferred, in_warp, most))
     blocks_per_row = ceil_div(row_vectors, block * most)
     multi_launch = blocks_per_row > device.largest_cluster
@@ -95,13 +111,14 @@ def tile_row(
     return RowTiling(width, vec, vectors, threads, blocks_per_row, multi_launch)
 
 
-def tile_forward(builder: Builder, x: BufferView, *, costly: bool, fp8_block: int = 0) -> RowTiling:
+def tile_forward(
+    builder: Builder, width: int, vec: int, *, costly: bool, fp8_block: int = 0
+) -> RowTiling:
     """Tiles a row for the forward pass. Two vectors per thread suit any number of rows. Where a
     thread or a row has a `costly` overhead, four amortise it better. An FP8 block gets a thread for
     each of its vectors."""
-    width, words = x.shape[-1], ITEMSIZE[builder.real] // 4
-    vec, most = vector_length(width, x.itemsize), _MOST_ELEMENTS // words
-    preferred = most if costly or vec * x.itemsize < VECTOR_BYTES // 2 else most // 2
+    most = _MOST_ELEMENTS * 4 // ITEMSIZE[builder.real]
+    preferred = most if costly else most // 2
     tiling = tile_row(
         width,
         vec,
@@ -120,10 +137,21 @@ def tile_forward(builder: Builder, x: BufferView, *, costly: bool, fp8_block: in
     return tiling
 
 
+def tile_softmax(builder: Builder, width: int, vec: int) -> RowTiling:
+    """Tiles a formula such as softmax, in either pass. It computes for long between its loads, so
+    an SM needs several blocks. They are small, unless a cluster of those cannot hold the row."""
+    most = _MOST_ELEMENTS * 4 // ITEMSIZE[builder.real]
+    small, large = (
+        tile_row(width, vec, builder.device, preferred=most, in_warp=most, most=most, block=block)
+        for block in (THREADS, LARGEST_BLOCK)
+    )
+    return large if small.multi_launch else small
+
+
 def tile_sweep(builder: Builder, x: BufferView) -> RowTiling:
     """Tiles a wide row that is only reduced. One block takes its parts in turn."""
     width, words = x.shape[-1], ITEMSIZE[builder.real] // 4
-    vec = vector_length(width, x.itemsize)
+    vec = wide_vector_length(width, x.itemsize)
     vectors = _MOST_ELEMENTS // words // vec
     parts = ceil_div(width, THREADS * vectors * vec)
     threads = ceil_div(width, parts * vectors * vec * WARP) * WARP

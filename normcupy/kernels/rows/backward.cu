@@ -12,6 +12,9 @@
 // past its own, and moves on by `turn` rows in each iteration, so that it serves the others in
 // rotation. A block that lags then finds its rows in L2, and one that leads does not, which keeps
 // them in step.
+//
+// Where no gradient is summed over rows, a block need not be PERSISTENT. It then takes one row for
+// each slot, and prefetches `ahead` rows past those, as in one_pass.cu.
 #include "include/dropout.cuh"
 #include "include/row_reduce.cuh"
 #include "include/special.cuh"
@@ -31,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK, LAST_LAUNCH ? MIN_BLOCKS : 2
   const i64 segment_start = block % u32(args.segments) * args.segment_rows;
   const i64 last = args.segment_rows - 1, stride = args.splits * ROWS_PER_BLOCK,
             slot = coord.row % ROWS_PER_BLOCK;
-  const auto index_of = [&](i64 row) { return Index<RANK>(segment_start + row, args.extents); };
+  const auto index_of = [&](i64 row) { return args.index(segment_start + row); };
   const auto prefetch = [&](i64 row) {
     if ((CROSS_PREFETCH || PREFETCH_ROWS > 0) && row <= last)
       Inputs::prefetch(args, coord, index_of(row));
@@ -40,7 +43,9 @@ extern "C" __global__ void __launch_bounds__(BLOCK, LAST_LAUNCH ? MIN_BLOCKS : 2
   row_cluster_arrive();
 
   i64 first = i64(split) * ROWS_PER_BLOCK;
-  if constexpr (CROSS_PREFETCH) {
+  if constexpr (!PERSISTENT) {
+    if (first + slot < args.ahead) prefetch(first + slot);
+  } else if constexpr (CROSS_PREFETCH) {
 #pragma unroll 1
     for (i64 row = first + slot; row < args.ahead; row += stride) prefetch(row);
   } else {
@@ -56,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK, LAST_LAUNCH ? MIN_BLOCKS : 2
   if constexpr (LOOKAHEAD) next = Inputs(args, coord, index_of(math::min(first + slot, last)));
   row_cluster_wait();
 
-  for (; first <= last; first += stride) {
+  for (; !PERSISTENT || first <= last; first += stride) {
     const bool active = ROWS_PER_BLOCK == 1 || first + slot <= last;
     const i64 row = active ? first + slot : last;
     const Index<RANK> index = index_of(row);
@@ -70,9 +75,10 @@ extern "C" __global__ void __launch_bounds__(BLOCK, LAST_LAUNCH ? MIN_BLOCKS : 2
       if (place >= u32(stride)) place -= u32(stride);
       else cross_row += stride;
     } else {
-      prefetch(row + PREFETCH_ROWS * stride);
+      prefetch(row + (PERSISTENT ? PREFETCH_ROWS * stride : args.ahead));
     }
     formula.compute(args, coord, index, in, segment_start + row, active);
+    if constexpr (!PERSISTENT) break;
   }
 
   if (LAST_LAUNCH && !args.column_blocks) formula.store_partials(args, coord, index_of(0), split);

@@ -1,5 +1,5 @@
 // Runs a formula that reads each element once: load a row into registers, compute, store.
-// "formula.cuh" is printed by _one_pass_code.py, and README.md shows a sample. A thread stores only
+// "formula.cuh" is printed by _one_pass_code.py, and README.md shows a sample. A warp stores only
 // elements that it has loaded, so a result may be an input. Only the last launch of a multi-launch
 // row stores, since the others' inputs must stay as they are.
 #include "include/dropout.cuh"
@@ -15,7 +15,9 @@ extern "C" __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS)
   // A thread past the last row repeats that row, if it must join its block's barriers or shuffles.
   const bool active = (REDUCES && ROWS_PER_BLOCK == 1) || coord.row < args.rows;
   const i64 row = active ? coord.row : args.rows - 1;
-  const Index<RANK> index(row, args.extents);
+  const Index<RANK> index = args.index(row);
+  // PHASE is a row whose vectors are to be aligned. Like a counter, it is never read.
+  if constexpr (PEELED) coord.lead = u64(PHASE(args, index).start - args.buffers[0]) % VEC;
   Formula formula;
   row_cluster_arrive();
 

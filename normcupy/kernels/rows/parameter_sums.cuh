@@ -10,6 +10,10 @@ struct BackwardArguments : Layout {
   i64 ahead, turn;  // in rows; see CROSS_PREFETCH in backward.cu
 };
 
+// Unlike `?:`, it evaluates both values. Passes over a row then have no branch between them, so the
+// compiler computes what they share only once.
+INLINE real either(bool condition, real first, real second) { return condition ? first : second; }
+
 // A thread's running sums of parameter gradient number ID. The first SHARED_SUMS gradients, for
 // which there are no registers, are in shared memory.
 template <int ID, bool IS_SHARED = (ID < SHARED_SUMS)>
@@ -62,7 +66,7 @@ INLINE void sum_columns(const Arguments& args, u32 block) {
 #pragma unroll 4
   for (int row = threadIdx.x / 32 * COLUMN_LANES + lane; row < rows;
        row += BLOCK / 32 * COLUMN_LANES)
-    Formula::add_columns(args, Index<RANK>(row, args.extents), column, sums.of);
+    Formula::add_columns(args, args.index(row), column, sums.of);
   auto& threads = block_shared<BlockSums>().threads;
   threads[threadIdx.x] = sums = reduce_lanes<COLUMN_LANES, true>(sums);
   sync_block();
