@@ -52,6 +52,7 @@ INLINE void run(const Arguments& args, const Tile& tile) {
         channels[c].of[1] += d;
       }
     });
+    // A warp that reduces a channel by itself calls `put` in the lane that wrote its weight.
     TileChannels& shared = block_shared<TileChannels>();
     if (tile.lane == 0 && tile.column < COLUMNS) {
 #pragma unroll

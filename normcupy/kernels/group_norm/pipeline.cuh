@@ -8,15 +8,16 @@ template <int DIRECTION>
 class PipelineState {
   static constexpr int X_BYTES = VEC * X::Element::BYTES;
   static constexpr int DY_BYTES = DY::PRESENT ? VEC * DY::Element::BYTES : 0;
-  static constexpr int STEP = (X_BYTES + DY_BYTES) * BLOCK, LAST = (STAGES - 1) * STEP;
+  static constexpr int STEP = (X_BYTES + DY_BYTES) * BLOCK;
   char* buffer;
-  int offset;
+  u32 offset;  // of the thread's vector of x
 
   // A stage holds the block's vectors of x, and then those of dy. SKIPPED is each thread's bytes in
   // the arrays before this one: 0 for x, and X_BYTES for dy.
   template <int SKIPPED, class Array>
   INLINE char* slot() const {
-    return buffer + (offset + SKIPPED * BLOCK + threadIdx.x * VEC * Array::Element::BYTES);
+    constexpr int WIDER = VEC * Array::Element::BYTES - X_BYTES;
+    return buffer + (offset + threadIdx.x * WIDER) + SKIPPED * BLOCK;
   }
 
   template <int SKIPPED, class Array>
@@ -47,11 +48,12 @@ class PipelineState {
 
  public:
   INLINE PipelineState(char* buffer, u32 step)
-      : buffer(buffer), offset((GRID_WIDE ? step % STAGES : step) * STEP) {}
+      : buffer(buffer), offset((GRID_WIDE ? step % STAGES : step) * STEP + threadIdx.x * X_BYTES) {}
 
+  // Of the two unsigned offsets, the one that lies outside the buffer is the larger.
   INLINE void advance() {
-    const bool wraps = GRID_WIDE && offset == (DIRECTION > 0 ? LAST : 0);
-    offset = wraps ? (DIRECTION > 0 ? 0 : LAST) : offset + DIRECTION * STEP;
+    offset += DIRECTION * STEP;
+    if constexpr (GRID_WIDE) offset = math::min(offset, offset - DIRECTION * STAGES * STEP);
   }
 
   // Every request commits one group, even an empty one, because cp_async_wait counts groups.

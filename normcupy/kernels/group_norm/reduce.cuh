@@ -34,15 +34,20 @@ struct ThreadTable {
 // over the tile's positions and over every SPAN adjacent values, and calls put(span, total).
 template <int SPAN, class T, int N, class Put>
 INLINE void reduce_tile(const T (&values)[N], Put put) {
-  auto& table = block_shared<ThreadTable<T, N>>().of;
+  if constexpr (!CHANNELS_LAST && SPAN == 1 && LANES <= 32) {  // A channel lies within a warp.
+    const T total = reduce_lanes<LANES>(values[0]);
+    if (threadIdx.x % LANES == 0 && threadIdx.x < COLUMNS * LANES) put(threadIdx.x / LANES, total);
+  } else {
+    auto& table = block_shared<ThreadTable<T, N>>().of;
 #pragma unroll
-  for (int i = 0; i < N; ++i) table[threadIdx.x * N + i] = values[i];
-  sync_block();
-  const auto get = [&](u32 span, u32 entry) {
-    if constexpr (!CHANNELS_LAST) return table[span * SPAN * LANES + entry];
-    return table[span * SPAN + entry + entry / SPAN * (COLUMNS * N - SPAN)];
-  };
-  reduce_lists<COLUMNS * N / SPAN, SPAN * LANES>(get, put);
+    for (int i = 0; i < N; ++i) table[threadIdx.x * N + i] = values[i];
+    sync_block();
+    const auto get = [&](u32 span, u32 entry) {
+      if constexpr (!CHANNELS_LAST) return table[span * SPAN * LANES + entry];
+      return table[span * SPAN + entry + entry / SPAN * (COLUMNS * N - SPAN)];
+    };
+    reduce_lists<COLUMNS * N / SPAN, SPAN * LANES>(get, put);
+  }
 }
 
 // A reduction state in global memory, which other blocks poll. That memory starts as zeros, and

@@ -167,13 +167,22 @@ class Tile {
     auto next_dy = first_dy.from<DIRECTION>(first + DIRECTION * AHEAD);
     auto result = cursor_at<Result>(first_position).template from<DIRECTION>(first);
     PipelineState<DIRECTION> state(buffer, first), next_state(buffer, first + AHEAD % STAGES);
-#pragma unroll 1
-    for (int left = steps; left > 0; --left) {
+    const auto take_step = [&] {
       if constexpr (WAITS) cp_async_wait<AHEAD - 1>();
       visit(state.x(), state.dy(), result);
-      if constexpr (WAITS)
-        next_state.request(next_x, next_dy, (GRID_WIDE || AHEAD < STAGES) && left > AHEAD);
-      state.advance(), next_state.advance(), result.advance();
+      state.advance(), result.advance();
+    };
+    int left = steps;
+    if constexpr (WAITS && (GRID_WIDE || AHEAD < STAGES)) {
+#pragma unroll 1
+      for (; left > AHEAD; --left, next_state.advance())
+        take_step(), next_state.request(next_x, next_dy, true);
+    }
+    // The last steps request nothing, and a loop of their own saves a fifth of their instructions.
+#pragma unroll 1
+    for (; left > 0; --left) {
+      take_step();
+      if constexpr (WAITS) cp_async_commit();
     }
     if constexpr (RAGGED) {
       // The unaligned head and tail of a RAGGED channel go one element at a time.
