@@ -37,20 +37,20 @@ def test_the_report_shows_no_figure_without_a_row():
 
 
 def test_a_job_is_held_to_the_best_of_inductors_ways(tmp_path):
-    times = {"eager": 8.0, "inductor_graphs": 4.0, "inductor_block_graphs": 2.0, "patch": 2.0}
-    rows = [job(*each) for each in times.items()]
+    times = {"eager": 8.0, "inductor_graphs": 4.0, "inductor_block_graphs": 2.0}
+    rows = [*(job(*each) for each in times.items()), job("patch_graphs", 2.0)]
     text = page(rows, *SECTIONS)
     assert "4.00 times as fast as eager torch and 1.00 times as fast as torch.compile with" in text
     assert "No peer that was measured is ahead." in text
     rows[-1]["wall_ms"] = 2.2
-    assert "step, over the best peer's: Pretrain GPT-2, 1.10." in page(rows, "behind")
+    assert "graphs, over the best peer's: Pretrain GPT-2, 1.10." in page(rows, "behind")
     charts.draw_all({"rows": rows}, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["performance.png"]
 
 
 def test_no_ratio_mixes_cards_and_the_newest_version_is_shown():
-    old = [job("patch", 5.0, version="0.1.0", run="z"), job("inductor_graphs", 1.0)]
-    rows = [*old, job("patch", 2.0, "H200"), job("eager", 6.0, "H200")]
+    old = [job("patch_graphs", 5.0, version="0.1.0", run="z"), job("inductor_graphs", 1.0)]
+    rows = [*old, job("patch_graphs", 2.0, "H200"), job("eager", 6.0, "H200")]
     text = page(rows, "headline", "job_steps", "behind")
     assert "is 3.00 times as fast as eager torch. (normcupy 0.2.0 on an H200.)" in text
     assert "H100" not in text and "torch.compile" not in text

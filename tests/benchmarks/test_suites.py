@@ -172,8 +172,8 @@ def test_each_variant_of_a_job_starts_from_eagers_loss(variant, turns, tmp_path,
         tiny_job("lora_llama", each, turns, tmp_path, lengths=[5]) for each in ("eager", variant)
     )
     assert row["first_loss"] == pytest.approx(eager["first_loss"], rel=1e-2)
-    assert ("reduce-overhead" in modes) == ("graphs" in variant)
-    assert bool(row["report"]) == (variant == "patch")
+    assert ("reduce-overhead" in modes) == ("graphs" in variant and "inductor" in variant)
+    assert bool(row["report"]) == ("patch" in variant)
 
 
 @pytest.mark.usefixtures("one_kernel_a_step")
@@ -218,6 +218,6 @@ def test_a_run_that_is_cut_off_keeps_its_rows_with_their_card(monkeypatch, tmp_p
         run.run(arguments_of(monkeypatch, *words))
     rows = json.loads(path.read_text())["rows"]
     assert [(row["variant"], row["card"], row["version"]) for row in rows] == [
-        (variant, "H200", nc.__version__) for variant in ("patch", "eager")
+        (variant, "H200", nc.__version__) for variant in ("patch_graphs", "patch", "eager")
     ]
     assert "1.000 ms in   4 of rows" in capsys.readouterr().out

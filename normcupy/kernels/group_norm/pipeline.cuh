@@ -16,7 +16,7 @@ class PipelineState {
   // the arrays before this one: 0 for x, and X_BYTES for dy.
   template <int SKIPPED, class Array>
   INLINE char* slot() const {
-    constexpr int WIDER = VEC * Array::Element::BYTES - X_BYTES;
+    constexpr u32 WIDER = u32(VEC * Array::Element::BYTES - X_BYTES);  // It may wrap round.
     return buffer + (offset + threadIdx.x * WIDER) + SKIPPED * BLOCK;
   }
 
@@ -52,8 +52,8 @@ class PipelineState {
 
   // Of the two unsigned offsets, the one that lies outside the buffer is the larger.
   INLINE void advance() {
-    offset += DIRECTION * STEP;
-    if constexpr (GRID_WIDE) offset = math::min(offset, offset - DIRECTION * STAGES * STEP);
+    offset += u32(DIRECTION * STEP);
+    if constexpr (GRID_WIDE) offset = math::min(offset, offset - u32(DIRECTION * STAGES * STEP));
   }
 
   // Every request commits one group, even an empty one, because cp_async_wait counts groups.

@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_sy
 
 from normcupy._frameworks.torch import private
 from normcupy._frameworks.torch.private import graphs
+from normcupy._frameworks.torch.private.replay import DYNAMO
 from normcupy.torch._replay import cuda
 from normcupy.torch._rewrite.graph.aliases import storages_of, why_left
 from normcupy.torch._rewrite.graph.calls import aten_schemas, is_random, located, spelling_of
@@ -19,7 +20,7 @@ _PACKAGES = ("torch", "normcupy", "_operator", "builtins", "math")
 # These higher-order ops only run their bodies. A Triton kernel does not say what it writes.
 _WRAPPERS = ("autograd_function_apply", "invoke_subgraph")
 # torch's own functions of these names act on the host, on another stream or on other ranks.
-_HOST_WORDS = ("distributed", "c10d", "stream", "event", "synchronize", "seed", "rng", "_dynamo")
+_HOST_WORDS = ("distributed", "c10d", "stream", "event", "synchronize", "seed", "rng", DYNAMO)
 _FROM_HOST = ("tensor", "new_tensor", "as_tensor")
 _MOST_ON_HOST = 16  # A call is keyed by the values of a host tensor of up to this many elements.
 

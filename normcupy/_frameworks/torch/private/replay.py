@@ -28,6 +28,7 @@ from torch.utils._pytree import tree_leaves
 __all__ = ["maybe_mark_dynamic", "storage_at"]
 
 _C: Any = torch._C
+DYNAMO = torch._dynamo.__name__
 
 
 def attention_settings() -> tuple[Any, ...]:
