@@ -9,9 +9,9 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from normcupy._base.dtypes import arithmetic_dtype
 from normcupy._formula import text
-from normcupy._formula.graph import Node, array, in_order, leaves, number, substituted
+from normcupy._formula.graph import Node, apply, array, in_order, leaves, number, substituted
+from normcupy._formula.integer_sums import terms_of
 
 H = "h"
 MOST_PRODUCTS = 3
@@ -88,18 +88,33 @@ def _stage(
     return Stage(formula, tuple(arrays), tuple(map(text.NUMBERS.index, numbers)), tuple(results))
 
 
+def _reductions(results: Sequence[Node]) -> list[Node]:
+    """Finds the values of rows that these results read outside their products."""
+    order = in_order(results)
+    by_row = {node for node in order if node.primitive.is_by_row}
+    ends = by_row | {node for node in order if terms_of(node) is not None}
+    for node in leaves(results, "multiply"):
+        # A row's count is a number, which no stage can store. It stays with the mean it scales.
+        factor = {each.op for each in in_order(node.inputs[1:], by_row) if each in by_row}
+        if node.inputs[0].op == "row_mean" and factor == {"row_count"}:
+            ends.add(node)
+    return [node for node in in_order(results, {*ends, *leaves(results, "linear")}) if node in ends]
+
+
 @functools.lru_cache(1024)
-def stages_of(formula: str, ndims: tuple[int, ...]) -> Stages:
-    """Cuts a formula whose arrays have these ranks. Each stage starts with one of its highest."""
+def stages_of(formula: str, ndims: tuple[int, ...], real: str) -> Stages:
+    """Cuts a formula whose arrays have these ranks, and which computes in the dtype `real`. Each
+    stage starts with one of its highest arrays."""
     program = text.parse(formula)
     if not program.products or program.stores or len(ndims) != len(program.arrays):
         raise ValueError("the formula has no product, quantises, or takes other arrays")
     check_products([*program.results.values()])
+    # An exact sum may rely on the float64 of an operand that its own stage lacks.
+    program = program._replace(in_float64=real == "float64")
     h, names = program.products[0].inputs[0], {n: f"p{k}" for k, n in enumerate(program.products)}
     after = {name: node for name, node in program.results.items() if leaves([node], "linear")}
-    by_row = {node for node in in_order(after.values()) if node.primitive.is_by_row}
-    reached = (node for node in in_order(after.values(), {*by_row, *names}) if node in by_row)
-    reductions = {node: f"r{k}" for k, node in enumerate(reached)}
+    reductions = {node: f"r{k}" for k, node in enumerate(_reductions([*after.values()]))}
+    integers = {node: node.detail for node in reductions if node.op == "integer"}
     given = dict(zip(program.arrays, ndims, strict=True))
 
     def rank_of(node: Node) -> int:
@@ -109,6 +124,7 @@ def stages_of(formula: str, ndims: tuple[int, ...]) -> Stages:
     ranks = dict.fromkeys(names.values(), rank_of(h)) | given
     ranks |= {name: rank_of(node) for node, name in reductions.items()}
     stand_ins = {node: array(name) for node, name in (names | reductions).items()}
+    stand_ins |= {n: apply("integer", stand_ins[n], detail=dtype) for n, dtype in integers.items()}
     branches: dict[frozenset[str], dict[str, tuple[Node, str]]] = {}
     for name, node in substituted(after, stand_ins).items():
         own = {name: (node, program.dtypes[name])}
@@ -119,11 +135,11 @@ def stages_of(formula: str, ndims: tuple[int, ...]) -> Stages:
 
     before = {} if h.op == "array" else {H: (h.inputs[0], h.detail)}
     before |= {n: (y, program.dtypes[n]) for n, y in program.results.items() if n not in after}
-    real = "float64" if program.in_float64 else arithmetic_dtype(*program.dtypes.values())
+    stored = ({name: (node, integers.get(node, real))} for node, name in reductions.items())
     return Stages(
         _stage(program, before, ranks) if before else None,
         H if H in before else h.detail,
         {name: Product(node.inputs[1].detail, node.detail) for node, name in names.items()},
-        tuple(_stage(program, {name: (node, real)}, ranks) for node, name in reductions.items()),
+        tuple(_stage(program, each, ranks) for each in stored),
         tuple(_stage(program, each, ranks) for each in branches.values()),
     )

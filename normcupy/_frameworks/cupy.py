@@ -19,6 +19,7 @@ from normcupy._ops.base import Arrays, Names, Op
 cupy = driver.import_cupy()
 _current_stream = cupy.cuda.get_current_stream
 _CUBLAS_COMPUTE_32F, _CUBLAS_GEMM_DEFAULT = 68, -1
+_CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION = 16
 
 
 def _add_product(x: Any, weight: Any, y: Any, *, to_y: bool) -> None:
@@ -26,14 +27,20 @@ def _add_product(x: Any, weight: Any, y: Any, *, to_y: bool) -> None:
     cublas, runtime = cupy.cuda.cublas, cupy.cuda.runtime
     factors, (outputs, width) = np.array([1, to_y], np.float32), weight.shape
     result_type = runtime.CUDA_R_32F if y.itemsize == 4 else runtime.CUDA_R_16BF
-    # cuBLAS's matrices are column-major, so it is asked for weight @ x.T.
-    cublas.gemmEx(
-        *(x.device.cublas_handle, cublas.CUBLAS_OP_T, cublas.CUBLAS_OP_N),
-        *(outputs, x.size // width, width, factors.ctypes.data),
-        *(weight.data.ptr, runtime.CUDA_R_16BF, width, x.data.ptr, runtime.CUDA_R_16BF, width),
-        *(factors[1:].ctypes.data, y.data.ptr, result_type, outputs),
-        *(_CUBLAS_COMPUTE_32F, _CUBLAS_GEMM_DEFAULT),
-    )
+    # By default cuBLAS may round the parts of a long sum to bfloat16. The handle is this thread's.
+    mode = cublas.getMathMode(handle := x.device.cublas_handle)
+    cublas.setMathMode(handle, mode | _CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)
+    try:
+        # cuBLAS's matrices are column-major, so it is asked for weight @ x.T.
+        cublas.gemmEx(
+            *(handle, cublas.CUBLAS_OP_T, cublas.CUBLAS_OP_N),
+            *(outputs, x.size // width, width, factors.ctypes.data),
+            *(weight.data.ptr, runtime.CUDA_R_16BF, width, x.data.ptr, runtime.CUDA_R_16BF, width),
+            *(factors[1:].ctypes.data, y.data.ptr, result_type, outputs),
+            *(_CUBLAS_COMPUTE_32F, _CUBLAS_GEMM_DEFAULT),
+        )
+    finally:
+        cublas.setMathMode(handle, mode)
 
 
 def _on_device(ordinal: int, allocate: Callable[[], Any]) -> Callable[[], Any]:
@@ -97,15 +104,17 @@ class CupyAdapter(GpuRunner, Adapter):
         for name, array in (("weight", weight), ("bias", bias)):
             if array is not None and array.device != x.device:
                 raise mixed_devices(name, self.device_name(array), self.device_name(x))
-        is_narrow = x.dtype == weight.dtype == NUMPY_DTYPES["bfloat16"] and dtype != "float64"
+        is_narrow = x.dtype == weight.dtype == NUMPY_DTYPES["bfloat16"]
+        is_served = is_narrow and dtype in ("bfloat16", "float32")
         fits = all(0 < each.size < 2**31 for each in (x, weight))
         with x.device:
-            if not (is_narrow and fits and self.device(x.device.id).capability >= 80):
+            if not (is_served and fits and self.device(x.device.id).capability >= 80):
                 return super().product(x, weight, bias, dtype)
             y = cupy.empty((*x.shape[:-1], len(weight)), NUMPY_DTYPES[dtype])
             if bias is not None:
                 y[...] = bias
-            _add_product(*map(cupy.ascontiguousarray, (x, weight)), y, to_y=bias is not None)
+            x, weight = cupy.ascontiguousarray(x), cupy.ascontiguousarray(weight)
+            _add_product(x, weight, y, to_y=bias is not None)
             return y
 
     def from_foreign(self, name: str, array: Any) -> Any:

@@ -12,14 +12,14 @@ from normcupy._base.dtypes import FLOATS, dtype_name
 from normcupy._base.layout import Spec, dense_strides
 from normcupy._formula import text
 from normcupy._formula.graph import apply, array
-from normcupy._formula.products import Stage, stages_of
+from normcupy._formula.products import Stage
 from normcupy._frameworks import mixed
 from normcupy._frameworks.base import Adapter, Outs
 from normcupy._frameworks.registry import known_adapter
 from normcupy._fuse.state import array_names
 from normcupy._ops import FUSED, LINEAR
 from normcupy._ops.base import Specs, by_name, check_outs
-from normcupy._ops.linear import described, options_of
+from normcupy._ops.linear import described, options_of, stages_for
 from normcupy._ops.options import FusedOptions
 
 
@@ -63,7 +63,7 @@ def _schedule(
 ) -> _Schedule:
     """Checks and schedules a call on arrays of these shapes, dtypes and names."""
     specs = by_name(text.ARRAYS, [_spec(*each) for each in kinds])
-    stages = stages_of(options.formula, tuple(spec.ndim for spec in specs.values()))
+    stages = stages_for(specs, options)
     described(stages, specs, options, names)
     steps: list[Any] = [(s, options_of(s, options)) for s in stages.before]
     for branch in stages.branches:

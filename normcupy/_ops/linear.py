@@ -42,8 +42,9 @@ def _product_shape(x: Shape, weight: Shape, name: str) -> Shape:
     return (*x[:-1], weight[0])
 
 
-def _stages(arrays: Arrays, options: FusedOptions) -> Stages:
-    return stages_of(options.formula, tuple(arrays[n].ndim for n in ARRAYS if n in arrays))
+def stages_for(inputs: Specs, options: FusedOptions) -> Stages:
+    real = FUSED.arithmetic((spec.dtype for spec in inputs.values()), options)
+    return stages_of(options.formula, tuple(inputs[n].ndim for n in ARRAYS if n in inputs), real)
 
 
 def described(
@@ -93,7 +94,7 @@ class _Linear(Op):
 
     def serves(self, inputs: Specs, options: FusedOptions) -> bool:
         """Whether h has a few rows, and each thread can finish its own element of a product."""
-        stages = _stages(inputs, options)
+        stages = stages_for(inputs, options)
         specs = described(stages, inputs, options)
         for branch in stages.branches:
             program = parse(branch.formula)
@@ -111,13 +112,13 @@ class _Linear(Op):
             raise ValueError("the call's arrays and numbers are not those that its formula takes")
         if options.batch or not self.serves(inputs, options):
             raise ValueError("one kernel cannot run this formula on arrays of these shapes")
-        specs = described(_stages(inputs, options), inputs, options)
+        specs = described(stages_for(inputs, options), inputs, options)
         return {name: Result(specs[name].shape, specs[name].dtype) for name in program.results}
 
     def _operands(self, specs: Specs, options: FusedOptions) -> tuple[Stages, dict[str, Spec], str]:
         """Gives the stages, a description of all their operands, and the dtype of arithmetic."""
         inputs = {name: spec for name, spec in specs.items() if name in ARRAYS}
-        stages = _stages(inputs, options)
+        stages = stages_for(inputs, options)
         operands = described(stages, inputs, options)
         return stages, operands, self.arithmetic((s.dtype for s in operands.values()), options)
 

@@ -142,3 +142,12 @@ def test_a_weight_may_be_another_frameworks(rows):
     x, weight = normal((rows, 16)), normal((4, 16))
     y = nc.linear(torch.tensor(x), weight)
     assert_close(y, as_double(x) @ as_double(weight).T)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.tensor, jnp.asarray])
+def test_a_sum_of_integers_that_meets_a_product_is_exact(convert):
+    x, weight, counts = normal((4, 16)), normal((5, 16)), np.full((4, 2001), 30001, "int32")
+    counts[:, 0] += np.arange(4, dtype="int32")
+    call = nc.fuse(lambda x, w, n: nc.linear(x, w) * (n.sum(-1, keepdims=True) - 2001 * 30001))
+    y = np.asarray(call(*map(convert, (x, weight, counts))), "float32")
+    assert_close(y, as_double(x) @ as_double(weight).T * torch.arange(4)[:, None])

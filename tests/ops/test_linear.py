@@ -180,6 +180,33 @@ def test_a_value_of_each_of_xs_rows_may_scale_its_product(backend, rows):
     assert_close(run(backend, late_norm, x, weight), expected)
 
 
+def test_a_variance_may_scale_a_product(backend):
+    scaled = nc.fuse(lambda x, w: nc.linear(x, w) * x.var(-1, keepdims=True, ddof=1))
+    x, weight = normal((3, 16)), weight_of(10, 16, F32)
+    expected = as_double(x) @ as_double(weight).T * as_double(x).var(-1, keepdim=True)
+    assert_close(run(backend, scaled, x, weight), expected)
+
+
+def test_a_float64_rows_value_is_not_rounded_for_a_narrower_result(backend):
+    @nc.fuse
+    def narrow(x, weight):
+        y = nc.linear(x, weight)
+        return (y - x.mean(-1, keepdims=True)).astype("float32"), y >= x.max(-1, keepdims=True)
+
+    x = normal((3, 16), F64, mean=1e6)
+    centred, is_largest = run(backend, narrow, x, np.eye(16))
+    assert_close(centred, as_double(x - x.mean(-1, keepdims=True)))
+    assert (is_largest == (x == x.max(-1, keepdims=True))).all()
+
+
+@pytest.mark.parametrize("rows", [2, 12])
+def test_a_sum_of_integers_beside_a_float64_product_is_exact(backend, rows):
+    both = nc.fuse(lambda x, w, n: (nc.linear(x, w), n.sum(-1, keepdims=True)))
+    counts = np.full((rows, 1001), 30001, "int32")
+    _, total = run(backend, both, normal((rows, 1001), F64), weight_of(3, 1001, F64), counts)
+    assert (total == 1001 * 30001).all()
+
+
 def test_a_prologue_of_its_own_stores_results_that_are_smaller_than_its_arrays(backend):
     both = nc.fuse(lambda x, w, wide, gain: (nc.linear(x * gain, w), wide + x, gain + 1))
     arrays = normal((4, 16)), weight_of(10, 16, F32), normal((3, 4, 16)), normal(16)
@@ -341,3 +368,32 @@ def test_a_weight_that_the_previous_kernel_has_just_written_is_read(
         else:
             steps()
         assert (ys.get() == 1024 * np.arange(40)[:, None, None]).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_captured", [False, True])
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_cupys_bfloat16_product_is_summed_in_float32_and_rounded_once(dtype, is_captured):
+    """The sum is long, so cuBLAS splits it. Its halves cancel, and float32 adds them exactly."""
+    cupy, gpu, draw = pytest.importorskip("cupy"), backend_named("gpu"), np.random.default_rng(0)
+    x, weight = draw.integers(0, 3, (16, 32768)), draw.integers(0, 3, (24, 32768))
+    weight[:, 16384:] *= -1
+    bias = draw.integers(-200, 200, 24)
+    arrays = [gpu.put(each.astype(F32).astype(BF16)) for each in (x * 0, weight, bias)]
+    source = gpu.put(x.astype(F32).astype(BF16))
+    cupy.cuda.Device().synchronize()
+
+    def product():
+        return nc.linear(*arrays, dtype=None if dtype == BF16 else "float32")
+
+    handle = cupy.cuda.get_cublas_handle()
+    mode = cupy.cuda.cublas.getMathMode(handle)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        step = nc.capture(product) if is_captured else product
+        arrays[0][...] = source
+        y = step()
+        stream.synchronize()
+    np.testing.assert_array_equal(
+        gpu.get(y).astype(F32), (x @ weight.T + bias).astype(F32).astype(dtype).astype(F32)
+    )
+    assert cupy.cuda.cublas.getMathMode(handle) == mode
