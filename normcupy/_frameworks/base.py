@@ -45,8 +45,8 @@ class Adapter(ABC):
         """Gives x @ weight.T + bias in this dtype, by the framework's own ops. The dtype holds
         each array's, and the bias may be None."""
         native = NUMPY_DTYPES[dtype]
-        # CuPy has no product of bfloat16.
-        wide = NUMPY_DTYPES["float32"] if dtype == "bfloat16" else native
+        # The sum is rounded once, with its bias.
+        wide = NUMPY_DTYPES["float32"] if native.itemsize == 2 else native
         x, weight, bias = (
             each if each is None or each.dtype == wide else each.astype(wide)
             for each in (x, weight, bias)
@@ -55,9 +55,12 @@ class Adapter(ABC):
         y = (y if bias is None else y + bias).reshape(*x.shape[:-1], len(weight))
         return y if y.dtype == native else y.astype(native)
 
-    def check_outs(self, op: Op, outs: Arrays) -> None:
+    def check_outs(self, op: Op, results: Sequence[Any], outs: Arrays) -> None:
         """Checks that all of these outputs can be written, before several calls write one each."""
         views = {n: self.to_foreign(OUT_ARGUMENTS[n], out, True) for n, out in outs.items()}
+        for name, out in outs.items():
+            if out.device != results[0].device:
+                raise mixed_devices(OUT_ARGUMENTS[name], str(out.device), str(results[0].device))
         addresses = {name: _address(view) for name, view in views.items()}
         specs = {name: strided_spec(name, views[name], addresses[name]) for name in views}
         OverlapCheck(op, specs).check([*addresses.values()])

@@ -26,8 +26,9 @@ def _add_product(x: Any, weight: Any, y: Any, *, to_y: bool) -> None:
     """Has cuBLAS store x @ weight.T in y, or add it to y. All three are row-major."""
     cublas, runtime = cupy.cuda.cublas, cupy.cuda.runtime
     factors, (outputs, width) = np.array([1, to_y], np.float32), weight.shape
-    result_type = runtime.CUDA_R_32F if y.itemsize == 4 else runtime.CUDA_R_16BF
-    # By default cuBLAS may round the parts of a long sum to bfloat16. The handle is this thread's.
+    narrow = runtime.CUDA_R_16F if x.dtype == np.float16 else runtime.CUDA_R_16BF
+    result_type = runtime.CUDA_R_32F if y.itemsize == 4 else narrow
+    # By default cuBLAS may round the parts of a long sum to 16 bits. The handle is this thread's.
     mode = cublas.getMathMode(handle := x.device.cublas_handle)
     cublas.setMathMode(handle, mode | _CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)
     try:
@@ -35,7 +36,7 @@ def _add_product(x: Any, weight: Any, y: Any, *, to_y: bool) -> None:
         cublas.gemmEx(
             *(handle, cublas.CUBLAS_OP_T, cublas.CUBLAS_OP_N),
             *(outputs, x.size // width, width, factors.ctypes.data),
-            *(weight.data.ptr, runtime.CUDA_R_16BF, width, x.data.ptr, runtime.CUDA_R_16BF, width),
+            *(weight.data.ptr, narrow, width, x.data.ptr, narrow, width),
             *(factors[1:].ctypes.data, y.data.ptr, result_type, outputs),
             *(_CUBLAS_COMPUTE_32F, _CUBLAS_GEMM_DEFAULT),
         )
@@ -100,15 +101,16 @@ class CupyAdapter(GpuRunner, Adapter):
     call = call_directly = GpuRunner.run  # type: ignore[assignment]
 
     def product(self, x: Any, weight: Any, bias: Any, dtype: str) -> Any:
-        """CuPy's own product would copy bfloat16 factors to float32, and use no tensor cores."""
+        """CuPy's own product would need 16-bit factors in float32, and use no tensor cores."""
         for name, array in (("weight", weight), ("bias", bias)):
             if array is not None and array.device != x.device:
                 raise mixed_devices(name, self.device_name(array), self.device_name(x))
-        is_narrow = x.dtype == weight.dtype == NUMPY_DTYPES["bfloat16"]
-        is_served = is_narrow and dtype in ("bfloat16", "float32")
+        is_narrow = x.dtype == weight.dtype and x.itemsize == 2
+        is_served = is_narrow and dtype in (x.dtype.name, "float32")
         fits = all(0 < each.size < 2**31 for each in (x, weight))
         with x.device:
-            if not (is_served and fits and self.device(x.device.id).capability >= 80):
+            has_cores = x.dtype == np.float16 or self.device(x.device.id).capability >= 80
+            if not (is_served and fits and has_cores):
                 return super().product(x, weight, bias, dtype)
             y = cupy.empty((*x.shape[:-1], len(weight)), NUMPY_DTYPES[dtype])
             if bias is not None:

@@ -108,7 +108,7 @@ def _copied(adapter: Adapter, results: Sequence[Any], outs: Sequence[Any]) -> li
     found, given = by_name(text.RESULTS, results), by_name(text.RESULTS, outs)
     specs = ({n: _spec(a.shape, a.dtype) for n, a in each.items()} for each in (given, found))
     check_outs(*specs, may_round=True)
-    adapter.check_outs(LINEAR, given)
+    adapter.check_outs(LINEAR, results, given)
     array_names.set({"x": "result"})
     for name, out in given.items():
         node, dtype = array("x"), dtype_name(found[name].dtype)

@@ -19,7 +19,7 @@ class TracedAdapter(Adapter):
     def call_either(self, quick: Function, general: Function, arrays: Sequence[Any]) -> Any:
         return general(*arrays)
 
-    def check_outs(self, op: Op, outs: Arrays) -> None:
+    def check_outs(self, op: Op, results: Sequence[Any], outs: Arrays) -> None:
         op.check_differentiable(None, has_outs=True)
 
     def call(

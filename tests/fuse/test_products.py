@@ -151,3 +151,29 @@ def test_a_sum_of_integers_that_meets_a_product_is_exact(convert):
     call = nc.fuse(lambda x, w, n: nc.linear(x, w) * (n.sum(-1, keepdims=True) - 2001 * 30001))
     y = np.asarray(call(*map(convert, (x, weight, counts))), "float32")
     assert_close(y, as_double(x) @ as_double(weight).T * torch.arange(4)[:, None])
+
+
+@nc.fuse
+def signed(x, weight):
+    y = nc.linear(x, weight)
+    return y > 0, y, -y
+
+
+@pytest.mark.parametrize("rows", [2, 12])
+def test_a_compiled_call_refuses_outs_that_overlap(rows):
+    x, weight, out = torch.ones(rows, 16), torch.ones(8, 16), torch.zeros(rows, 8)
+    compiled = torch.compile(lambda a, b: signed(x, weight, out=(None, a, b)), backend="aot_eager")
+    compiled(first := out.clone(), second := out.clone())
+    assert (first == 16).all() and (second == -16).all()
+    with pytest.raises((ValueError, RuntimeError), match="overlaps"):
+        compiled(out, out)
+    assert not out.any()
+
+
+@pytest.mark.parametrize("learns", [False, True])
+def test_no_out_is_written_if_a_later_one_is_refused(learns):
+    x, weight = torch.ones(12, 16, requires_grad=learns), torch.ones(8, 16)
+    signs, out = torch.zeros(12, 8).bool(), torch.zeros(12, 8, device="cpu" if learns else "meta")
+    with pytest.raises((ValueError, TypeError, RuntimeError), match="out" if learns else "meta"):
+        signed(x, weight, out=(signs, out, None))
+    assert not signs.any()

@@ -372,19 +372,20 @@ def test_a_weight_that_the_previous_kernel_has_just_written_is_read(
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_captured", [False, True])
-@pytest.mark.parametrize("dtype", [BF16, F32])
-def test_cupys_bfloat16_product_is_summed_in_float32_and_rounded_once(dtype, is_captured):
+@pytest.mark.parametrize("is_wide", [False, True])
+@pytest.mark.parametrize("narrow", [BF16, F16])
+def test_cupys_narrow_product_is_summed_in_float32_and_rounded_once(narrow, is_wide, is_captured):
     """The sum is long, so cuBLAS splits it. Its halves cancel, and float32 adds them exactly."""
     cupy, gpu, draw = pytest.importorskip("cupy"), backend_named("gpu"), np.random.default_rng(0)
     x, weight = draw.integers(0, 3, (16, 32768)), draw.integers(0, 3, (24, 32768))
     weight[:, 16384:] *= -1
     bias = draw.integers(-200, 200, 24)
-    arrays = [gpu.put(each.astype(F32).astype(BF16)) for each in (x * 0, weight, bias)]
-    source = gpu.put(x.astype(F32).astype(BF16))
+    arrays = [gpu.put(each.astype(F32).astype(narrow)) for each in (x * 0, weight, bias)]
+    source, dtype = gpu.put(x.astype(F32).astype(narrow)), F32 if is_wide else narrow
     cupy.cuda.Device().synchronize()
 
     def product():
-        return nc.linear(*arrays, dtype=None if dtype == BF16 else "float32")
+        return nc.linear(*arrays, dtype="float32" if is_wide else None)
 
     handle = cupy.cuda.get_cublas_handle()
     mode = cupy.cuda.cublas.getMathMode(handle)
@@ -397,3 +398,9 @@ def test_cupys_bfloat16_product_is_summed_in_float32_and_rounded_once(dtype, is_
         gpu.get(y).astype(F32), (x @ weight.T + bias).astype(F32).astype(dtype).astype(F32)
     )
     assert cupy.cuda.cublas.getMathMode(handle) == mode
+
+
+@pytest.mark.parametrize("rows", [2, 12])
+def test_a_bias_that_cancels_a_float16_product_leaves_its_last_digits(real_backend, rows):
+    x, weight, bias = np.ones((rows, 2), F16), np.array([[2048, 1]], F16), np.array([-2048], F16)
+    assert (run(real_backend, nc.linear, x, weight, bias) == 1).all()

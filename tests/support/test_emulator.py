@@ -22,7 +22,7 @@ FAULTS = {
     ),
     "a dropped mask": (
         ROWS,
-        "vector < FULL_VECTORS || place(vector) * VEC < WIDTH",
+        "vector < FULL_VECTORS || place(vector) * VEC - lead < WIDTH",
         "true",
         "out of bounds|outside",
     ),

@@ -49,7 +49,8 @@ class TorchAdapter(Adapter):
         if records_gradient(given.values()) or (outs and tangents.reach(inputs.values())):
             op.check_differentiable(options, outs is not None)
         if outs:
-            checks.check_outs(op, given, options, wanted)
+            checks.checked_results(op, given, options, wanted)
+            checks.check_memory(op, given)
         if distributed.takes(given):
             results = distributed.call(self.call, op, inputs, options, wanted)
         else:
@@ -79,9 +80,11 @@ class TorchAdapter(Adapter):
         with torch.autocast(device, enabled=False) if is_cast else nullcontext():
             return torch.nn.functional.linear(x.to(native), weight.to(native), bias)
 
-    def check_outs(self, op: Op, outs: Arrays) -> None:
-        if records_gradient(outs.values()):
+    def check_outs(self, op: Op, results: Sequence[Any], outs: Arrays) -> None:
+        if records_gradient([*results, *outs.values()]) or tangents.reach(results):
             op.check_differentiable(None, has_outs=True)
+        storage.check_devices(given := {"x": results[0], **outs})
+        checks.check_memory(op, given)
         plain = {name: out for name, out in outs.items() if storage.is_plain(out)}
         specs = {name: storage.spec_of(name, out) for name, out in plain.items()}
         OverlapCheck(op, specs).check([out.data_ptr() for out in plain.values()])

@@ -23,12 +23,11 @@ def check_storages(tensors: Arrays) -> None:
         storage.check_storage(name, torch.func.debug_unwrap(tensor))
 
 
-def check_outs(op: Op, given: Arrays, options: Any, wanted: Names) -> None:
-    """Checks the caller's outputs. Traced tensors have no addresses, so overlaps are found from
-    offsets into one storage."""
+def check_memory(op: Op, given: Arrays) -> None:
+    """Checks that the caller's outputs can be written. Traced tensors have no addresses, so
+    overlaps are found from offsets into one storage."""
     from normcupy._frameworks.torch import overlap  # registering is slow
 
-    checked_results(op, given, options, wanted)
     check_storages({name: given[name] for name in op.outputs if name in given})
     for (other, first), (name, second) in itertools.combinations(given.items(), 2):
         in_place = first is second and other in op.overwritable

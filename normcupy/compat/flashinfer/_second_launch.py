@@ -86,7 +86,8 @@ class QuantizeCheck(Op):
         given = by_name(self.slots, (*arrays, *(outs or ())))
         if gradients.records_gradient(given.values()):
             self.check_differentiable(options, has_outs=True)
-        checks.check_outs(self, given, options, ())
+        checks.checked_results(self, given, options, ())
+        checks.check_memory(self, given)
         for name, out in by_name(QUANTIZE.outputs, (outs or ())[len(_EARLIER) :]).items():
             spec = storage.spec_of(name, out)
             if all(type(size) is int for size in (*spec.shape, *spec.strides)):  # not symbolic
