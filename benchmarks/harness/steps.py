@@ -9,7 +9,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 TURNS, MOST_ROUNDS, SECONDS_A_TURN, NAMED_KERNELS = 3, 4, 0.12, 12
-MATMUL = "gemm|gemv|nvjet|cublas|cutlass|xmma|splitk"
+MATMUL = "gemm|gemv|nvjet|cublas|cutlass|xmma|splitk|^linear$"
 ATTENTION = "flash|fmha|sdpa|attention_kernel"
 CONVOLUTION = "conv(?!ert)|wgrad|dgrad"
 # Inductor names a kernel after the ops around it, and cuDNN's transposes carry its prefixes.

@@ -261,7 +261,7 @@ PRIMITIVES |= {
     "straight_through": _linear("{}", _straight_through, lambda g: (g, g), inputs=2),
     # ---- Integers.
     "integer": _integer(
-        "{detail}::Native({})", lambda xp, *given: xp.as_integer(*given), text_inputs=(1,)
+        "convert<{detail}::Native>({})", lambda xp, *given: xp.as_integer(*given), text_inputs=(1,)
     ),
     "integer_add": _wrapping("+", operator.add),
     "integer_subtract": _wrapping("-", operator.sub),

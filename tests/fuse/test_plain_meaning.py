@@ -523,7 +523,9 @@ def test_gradients_at_special_values_are_torchs(backend):
 
 
 def test_relu_of_negative_zero_is_zero(backend):
-    assert same_bits(backend.get(nc.math.relu(backend.put(SPECIAL))), np.maximum(SPECIAL, 0))
+    y, is_nan = backend.get(nc.math.relu(backend.put(SPECIAL))), np.isnan(SPECIAL)
+    assert np.isnan(y[is_nan]).all()  # A GPU has its own bits for NaN.
+    assert same_bits(y[~is_nan], np.maximum(SPECIAL, 0)[~is_nan])
 
 
 def clips(x, low, high):

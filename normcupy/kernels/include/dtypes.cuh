@@ -69,6 +69,14 @@ using uint64 = Whole<u64>;
 template <class T>
 constexpr bool IS_WHOLE = T(0.5) == T(0);
 
+// The ptxas of CUDA 12.9 and 13.0 drops a conversion from double to 32 bits if only the high word
+// differs from an earlier one's, as that of 1 does from 0's.
+template <class To, class From>
+INLINE To convert(From x) {
+  if constexpr (sizeof(From) == 8 && !IS_WHOLE<From> && sizeof(To) < 8) return To(rewritten(x));
+  else return To(x);
+}
+
 // Adding this rounds a small float to a whole number, which lands in the low bits.
 constexpr float ROUNDER = 3 << 22;
 

@@ -20,7 +20,7 @@ struct AlignedVector {
     if constexpr (T::BYTES >= 4) {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        const auto value = typename T::Native(values[i]);
+        const auto value = convert<typename T::Native>(values[i]);
         memcpy(vec.words + i * T::BYTES / 4, &value, T::BYTES);
       }
     } else if constexpr (IS_WHOLE<Value>) {
@@ -30,9 +30,11 @@ struct AlignedVector {
         vec.words[i * T::BYTES / 4] |= (u32(values[i]) & BITS) << i * T::BYTES % 4 * 8;
     } else {
 #pragma unroll
-      for (int i = 0; i < N; i += 2)
-        vec.words[i * T::BYTES / 4] |= T::pair(float(values[i]), N > 1 ? float(values[i + 1]) : 0)
-                                       << i * T::BYTES % 4 * 8;
+      for (int i = 0; i < N; i += 2) {
+        const float low = convert<float>(values[i]);
+        const float high = N > 1 ? convert<float>(values[i + 1]) : 0;
+        vec.words[i * T::BYTES / 4] |= T::pair(low, high) << i * T::BYTES % 4 * 8;
+      }
     }
     return vec;
   }

@@ -236,6 +236,12 @@ INLINE i64 mad_wide(int a, int b, i64 c) {
   return c;
 }
 
+// Gives the same value, in registers that have both just been written. Adding -0 changes no number.
+INLINE double rewritten(double x) {
+  asm("add.rn.f64 %0, %0, 0d8000000000000000;" : "+d"(x));
+  return x;
+}
+
 INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

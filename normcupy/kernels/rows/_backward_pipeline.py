@@ -28,7 +28,6 @@ _LEAST_LEAD = 1.1  # in iterations; lookahead loads the next one's rows anyway
 # golden ratio soon brings every block near every other.
 _TURN = 0.382
 _MOST_BLOCKS = 3  # on an SM
-_FEWEST_ITERATIONS = 12  # Each block leaves a partial sum, which a shorter run does not repay.
 _OTHER_REGISTERS = 30  # addresses, indices and sums
 _USUAL_STREAMS = 4  # the arrays read or written per row that _OTHER_REGISTERS allows for
 
@@ -171,24 +170,17 @@ def choose_pipeline(
     is_costly = narrow or has_special_function(formula) or formula.pairing()
     is_one_run = segments == 1 and tiling.cluster <= 2 and not tiling.multi_launch
     suits_cross = builder.device.capability == _CROSS_CAPABILITY and is_one_run and not is_costly
-    cross_lead, most = 0.0, blocks_per_sm
-    # It needs lookahead, without which it took a tenth longer. More blocks hide each other's
-    # barriers, as long as the lead stays an iteration.
-    counts = (n for n in range(blocks_per_sm, _MOST_BLOCKS + 1) if suits_cross and fits(n, True))
-    if leads := {
-        n: lead for n in counts if (lead := _cross_lead(formula, views, n * block_elements))
-    }:
-        iterations = views["x"].size // block_elements // builder.device.multiprocessors
-        repaid = (n for n in leads if iterations >= n * _FEWEST_ITERATIONS)
-        # The kernel is compiled for the most blocks, so that a new row count compiles nothing.
-        most, blocks_per_sm = max(leads), max(repaid, default=min(leads))
-        lookahead, cross_lead = True, leads[blocks_per_sm]
-    in_flight = most * block_bytes / _BYTES_IN_FLIGHT  # with one row for each slot
+    cross_lead = 0.0
+    # Without lookahead it took a tenth longer, and with another block up to a quarter.
+    if suits_cross and fits(blocks_per_sm, True):
+        cross_lead = _cross_lead(formula, views, blocks_per_sm * block_elements)
+        lookahead |= bool(cross_lead)
+    in_flight = blocks_per_sm * block_bytes / _BYTES_IN_FLIGHT  # with one row for each slot
     if tiling.column_major or (lookahead and in_flight >= 1 and tiling.cluster <= 2):
         prefetch_rows = 0
     else:  # Large clusters leave some SMs idle, so the others need more bytes in flight.
         prefetch_rows = 2 if in_flight <= 0.65 or tiling.cluster > 4 else 1
     shared_sums = _shared_sums(builder, formula, views, tiling)
     # A few short rows take so little time that the next kernel should find room to start.
-    room_for = max(most, 2 if tiling.rows_per_block > 1 and fits(2, lookahead) else 1)
+    room_for = 2 if tiling.rows_per_block > 1 and fits(2, lookahead) else blocks_per_sm
     return Pipeline(blocks_per_sm, room_for, lookahead, prefetch_rows, shared_sums, cross_lead)

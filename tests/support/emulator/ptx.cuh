@@ -82,6 +82,7 @@ inline void mbarrier_wait(u64& mbarrier, u32 phase) { machine::mbarrier_wait(&mb
 inline u64 mul_hi(u64 a, u64 b) { return u64((unsigned __int128)a * b >> 64); }
 inline u32 mul_hi(u32 a, u32 b) { return u32(u64(a) * b >> 32); }
 inline i64 mad_wide(int a, int b, i64 c) { return i64(a) * b + c; }
+inline double rewritten(double x) { return x; }
 inline float flushed(float x) { return fabsf(x) < __FLT_MIN__ ? x * 0 : x; }
 inline float fast_exp2(float x) { return flushed(__builtin_exp2f(x)); }
 inline float fast_rcp(float x) { return flushed(1 / flushed(x)); }
