@@ -31,7 +31,7 @@ class Output {
   static INLINE Size amax_of(const real* values) {
     Size amax{};
 #pragma unroll
-    for (int i = 0; i < VEC; ++i) amax.merge({fabsf(float(values[i]))});
+    for (int i = 0; i < VEC; ++i) amax.merge({fabsf(convert<float>(values[i]))});
     return amax;
   }
 
@@ -56,7 +56,7 @@ class Output {
     float scaled[VEC];
 #pragma unroll
     for (int i = 0; i < VEC; ++i) {
-      const float value = scaled[i] = float(y[i]) * inverse;
+      const float value = scaled[i] = convert<float>(y[i]) * inverse;
       // int8 has no NaN. A computed scale is then NaN itself, and otherwise keeps the values in
       // range. Under the caller's scale, a NaN becomes -128 and the values are clamped.
       if constexpr (SAME<Values, int8> && FINDS) scaled[i] = value == value ? value : 0;
