@@ -20,6 +20,8 @@ def rows_ahead(device: Device, inputs: Iterable[BufferView | None]) -> int:
 
 
 def _has_short_index(extents: Shape, operands: Iterable[OperandLayout | None]) -> bool:
+    if len(extents) == 1:  # Nothing is divided, and a few rows took a tenth longer.
+        return False
     present = [each for each in operands if each]
     present += [adapter.second for each in present for adapter in each.adapters if adapter.second]
     strides = (stride * each.view.itemsize for each in present for stride in each.strides)
