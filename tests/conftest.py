@@ -7,6 +7,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Test processes run side by side, so threads within each only get in the way.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("NORMCUPY_VERIFY", "1")
+# An earlier test's CUDA graph would spoil a capture during which it was collected.
+os.environ.setdefault("TORCH_CUDAGRAPH_GC", "1")
 
 import plans
 import pytest

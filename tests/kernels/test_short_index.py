@@ -1,4 +1,4 @@
-"""Rows are located in 32-bit arithmetic wherever that is exact."""
+"""Rows are located along several axes in 32-bit arithmetic, wherever that is exact."""
 
 import plans
 import pytest
@@ -17,9 +17,10 @@ def test_a_divisor_is_exact_up_to_the_last_row(extent):
 
 
 @pytest.mark.parametrize(
-    ("shape", "is_short"), [((2**20, 4096), True), ((2**31, 8), False), ((2, 2**30), False)]
+    ("shape", "is_short"),
+    [((4, 2**10, 4096), True), ((2**20, 2**11, 8), False), ((2, 2**18, 4096), False)],
 )
 def test_many_rows_or_a_long_stride_take_64_bits(shape, is_short):
-    forward, backward = plans.row_norm(plans.H100, shape)
+    forward, backward = plans.row_norm(plans.H100, shape, weight=(shape[0], 1, shape[2]))
     for launch in (forward.launches[0], backward.launches[0]):
         assert ("SHORT_INDEX = true" in launch.kernel.constants) == is_short
