@@ -14,6 +14,7 @@ class Device(NamedTuple):
     shared_bytes: int  # the most that one block may ask for
     l2_bytes: int
     largest_cluster: int  # 1 where there are no clusters
+    bandwidth: float = 25.4  # of its memory, in GB/s for each multiprocessor; this is an H100's
 
     def partition(self, multiprocessors: int) -> "Device":
         """Describes a green context's share of the device. It has no clusters, since its

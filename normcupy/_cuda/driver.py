@@ -87,6 +87,8 @@ def device_facts(ordinal: int) -> Device:
         # Data-centre GPUs take clusters of 16 blocks, unless they are partitioned.
         largest_cluster = 16 if capability < 110 and multiprocessors >= 100 else PORTABLE_CLUSTER
         largest_cluster = min(largest_cluster, 1 << (multiprocessors.bit_length() - 1))
+    # The clock is in kHz, and each of its cycles has two transfers.
+    gigabytes = 2e-6 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
     return Device(
         name,
         capability,
@@ -94,4 +96,5 @@ def device_facts(ordinal: int) -> Device:
         attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         attribute("L2_CACHE_SIZE"),
         largest_cluster,
+        round(gigabytes / multiprocessors, 1),
     )

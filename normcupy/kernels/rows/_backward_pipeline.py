@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from normcupy._base.dtypes import ITEMSIZE
-from normcupy._cuda.device import STATIC_SHARED_BYTES
+from normcupy._cuda.device import H100, STATIC_SHARED_BYTES
 from normcupy._formula.formula import Formula
 from normcupy._formula.graph import Varies, leaves
 from normcupy.kernels._builder import Builder
@@ -20,6 +20,7 @@ Views = Mapping[str, BufferView]
 # pull ahead and the others finish late.
 _BYTES_IN_FLIGHT = 32 << 10
 # Blocks that prefetch for each other do best this far ahead, in bytes that an SM writes meanwhile.
+# That is on an H100, and it grows with the bandwidth.
 # A third further, they take up to 1.3 times as long. So only Hopper, which was measured, does it.
 _CROSS_LEAD_BYTES = 15.5 * 1024
 _CROSS_CAPABILITY = 90
@@ -113,16 +114,17 @@ def _shared_sums(builder: Builder, formula: Formula, views: Views, tiling: RowTi
     return max(min(wanted, room, len(formula.only(views).sums)), 0)
 
 
-def _cross_lead(formula: Formula, views: Views, elements: int) -> float:
+def _cross_lead(builder: Builder, formula: Formula, views: Views, elements: int) -> float:
     """Gives how many iterations ahead blocks should prefetch for each other, or 0 if that gains
     nothing. An SM takes `elements` in each iteration."""
     formula = formula.only(views)
     stored = (name for name in formula.results if name not in (*formula.sums, *formula.per_row))
     written = sum(views[name].itemsize for name in stored)
     read = sum(views[name].itemsize for name in formula.streamed())
-    lead = _CROSS_LEAD_BYTES / (elements * max(written, read / 3, 1))
+    scale = builder.device.bandwidth / H100.bandwidth
+    lead = scale * _CROSS_LEAD_BYTES / (elements * max(written, read / 3, 1))
     is_one_pass = len(reductions_by_pass(formula)) <= 1
-    return max(lead, _LEAST_LEAD) if is_one_pass and 0.95 < lead < 3 else 0
+    return max(lead, _LEAST_LEAD) if is_one_pass and 0.95 < lead < 3 * scale else 0
 
 
 def _without_persisting(
@@ -173,7 +175,7 @@ def choose_pipeline(
     cross_lead = 0.0
     # Without lookahead it took a tenth longer, and with another block up to a quarter.
     if suits_cross and fits(blocks_per_sm, True):
-        cross_lead = _cross_lead(formula, views, blocks_per_sm * block_elements)
+        cross_lead = _cross_lead(builder, formula, views, blocks_per_sm * block_elements)
         lookahead |= bool(cross_lead)
     in_flight = blocks_per_sm * block_bytes / _BYTES_IN_FLIGHT  # with one row for each slot
     if tiling.column_major or (lookahead and in_flight >= 1 and tiling.cluster <= 2):
