@@ -1,5 +1,6 @@
 """The text and tables that hold the docs' measured figures."""
 
+import itertools
 import textwrap
 from functools import partial
 from statistics import geometric_mean
@@ -17,7 +18,16 @@ from benchmarks.report.names import (
     PATCH,
     REPLAYED,
 )
-from benchmarks.report.views import cases_of, kernels, least, models, ratio, rows_of, source
+from benchmarks.report.views import (
+    by_card,
+    cases_of,
+    kernels,
+    least,
+    models,
+    ratio,
+    rows_of,
+    source,
+)
 
 NOT_MEASURED = "This has not been measured."
 NOISE = 1.02
@@ -130,13 +140,13 @@ def span(values):
 
 def kernel_table(results):
     lines = []
-    for suite, name in names.KERNEL_SUITES.items():
-        if found := kernels(results, suite):
+    for (suite, name), card in itertools.product(names.KERNEL_SUITES.items(), by_card(results)):
+        if found := kernels(card, suite):
             line = {"": name, "Cases": len(found)}
             line["Forward"] = span([k.ours for k in found if k.direction == "fwd"])
             line["Backward"] = span([k.ours for k in found if k.direction != "fwd"])
             line |= {"Best peer": speed_up(found), COMPILED: speed_up(found, COMPILED)}
-            line |= {EAGER: speed_up(found, "torch eager"), "Measured with": source(results, suite)}
+            line |= {EAGER: speed_up(found, "torch eager"), "Measured with": source(card, suite)}
             lines.append(line)
     return table(lines)
 

@@ -14,16 +14,22 @@ def ours_among(rows):
 
 
 def rows_of(results, suite):
-    """Gives the rows of one card: that with the most of ours at our newest version."""
+    """Gives the rows of one card: that with the most of ours at our newest version, and then the
+    most of the peers'."""
     rows = [row for row in results["rows"] if row["suite"] == suite]
 
     def merit(card):
-        ours = [row for row in ours_among(rows) if row["card"] == card]
-        versions = [Version(row["version"]) for row in ours]
-        return max(versions), versions.count(max(versions)), max(row["run"] for row in ours)
+        own = [row for row in rows if row["card"] == card]
+        versions = [Version(row["version"]) for row in ours_among(own)]
+        return max(versions), versions.count(max(versions)), len(own), max(r["run"] for r in own)
 
     card = max({row["card"] for row in ours_among(rows)}, key=merit, default=None)
     return [row for row in rows if row["card"] == card]
+
+
+def by_card(results):
+    cards = sorted({row["card"] for row in results["rows"]})
+    return [{"rows": [row for row in results["rows"] if row["card"] == card]} for card in cards]
 
 
 def source(results, suite):
@@ -82,7 +88,7 @@ def models(results, suite):
 def least(variants, figure, *ways):
     """Gives None if none of the ways was measured."""
     keys = [key for way in ways for key in names.WAYS[way] if key in variants]
-    return min((variants[key][figure] for key in keys), default=None)
+    return min((variants[key][figure] for key in keys if figure in variants[key]), default=None)
 
 
 def ratio(numerator, denominator):

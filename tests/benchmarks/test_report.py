@@ -57,3 +57,15 @@ def test_no_ratio_mixes_cards_and_the_newest_version_is_shown():
     assert len(list(tables(rows))) == 2
     with pytest.raises(ValueError, match="different cards"):
         results.pivoted(rows)
+
+
+def test_single_ops_are_shown_for_each_card_and_the_headline_is_from_the_one_with_peers():
+    def op(variant, over_floor, card, run):
+        case = {"suite": "ops", "case": "rms 4x8 bfloat16", "pass": "fwd", "floor_us": 1.0}
+        source = {"card": card, "version": "0.2.0", "run": run}
+        return case | {"variant": variant, "over_floor": over_floor} | source
+
+    rows = [op("normcupy", 1.0, "H100", "a"), op("eager", 3.0, "H100", "a")]
+    text = page([*rows, op("normcupy", 1.25, "H200", "b")], "headline", "kernels")
+    assert "3.00 times as fast as eager torch. (normcupy 0.2.0 on an H100.)" in text
+    assert "| Named ops | 1 | 1.25 | | | normcupy 0.2.0 on an H200 |" in text
