@@ -16,7 +16,7 @@ from normcupy._frameworks.base import Adapter, Outs
 from normcupy._fuse.results import StandIn
 from normcupy._fuse.state import array_names
 from normcupy._ops import FUSED
-from normcupy._ops.base import Names, Op, by_name
+from normcupy._ops.base import Arrays, Names, Op, by_name
 from normcupy.autodiff._transforms import is_jax
 from normcupy.formats import Format
 
@@ -128,6 +128,9 @@ class _FakeAdapter(Adapter):
         x = x if isinstance(x, _FakeArray) else _fake("x", x, weight.explanation)
         x.explanation.steps.append(Step("matrix product", 0, 0, "the framework's own"))
         return dataclasses.replace(x, spec=Result((*x.shape[:-1], weight.shape[0]), dtype).spec())
+
+    def check_outs(self, op: Op, results: Sequence[Any], outs: Arrays) -> None:
+        """Nothing is written, so an overlap does no harm."""
 
     def call(
         self, op: Op, arrays: Sequence[Any], options: Any, wanted: Names, outs: Outs

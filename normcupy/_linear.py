@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 from normcupy._base.arguments import float_dtype
+from normcupy._base.dtypes import arithmetic_dtype
 from normcupy._formula.graph import apply, rounded
 from normcupy._fuse.function import fuse
 from normcupy._fuse.named_ops import float_array
@@ -27,13 +28,21 @@ def _linear(x: Any, weight: Any, bias: Any, dtype: Any) -> Any:
     promotion, own = x.trace.promotion, x.common_type(*given.values()).dtype
     result = own if dtype is None else promotion.held(str(float_dtype(dtype)))
     factors = [Type(each, ndim=1) for each in (x.type.dtype, weight.type.dtype, result)]
+    dtype_of_sum = promotion.common(factors).dtype
+    # A framework's product adds only a plain bias before it rounds. Any other needs the wide sum.
+    if bias is not None and (bias.node.op, bias.ndim, bias.type.dtype) != (
+        "array",
+        1,
+        dtype_of_sum,
+    ):
+        dtype_of_sum = arithmetic_dtype(dtype_of_sum)
     h = x.value_of(x)
     h = (
         h
         if h.op == "array" or (h.op, h.detail) == ("round", x.type.dtype)
         else rounded(h, x.type.dtype)
     )
-    node = apply("linear", h, weight.node, detail=promotion.common(factors).dtype)
+    node = apply("linear", h, weight.node, detail=dtype_of_sum)
     x.trace.products.append(node)
     node = node if bias is None else node + x.value_of(bias)
     node = node if dtype is None else rounded(node, result)

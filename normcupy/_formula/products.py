@@ -143,3 +143,27 @@ def stages_of(formula: str, ndims: tuple[int, ...], real: str) -> Stages:
         tuple(_stage(program, each, ranks) for each in stored),
         tuple(_stage(program, each, ranks) for each in branches.values()),
     )
+
+
+def terms_added(branch: Stage, product: str) -> list[str | None]:
+    """Gives an entry for each use of a product: the array that is added to it, or else None."""
+    names = dict(zip(map(array, text.ARRAYS), branch.arrays, strict=False))
+    results = [*text.parse(branch.formula).results.values()]
+    found: list[str | None] = [None for node in results if names.get(node) == product]
+    for node in in_order(results):
+        if product in (inputs := [*map(names.get, node.inputs)]):
+            found.append(inputs[1] if node.op == "add" and inputs[0] == product else None)
+    return found
+
+
+def without_bias(branch: Stage, product: str, bias: str) -> Stage:
+    """Gives the branch that follows a product to which the bias has been added already."""
+    program, slots = text.parse(branch.formula), text.ARRAYS[: len(branch.arrays)]
+    own, term = (array(slots[branch.arrays.index(name)]) for name in (product, bias))
+    nodes = substituted(program.results, {own + term: own})
+    results = {name: (node, program.dtypes[name]) for name, node in nodes.items()}
+    # These ranks keep the arrays in their order.
+    rest = _stage(program, results, {slot: -place for place, slot in enumerate(slots)})
+    arrays = tuple(branch.arrays[slots.index(slot)] for slot in rest.arrays)
+    numbers = tuple(branch.numbers[place] for place in rest.numbers)
+    return Stage(rest.formula, arrays, numbers, branch.results)

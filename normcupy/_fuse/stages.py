@@ -8,11 +8,11 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from normcupy._base.dtypes import FLOATS, dtype_name
+from normcupy._base.dtypes import FLOATS, arithmetic_dtype, dtype_name
 from normcupy._base.layout import Spec, dense_strides
 from normcupy._formula import text
 from normcupy._formula.graph import apply, array
-from normcupy._formula.products import Stage
+from normcupy._formula.products import Stage, terms_added, without_bias
 from normcupy._frameworks import mixed
 from normcupy._frameworks.base import Adapter, Outs
 from normcupy._frameworks.registry import known_adapter
@@ -43,18 +43,23 @@ def _spec(shape: Any, dtype: Any) -> Spec:
     return Spec(tuple(shape), dense_strides(tuple(shape)), dtype_name(dtype))
 
 
-def _as_layer(branch: Stage, product: _Product, specs: Specs) -> _Product | None:
-    """Gives a branch of one product as one call, if the framework's linear layer is all of it."""
-    program, layer = text.parse(branch.formula), product._replace(result=branch.results[0])
+def _with_bias(branch: Stage, product: _Product, specs: Specs) -> tuple[Stage, _Product]:
+    """Has a product add its bias before it is rounded, and gives what is left of the branch."""
+    terms, shapes = terms_added(branch, product.result), (specs[product.weight].shape[:1], (1,))
+    arrays = ((name, specs[name]) for name in terms if name and name in specs)
+    biases = [n for n, each in arrays if each.dtype == product.dtype and each.shape in shapes]
+    if biases and len(terms) == 1:
+        return without_bias(branch, product.result, biases[0]), product._replace(bias=biases[0])
+    return branch, product._replace(dtype=arithmetic_dtype(product.dtype)) if biases else product
+
+
+def _only_stores(branch: Stage, product: _Product) -> bool:
+    """Whether a branch's one result is the product as the framework gives it."""
+    program = text.parse(branch.formula)
     node, *others = program.results.values()
-    if others or (product.result, product.dtype) != (branch.arrays[0], program.dtypes["y0"]):
-        return None
     node = node.inputs[0] if (node.op, node.detail) == ("round", product.dtype) else node
-    if node is not array("x") + array("a1"):
-        return layer if node is array("x") else None
-    bias = specs[branch.arrays[1]]
-    fits = (bias.shape, bias.dtype) == (specs[product.weight].shape[:1], product.dtype)
-    return layer._replace(bias=branch.arrays[1]) if fits else None
+    is_alike = (product.result, product.dtype) == (branch.arrays[0], program.dtypes["y0"])
+    return is_alike and not others and node is array("x")
 
 
 @functools.lru_cache(1024)
@@ -67,10 +72,14 @@ def _schedule(
     described(stages, specs, options, names)
     steps: list[Any] = [(s, options_of(s, options)) for s in stages.before]
     for branch in stages.branches:
-        own = (name for name in branch.arrays if name in stages.products)
-        first, *others = (_Product(name, stages.input, *stages.products[name]) for name in own)
-        layer = None if others else _as_layer(branch, first, specs)
-        steps += [layer] if layer else [first, *others, (branch, options_of(branch, options))]
+        for name in [each for each in branch.arrays if each in stages.products]:
+            product = _Product(name, stages.input, *stages.products[name])
+            branch, product = _with_bias(branch, product, specs)
+            steps.append(product)
+        if _only_stores(branch, product):
+            steps[-1] = product._replace(result=branch.results[0])
+        else:
+            steps.append((branch, options_of(branch, options)))
     is_static = all(type(n) is int for spec in specs.values() for n in spec.shape)
     has_one_kernel = is_static and LINEAR.serves(specs, options)
     return _Schedule(has_one_kernel, steps, [*text.parse(options.formula).results])

@@ -177,3 +177,16 @@ def test_no_out_is_written_if_a_later_one_is_refused(learns):
     with pytest.raises((ValueError, TypeError, RuntimeError), match="out" if learns else "meta"):
         signed(x, weight, out=(signs, out, None))
     assert not signs.any()
+
+
+@pytest.mark.parametrize("convert", [torch.tensor, jnp.asarray])
+def test_products_that_would_overflow_without_their_biases(convert):
+    gated = nc.fuse(lambda x, a, b, c, d: nc.linear(x, a, b) - nc.linear(x, c, d) * 0.5)
+    weight, bias = np.full((3, 2), 40_000, "float16"), np.full(3, -60_000, "float16")
+    y = gated(*map(convert, (np.ones((9, 2), "float16"), weight, bias, weight, bias + 20_000)))
+    assert y.tolist() == [[80_000 - 60_000 - (80_000 - 40_000) / 2] * 3] * 9
+
+
+def test_explain_takes_an_out_of_a_formula_in_stages():
+    x, weight, out = (np.zeros(shape, "float32") for shape in ((12, 16), (8, 16), (12, 8)))
+    assert "matrix product" in str(nc.explain(signed, x, weight, out=(None, out, None)))

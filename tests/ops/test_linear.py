@@ -400,7 +400,21 @@ def test_cupys_narrow_product_is_summed_in_float32_and_rounded_once(narrow, is_w
     assert cupy.cuda.cublas.getMathMode(handle) == mode
 
 
+WITH_A_BIAS = {
+    "alone": nc.linear,
+    "before a step": nc.fuse(lambda x, w, b: nc.linear(x, w, b) * 3 - 2),
+    "read again": nc.fuse(lambda x, w, b: nc.linear(x, w, b) + (b - b)),
+    "computed": nc.fuse(lambda x, w, b: nc.linear(x, w, -abs(b))),
+    "twice": nc.fuse(lambda x, w, b: nc.linear(x, w, b) * (nc.linear(x, w) > 0)),
+    "of one element": lambda x, w, b: nc.linear(x, w, b[:1]),
+    "with two axes": lambda x, w, b: nc.linear(x, w, b[None]),
+    "wider": lambda x, w, b: nc.linear(x, w, b.astype(F32), dtype="float16"),
+}
+
+
+@pytest.mark.parametrize("way", WITH_A_BIAS)
 @pytest.mark.parametrize("rows", [2, 12])
-def test_a_bias_that_cancels_a_float16_product_leaves_its_last_digits(real_backend, rows):
-    x, weight, bias = np.ones((rows, 2), F16), np.array([[2048, 1]], F16), np.array([-2048], F16)
-    assert (run(real_backend, nc.linear, x, weight, bias) == 1).all()
+def test_a_bias_that_cancels_a_float16_product_leaves_its_last_digits(backend, rows, way):
+    x, weight = np.ones((rows, 2), F16), np.array([[2048, 1]] * 3, F16)
+    y = run(backend, WITH_A_BIAS[way], x, weight, np.full(3, -2048, F16))
+    assert same_bits(y, np.ones((rows, 3), F16))
