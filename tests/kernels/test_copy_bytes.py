@@ -8,7 +8,7 @@ from nvrtc import compiled
 from normcupy._cuda import launch
 from normcupy.kernels.utility._copy_bytes import SPANS, plan
 
-SIZES = (1, 15, 16, 17, 16_384, 16_385, 40_003, 4096) * 2
+SIZES = (1, 15, 16, 17, 16_384, 16_385, 40_003, 4096) * 4
 
 
 def on_the_emulator(sizes, target, source, addresses):

@@ -128,9 +128,8 @@ def cuda_holds(tensor):
 
 
 def _copier(sizes, device):
-    def copy(*addresses):
-        sources = addresses[len(addresses) // 2 :]
-        for run in zip(addresses, sources, sizes, strict=False):
+    def copy(targets, sources):
+        for run in zip(targets, sources, sizes, strict=True):
             ctypes.memmove(*run)
 
     return copy

@@ -8,7 +8,6 @@ import torch
 
 from normcupy._base.code_builder import CodeBuilder, listed
 from normcupy._base.layout import Result, Spec
-from normcupy._cuda import driver
 from normcupy._frameworks import numpy
 from normcupy._frameworks.dlpack import exchange
 from normcupy._frameworks.gpu import GpuRunner
@@ -94,7 +93,5 @@ class QuickRunner(Runner):
         code.require(f"{matches}{listed(arrays)}")
 
     def allocator(self, result: Result, ordinal: int) -> Callable[[], Any]:
-        if driver.device_count() > 1:
-            return super().allocator(result, ordinal)
-        dtype = getattr(torch, result.dtype)
-        return partial(private.cuda_allocator(), result.shape, result.spec().strides, dtype)
+        dtype, device = getattr(torch, result.dtype), torch.device("cuda", ordinal)
+        return private.allocator(result.shape, result.spec().strides, dtype, device)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from normcupy._cuda.plan import Kernel, Launch, Plan
 from normcupy.kernels._view import ceil_div
 
-SPANS = 16
+SPANS = 32
 _THREADS, _LOADS, _VECTOR = 256, 4, 16
 _CONSTANTS = f"constexpr int SPANS = {SPANS}, BLOCK = {_THREADS}, LOADS = {_LOADS};\n"
 
@@ -18,6 +18,6 @@ def plan(sizes: Sequence[int]) -> Plan:
     padded = [*sizes, *[0] * (SPANS - len(sizes))]
     shares = (ceil_div(size, _THREADS * _LOADS * _VECTOR) for size in padded)
     *first_blocks, blocks = itertools.accumulate(shares, initial=0)
-    arguments = struct.pack(f"={2 * SPANS}q", *padded, *first_blocks)
+    arguments = struct.pack(f"={SPANS}q{SPANS}I", *padded, *first_blocks)
     kernel, summary = Kernel("copy_bytes", _CONSTANTS), f"copies {len(sizes)} runs of bytes"
     return Plan((Launch(kernel, blocks, _THREADS, 1, False, 0, arguments, summary),))

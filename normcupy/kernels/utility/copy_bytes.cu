@@ -6,7 +6,7 @@ struct Arguments {
   char* targets[SPANS];
   const char* sources[SPANS];
   i64 bytes[SPANS];
-  i64 first_blocks[SPANS];  // Those of unused spans lie past the grid.
+  u32 first_blocks[SPANS];  // Those of unused spans lie past the grid.
 };
 
 // Copies one block's share, which starts at these addresses, in pieces of PIECE bytes.
@@ -32,7 +32,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK)
   int span = 0;
 #pragma unroll
   for (int i = 1; i < SPANS; ++i) span += blockIdx.x >= args.first_blocks[i];
-  const i64 start = (blockIdx.x - args.first_blocks[span]) * SHARE, left = args.bytes[span] - start;
+  const i64 start = i64(blockIdx.x - args.first_blocks[span]) * SHARE;
+  const i64 left = args.bytes[span] - start;
   char* target = args.targets[span] + start;
   const char* source = args.sources[span] + start;
   const int bytes = left < SHARE ? int(left) : SHARE;

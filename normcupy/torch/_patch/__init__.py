@@ -10,7 +10,8 @@ own entry in a cache, and `adapters` does so for LoRA adapters. `hooks` finds ho
 would skip, and `stages` fuses the code between projections that have them. `checkpoints`
 makes a checkpoint's second pass repeat its first. `loss` captures a model's loss function, and
 `head` speeds up the layer before it. `generate`, `decoding` and `static_cache` make one CUDA
-graph of a whole decoding step. `report` tells the user what happened.
+graph of a whole decoding step, and `padding` spares a training step its wait for the GPU. `report`
+tells the user what happened.
 """
 
 import difflib
@@ -210,11 +211,17 @@ def _install(
         _subclass(name, module, report, block)
 
 
+def _is_body(module: nn.Module) -> bool:
+    """Whether it is one of transformers' own models, with no head."""
+    is_librarys = type(module).__module__.startswith("transformers.models.")
+    return is_librarys and getattr(module, "base_model", None) is module
+
+
 def _install_on_model(
     prefix: str, module: nn.Module, report: PatchReport, notices: Notices, store: "Store | None"
 ) -> None:
     """Stands in for an odd head, or for a transformers model's loss, and with a store for its
-    `generate` too."""
+    `generate` and its body too."""
     from normcupy.torch._patch import head, loss
 
     def reporter(method: str) -> Reporter:
@@ -236,6 +243,10 @@ def _install_on_model(
         stand_ins += [Generate(generates, runs, store, reporter("generate")), forward := Forward()]
     if loss.has_loss(module):
         stand_ins.append(loss.stand_in_for(module, reporter(loss.PROPERTY), forward))
+    if store and _is_body(module) and all(each.method != "forward" for each in stand_ins):
+        from normcupy.torch._patch.padding import Padding
+
+        stand_ins.append(Padding(subclass.unpatched(type(module), "forward")))
     if stand_ins:
         _subclass(f"{prefix}.{stand_ins[0].method}".lstrip("."), module, report, *stand_ins)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import cuda
 
+from normcupy._base.code_builder import CodeBuilder, listed
 from normcupy._cuda import context, driver, launch
 from normcupy._frameworks.torch import private
 from normcupy._frameworks.torch.private.replay import begin_allocating, end_allocating
@@ -61,12 +62,18 @@ def has_room_for_activations(device: torch.device) -> bool:
 
 
 @functools.lru_cache(1024)
-def copier(sizes: tuple[int, ...], device: torch.device) -> Callable[..., Any]:
-    """Gives a function that copies runs of these sizes on the current stream. It takes the
-    addresses that `_copy_bytes.plan` describes."""
-    copy = launch.load(_copy_bytes.plan(sizes), 2 * _copy_bytes.SPANS, device.index, False)
+def copier(sizes: tuple[int, ...], device: torch.device) -> Callable[[Any, Any], Any]:
+    """Gives a function that copies runs of these sizes on the current stream. It takes the targets'
+    addresses and the sources'."""
+    code, buffers = CodeBuilder("copy", ["targets", "sources"]), []
+    for side in ("targets", "sources"):
+        names = [f"{side}_{number}" for number in range(len(sizes))]
+        code.add(f"{listed(names)} = {side}")
+        buffers += names + ["0"] * (_copy_bytes.SPANS - len(sizes))
     current_stream = functools.partial(private.stream_getter(), device.index)
-    return lambda *addresses: copy(current_stream(), *addresses)
+    code.add(f"stream = {code.call('current_stream', current_stream)}")
+    launch.write(code, _copy_bytes.plan(sizes), buffers, device.index, False)
+    return code.function()
 
 
 @functools.cache

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from normcupy._frameworks.torch.private import allocator
 from normcupy._frameworks.torch.private.replay import storage_at
 from normcupy.kernels.utility._copy_bytes import SPANS
 from normcupy.torch._replay import cuda
@@ -52,14 +53,13 @@ class Slots:
         self._launches = []
         for first in range(0, len(dense), SPANS):
             places, own_sizes = zip(*dense[first : first + SPANS], strict=True)
-            unused = [0] * (SPANS - len(places))
-            addresses = [self._own[place].data_ptr() for place in places] + unused
-            copy = cuda.copier(own_sizes, tensors[0].device)
-            self._launches.append((copy, places, addresses, unused))
+            addresses = [self._own[place].data_ptr() for place in places]
+            self._launches.append((cuda.copier(own_sizes, tensors[0].device), places, addresses))
+        self._allocators = [allocator(e.shape, e.stride(), e.dtype, e.device) for e in tensors]
 
     def fill(self, tensors: Sequence[torch.Tensor]) -> None:
-        for copy, places, addresses, unused in self._launches:
-            copy(*addresses, *[tensors[place].data_ptr() for place in places], *unused)
+        for copy, places, addresses in self._launches:
+            copy(addresses, [tensors[place].data_ptr() for place in places])
         for place in self._with_gaps:
             _without_repeats(self._own[place]).copy_(_without_repeats(tensors[place]))
 
@@ -67,9 +67,9 @@ class Slots:
         _without_repeats(tensor).copy_(_without_repeats(self._own[place]))
 
     def copies(self) -> list[torch.Tensor]:
-        fresh = [*map(empty_like, self._own)]
-        for copy, places, addresses, unused in self._launches:
-            copy(*[fresh[place].data_ptr() for place in places], *unused, *addresses)
+        fresh = [allocate() for allocate in self._allocators]
+        for copy, places, addresses in self._launches:
+            copy([fresh[place].data_ptr() for place in places], addresses)
         for place in self._with_gaps:
             self.copy_back(place, fresh[place])
         return fresh

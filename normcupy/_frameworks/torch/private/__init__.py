@@ -147,9 +147,14 @@ def write_version_bumps(code: CodeBuilder, tensors: str) -> None:
     code.add(f"{code.bind('bump_versions', _C._increment_version)}({tensors})")
 
 
-def cuda_allocator() -> Callable[..., torch.Tensor]:
-    """Gives `empty(shape, strides, dtype)` for the current GPU, at half the public one's cost."""
-    return _C._dynamo.guards._empty_strided_cuda
+def allocator(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Callable[[], torch.Tensor]:
+    """Gives a maker of empty tensors. torch's private one costs half as much as its public one, but
+    knows only the current GPU."""
+    if device.type == "cuda" and torch.cuda.device_count() == 1:
+        return partial(_C._dynamo.guards._empty_strided_cuda, (*shape,), (*strides,), dtype)
+    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
 def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
