@@ -23,6 +23,14 @@ def test_every_dtype_at_every_scale(backend, layout, dtype):
         check(backend, "group_norm", arrays, num_groups=4, activation="silu")
 
 
+def test_a_group_of_one_element_gives_its_weight_no_gradient(backend):
+    x, pre_bias = backend.put(normal((5, 8))), backend.put(normal((5, 8), seed=1))
+    y, pullback = nc.vjp(
+        lambda weight: nc.group_norm(x, 8, weight, pre_bias=pre_bias), backend.put(normal(8))
+    )
+    assert not backend.get(pullback(backend.put(normal(y.shape, seed=2)))[0]).any()
+
+
 @LAYOUTS
 @pytest.mark.parametrize("activation", [None, "relu", "gelu", "gelu_tanh"])
 def test_activations(backend, layout, activation):

@@ -21,20 +21,21 @@ INLINE void store_partial(const Tile& tile, int channel, real value) {
 
 INLINE void run(const Arguments& args, const Tile& tile) {
   const GroupReduction<Sums<2>> reduction(args, tile);
-  real weight[THREAD_CHANNELS], bias[THREAD_CHANNELS], center[THREAD_CHANNELS], rstd[RUNS];
+  real weight[THREAD_CHANNELS], bias[THREAD_CHANNELS], pre_bias[THREAD_CHANNELS];
+  real mean[RUNS], rstd[RUNS];
   tile.load_parameter<WEIGHT>(weight, 1);
   tile.load_parameter<BIAS>(bias, 0);
-  tile.load_parameter<PRE_BIAS>(center, 0);
+  tile.load_parameter<PRE_BIAS>(pre_bias, 0);
 #pragma unroll
   for (int run = 0; run < RUNS; ++run) {
-    const real mean = tile.at_group<MEAN>(tile.group_of_run(run)).get();
+    mean[run] = tile.at_group<MEAN>(tile.group_of_run(run)).get();
     rstd[run] = tile.at_group<RSTD>(tile.group_of_run(run)).get();
-#pragma unroll
-    for (int c = run * RUN; c < (run + 1) * RUN; ++c)
-      center[c] = PRE_BIAS::PRESENT ? mean - center[c] : mean;
   }
 
-  const auto normalized = [&](real x, int c) { return (x - center[c]) * rstd[c / RUN]; };
+  // The sum must round as it did in the forward pass, since rstd may magnify any difference.
+  const auto normalized = [&](real x, int c) {
+    return ((PRE_BIAS::PRESENT ? x + pre_bias[c] : x) - mean[c / RUN]) * rstd[c / RUN];
+  };
   const auto daffine = [&](real dy, real x_hat, int c) {
     return activation_vjp(math::fma(x_hat, weight[c], bias[c]), dy);
   };

@@ -23,15 +23,12 @@ INLINE void run(const Arguments& args, const Tile& tile) {
       real values[N];
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] = source(x[i], channel_of(i));
-      // This is Welford::merge, with one reciprocal for all the runs, whose counts are equal.
-      const real count = runs[0].count, total = count + N / RUNS;
-      const real share = count == 0 ? 1 : N / RUNS * math::rcp(total);
+      // The runs' counts are equal, so one register and one reciprocal serve them all.
+      const real count = runs[0].count, share = runs[0].share_of(N / RUNS);
 #pragma unroll
       for (int run = 0; run < RUNS; ++run) {
-        const Welford next = Welford::of<N / RUNS>(values + run * RUN);
-        const real delta = next.mean - runs[run].mean, move = delta * share;
-        runs[run] = {total, runs[run].mean + move,
-                     math::fma(move, delta * count, runs[run].m2 + next.m2)};
+        runs[run].count = count;
+        runs[run].merge(Welford::of<N / RUNS>(values + run * RUN), share);
       }
     });
     reduction.wait_for_cluster();

@@ -44,13 +44,19 @@ struct Welford {
     return {real(count), values[0] + shift, m2};
   }
 
-  INLINE void merge(const Welford& other) {
-    const real total = count + other.count, delta = other.mean - mean;
-    const real move = delta * (count == 0 ? 1 : other.count * math::rcp(total));
+  // Gives the share that `added` more values would have in the merged mean.
+  INLINE real share_of(real added) const {
+    return count == 0 ? 1 : added * math::rcp(count + added);
+  }
+
+  INLINE void merge(const Welford& other, real share) {
+    const real delta = other.mean - mean, move = delta * share;
     m2 = math::fma(move, delta * count, m2 + other.m2);
     mean += move;
-    count = total;
+    count += other.count;
   }
+
+  INLINE void merge(const Welford& other) { merge(other, share_of(other.count)); }
 };
 
 // A butterfly reduction over each aligned group of LANES lanes. The whole warp must call it. A

@@ -39,7 +39,7 @@ def _causalities(model: nn.Module) -> set[Any]:
 
 
 def _sdpa_mask(*args: Any, **kwargs: Any) -> Any:
-    """Builds the mask that transformers might leave out, if all attention would then do the same."""
+    """Builds a mask that transformers might leave out, if all attention would do the same."""
     if not is_dynamo_compiling() and (model := _current.model) is not None:
         is_causal = kwargs.get("allow_is_causal_skip", True)
         is_square = kwargs.get("q_length", 0) == kwargs.get("kv_length")

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from normcupy._frameworks.dispatch import call as call_op
 from normcupy._ops.append import APPEND
+from normcupy.torch._rewrite.passes.caches import store_token
 
 
 def appended(backend, key, value, position, mask, caches, axis=2):
@@ -101,3 +102,10 @@ def test_tensors_may_overlap_or_have_any_strides(device, changes):
         return call(*given), *given[:2]
 
     assert "store_token" in agrees(scenario, fuses=False).code
+
+
+def test_a_cache_from_inference_mode_cannot_be_updated_outside_it(device):
+    with torch.inference_mode():
+        keys, values, position, key, value, _ = arguments(device)
+    with pytest.raises(RuntimeError, match="Inplace update to inference tensor"):
+        store_token((keys, values), 2, position, (key, value), None)

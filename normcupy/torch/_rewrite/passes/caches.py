@@ -24,8 +24,9 @@ def store_token(
     found, length = None, caches[0].shape[axis]
     arrays = *tokens, position, mask if mask is not None and mask.is_contiguous() else None
     # The op refuses a call before it writes, as where tensors overlap. torch then has its say.
-    with contextlib.suppress(TypeError, ValueError):
-        found = eager.run(APPEND, arrays, APPEND.cached_options(axis, length), (), (*caches,))
+    if torch.is_inference_mode_enabled() or not any(map(Tensor.is_inference, caches)):
+        with contextlib.suppress(TypeError, ValueError):
+            found = eager.run(APPEND, arrays, APPEND.cached_options(axis, length), (), (*caches,))
     if not found:
         for cache, token in zip(caches, tokens, strict=True):
             cache.index_copy_(axis, position, token)
