@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.suites.jobs import LLAMA_1B, causal_model
 from examples.chat import Decoder
+from normcupy._cuda.driver import device_facts
 
 SMOLLM2 = {"width": 576, "mlp": 1536, "heads": (9, 3), "head_dim": 64, "layers": 30}
 MODELS = {"smollm2_135m": LLAMA_1B | SMOLLM2 | {"vocabulary": 49152}, "llama_1b": LLAMA_1B}
@@ -33,8 +34,8 @@ def replies(sizes):
 def report(name, functions, size):
     """Prints the best of five whole replies. Our decoder reads the weights for every token."""
     seconds = {who: min(timeit.repeat(f, number=1, repeat=5)) for who, f in functions.items()}
-    card = cupy.cuda.Device().attributes
-    peak = 2e3 * card["MemoryClockRate"] * card["GlobalMemoryBusWidth"] / 8
+    card = device_facts(0)
+    peak = 1e9 * card.bandwidth * card.multiprocessors
     bandwidth = size * (len(PROMPT) + NEW_TOKENS) / seconds["normcupy"]
     times = ", ".join(f"{who} {1e3 * each / NEW_TOKENS:.3f} ms" for who, each in seconds.items())
     print(f"{name}, for each new token: {times}; {bandwidth / peak:.0%} of {peak / 1e12:.1f} TB/s")

@@ -17,11 +17,12 @@ from benchmarks.peers import liger, quack
 from benchmarks.suites.cases import Case
 from benchmarks.suites.kernels import leave_out
 
+WARMING_ROUNDS = 2
 CASES = [
     Case("linear_cross_entropy", "8192x2048x128256"),
-    *(  # Each has just over 1 GB of logits.
+    *(  # Each has just over 2 GB of logits.
         Case("cross_entropy", shape)
-        for shape in ("16384x32000", "10240x50257", "4096x128256", "3584x151936", "2048x262144")
+        for shape in ("32768x32000", "20480x50257", "8192x128256", "7168x151936", "4096x262144")
     ),
 ]
 
@@ -46,13 +47,20 @@ def hidden_and_weight(rows, width, classes):
     return hidden, torch.randn(classes, width, device="cuda")
 
 
+def steady_microseconds(call):
+    """A card that was idle multiplies a tenth faster, until it reaches its power limit."""
+    for _ in range(WARMING_ROUNDS):
+        median_microseconds(call)
+    return median_microseconds(call)
+
+
 @torch.no_grad()
 def three_matmuls(x, weight):
     def products():
         logits = x @ weight.T
         return logits @ weight, logits.T @ x
 
-    return median_microseconds(products)
+    return steady_microseconds(products)
 
 
 LOSSES = {
@@ -123,7 +131,7 @@ class LossTask:
         for variant, function in self.functions.items():
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
-            us = median_microseconds(lambda function=function: both_passes(function, arguments))
+            us = steady_microseconds(lambda function=function: both_passes(function, arguments))
             yield {
                 "suite": "losses",
                 "case": str(self.case),
