@@ -66,6 +66,9 @@ def every_tier():
         labels = cupy.asarray(np.resize([0, width - 1, -100, width, -1], rows))
         both_passes(lambda x: nc.dropout(nc.softmax(x), 0.1, key=1), random(rows, width))
         both_passes(functools.partial(nc.cross_entropy, labels=labels), random(rows, width))
+    both_passes(
+        lambda x, w: nc.linear_cross_entropy(x, w, labels[:2]), random(2, 8), random(40_001, 8)
+    )
     # Shifted and peeled rows, whose first and last vectors lie at the ends of the allocation.
     shifted = nc.fuse(lambda x, y: nc.rms_norm(x) * y.astype("float32"))
     for rows, width in ((7, 1025), (3, 1279), (2, 16387), (2, 600_001)):

@@ -58,8 +58,8 @@ class _GridConfig(NamedTuple):
 
 # The keys are (channels last, backward).
 _GRID_CONFIGS = {
-    (False, False): _GridConfig(128, 3, 1.0, _MOST_STAGES),
-    (False, True): _GridConfig(128, 3, 1.4, _MOST_STAGES),
+    (False, False): _GridConfig(384, 2, 1.4, _MOST_STAGES),
+    (False, True): _GridConfig(256, 2, 1.4, _MOST_STAGES),
     (True, False): _GridConfig(384, 2, 2.0, 5),
     (True, True): _GridConfig(320, 2, 2.0, 3, row_bytes=4 * _LINE_BYTES, grid_stride=True),
 }
@@ -182,8 +182,11 @@ def _in_cluster(
     most_parts = min(most_blocks, device.largest_cluster) // tiling.channel_parts
     batch_bytes = tiling.all_steps * tiling.step_bytes(image)
     tile_bytes = _LARGEST_CLUSTER_TILE if image.channels_last else _CLUSTER_TILE_BYTES
-    if image.channel_sums and not image.channels_last and batch_bytes > 4 * tile_bytes:
-        tile_bytes = tile_bytes * 3 // 2  # half of it is dy, which leaves a thread too few vectors
+    # Larger tiles spare a small batch an exchange. In a large one's backward pass, half of a tile
+    # is dy, which would leave a thread too few vectors.
+    is_small, is_large = batch_bytes <= 3 * tile_bytes, batch_bytes > 4 * tile_bytes
+    if not image.channels_last and (is_small or (is_large and image.channel_sums)):
+        tile_bytes = tile_bytes * 3 // 2
     wanted = ceil_power_of_two(ceil_div(batch_bytes, tile_bytes))
     parts = min(
         wanted, floor_power_of_two(min(most_parts, tiling.all_steps, image.most_position_parts))
@@ -216,9 +219,12 @@ def _with_whole_steps(image: Image, tiling: GroupTiling) -> GroupTiling:
 
 def _clustered(image: Image, device: Device) -> GroupTiling | None:
     if not image.channels_last:
-        return _in_cluster(
-            image, device, _channels_first(image, _CLUSTER_THREADS), PORTABLE_CLUSTER
+        usual, small = (
+            _in_cluster(image, device, _channels_first(image, threads), PORTABLE_CLUSTER)
+            for threads in (_CLUSTER_THREADS, _CLUSTER_THREADS // 2)
         )
+        # More small blocks fit on an SM. But large groups are few, and need all their threads.
+        return small if usual and small and 2 < small.parts < PORTABLE_CLUSTER else usual
     # Reading half cache lines costs less than exchanging totals among more than two blocks.
     narrow_threads = 2 * _CLUSTER_THREADS if image.channel_sums else _CLUSTER_THREADS
     narrow = _channels_last(image, narrow_threads, _LINE_BYTES // 2)

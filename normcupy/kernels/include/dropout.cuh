@@ -48,9 +48,9 @@ struct Draw {
   INLINE Draw(u64 group, u32 key0, u32 key1) : a(u32(group)), b(u32(group >> 32)) {
 #pragma unroll
     for (int round = 0; round < 10; ++round) {
-      const u64 first = u64(a) * 0xD2511F53u, second = u64(c) * 0xCD9E8D57u;
-      a = u32(second >> 32) ^ b ^ key0, b = u32(second);
-      c = u32(first >> 32) ^ d ^ key1, d = u32(first);
+      const u32 first = a, second = c;
+      a = mul_hi(second, 0xCD9E8D57u) ^ b ^ key0, b = second * 0xCD9E8D57u;
+      c = mul_hi(first, 0xD2511F53u) ^ d ^ key1, d = first * 0xD2511F53u;
       key0 += 0x9E3779B9u, key1 += 0xBB67AE85u;
     }
   }

@@ -53,6 +53,10 @@ struct ThreadCoord {
     } else if constexpr (BLOCK % THREADS_PER_ROW == 0) {
       row = i64(blockIdx.x) * ROWS_PER_BLOCK + (ROWS_PER_BLOCK > 1 ? tid / THREADS : 0);
       thread = ROWS_PER_BLOCK > 1 ? tid % THREADS : tid;
+    } else if constexpr (THREADS_PER_ROW % BLOCK == 0 && THREADS_PER_ROW < 1 << 30) {
+      // In 32 bits, the compiler knows that every column is small.
+      constexpr u32 BLOCKS = math::max<i64>(THREADS_PER_ROW / BLOCK, 1);
+      row = blockIdx.x / BLOCKS, thread = blockIdx.x % BLOCKS * BLOCK + tid;
     } else {
       const u64 in_grid = u64(blockIdx.x) * BLOCK + tid;
       row = in_grid / THREADS_PER_ROW;

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from normcupy._base.dtypes import ITEMSIZE
+from normcupy._cuda.device import RESIDENT_THREADS
 from normcupy._formula.formula import Formula
 from normcupy._formula.graph import apply
 from normcupy.kernels._builder import Builder
@@ -37,6 +38,7 @@ from normcupy.kernels.rows._tiling import (
 from normcupy.kernels.rows._traits import has_special_function, is_bound_by_memory
 
 _ELEMENTS = 16  # for each thread, in float32 arithmetic
+_MOST_LOADED = 14  # bytes for each element
 _SHORTEST_FULL_ROW = 128  # With fewer threads on a row, their accesses would not coalesce.
 
 
@@ -54,6 +56,14 @@ def _is_like_softmax(formula: Formula) -> bool:
     then has room for twice the usual elements, which share its work for the row."""
     is_small = len(by_element(formula)) <= 2 and len(formula.results) == 1
     return is_small and has_special_function(formula) and len(formula.reductions()) == 1
+
+
+def _is_crowded(formula: Formula, rows: Views, tiling: RowTiling) -> bool:
+    """Whether a warp that has a row to itself would lack the registers to look ahead."""
+    loaded = sum(
+        rows[name].itemsize for name in by_element(formula) if name not in formula.counters()
+    )
+    return (tiling.threads, tiling.vectors, tiling.vec) == (WARP, 3, 8) and loaded > _MOST_LOADED
 
 
 def _tile(call: Call, builder: Builder, formula: Formula, rows: Views) -> RowTiling:
@@ -75,7 +85,7 @@ def _tile(call: Call, builder: Builder, formula: Formula, rows: Views) -> RowTil
     elif _is_like_softmax(formula) and x.shape[-1] >= _SHORTEST_FULL_ROW:
         # Partial sums are stored in whole vectors.
         fitted = vector_length if formula.sums else wide_vector_length
-        tiling = tile_softmax(builder, x.shape[-1], fitted(x.shape[-1], x.itemsize))
+        tiling = tile_softmax(builder, x, fitted(x.shape[-1], x.itemsize), math.inf)
     elif is_bound_by_memory(formula) and fits_in_any_batch(
         builder, formula, rows, large := tiled(LARGEST_BLOCK)
     ):
@@ -83,6 +93,9 @@ def _tile(call: Call, builder: Builder, formula: Formula, rows: Views) -> RowTil
         spares_launches = large.multi_launch and not fuller.multi_launch
         is_fuller = spares_launches and fits_in_any_batch(builder, formula, rows, fuller)
         tiling = fuller if is_fuller else large
+    elif _is_crowded(formula, rows, tiling):
+        tiling = replace(tiling, vectors=1, threads=tiling.vectors * WARP)
+        return within_shared_memory(builder, formula, fill_block(tiling, x, THREADS * 3 // 2))
     tiling = tiling if call.pairing else _without_idle_lanes(tiling)
     return within_shared_memory(builder, formula, fill_block(tiling, x, THREADS))
 
@@ -118,5 +131,11 @@ def plan_backward(call: Call, builder: Builder, views: Views) -> None:
             tiling = elementwise_pairs(tiling, pairing, THREADS)
         elif peeled := peeling(formula, rows):
             rows, tiling = peeled
-        launch_one_pass(builder, call.kernel, formula, rows, tiling, threads=THREADS)
+        # Left alone, the compiler would give a peeled row's ends so many registers that only two
+        # blocks fit.
+        is_light = tiling.peeled and len(formula.streamed()) == 1 and builder.real == "float32"
+        per_sm = RESIDENT_THREADS // THREADS if is_light else 1
+        launch_one_pass(
+            builder, call.kernel, formula, rows, tiling, threads=THREADS, blocks_per_sm=per_sm
+        )
     plan_gradients(builder, jobs, views)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from normcupy._base.dtypes import ITEMSIZE
 from normcupy._cuda.device import H100, STATIC_SHARED_BYTES
 from normcupy._formula.formula import Formula
-from normcupy._formula.graph import Varies, leaves
+from normcupy._formula.graph import Varies, in_order, leaves
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._view import BufferView, ceil_div
 from normcupy.kernels.rows._launch import rows_ahead
@@ -28,8 +28,13 @@ _LEAST_LEAD = 1.1  # in iterations; lookahead loads the next one's rows anyway
 # Each iteration, the block that a block prefetches for moves on by this share of the splits. The
 # golden ratio soon brings every block near every other.
 _TURN = 0.382
+_FEW_TURNS = 24  # iterations of a block that has its SM to itself
 _MOST_BLOCKS = 3  # on an SM
 _OTHER_REGISTERS = 30  # addresses, indices and sums
+# Memory that is this much faster than an H100's outruns a lone block's arithmetic. Two blocks that
+# both look ahead are then worth a few spilled registers.
+_FAST_MEMORY, _SPILLED_REGISTERS = 1.2, 6
+_ENOUGH_AHEAD = 36 << 10  # With these bytes of lookahead on an SM, such memory needs no prefetch.
 _USUAL_STREAMS = 4  # the arrays read or written per row that _OTHER_REGISTERS allows for
 
 
@@ -65,7 +70,10 @@ def _registers(
             loaded += copies * tiling.vectors * max(views[node.detail].itemsize * tiling.vec / 4, 1)
     # The compiler recomputes cheap values in each pass, but keeps a special function and its slope,
     # and both columns of a pair. With lookahead it also keeps one value that the passes share.
-    kept = 2 * has_special_function(formula) + bool(formula.pairing())
+    # A mask has no slope.
+    special = (node for node in in_order(formula.results.values()) if node.primitive.is_special)
+    kept = max((2 - node.primitive.is_condition for node in special), default=0)
+    kept += bool(formula.pairing())
     unpacked = tiling.vectors * tiling.vec * ((len(formula.sums) + kept) * words + lookahead)
     streams = len(formula.streamed()) + len(formula.results) - len(formula.sums)
     extra = max(streams - _USUAL_STREAMS, 0) * (8 if lookahead else 2)
@@ -168,6 +176,11 @@ def choose_pipeline(
     blocks_per_sm = 2 if wants_two and fits(2, False) else 1
     # A second block hides the loads as well as lookahead does.
     lookahead = blocks_per_sm == 1 and not narrow and fits(1, True)
+    is_fast = builder.device.bandwidth > _FAST_MEMORY * H100.bandwidth
+    is_fast &= tiling.cluster <= 2 and not (narrow or formula.pairing() or tiling.multi_launch)
+    needed = _registers(builder, formula, views, tiling, True) - _SPILLED_REGISTERS
+    if is_fast and needed <= _register_limit(2 * tiling.block):
+        blocks_per_sm, lookahead = 2, True
     # Prefetching for each other helps where memory is the limit and all SMs share one run of rows.
     is_costly = narrow or has_special_function(formula) or formula.pairing()
     is_one_run = segments == 1 and tiling.cluster <= 2 and not tiling.multi_launch
@@ -178,11 +191,20 @@ def choose_pipeline(
         cross_lead = _cross_lead(builder, formula, views, blocks_per_sm * block_elements)
         lookahead |= bool(cross_lead)
     in_flight = blocks_per_sm * block_bytes / _BYTES_IN_FLIGHT  # with one row for each slot
-    if tiling.column_major or (lookahead and in_flight >= 1 and tiling.cluster <= 2):
+    if is_fast and lookahead:
+        streamed = sum(views[name].itemsize for name in formula.only(views).streamed())
+        prefetch_rows = 1 if formula.counters() else 2
+        if blocks_per_sm * block_elements * streamed >= _ENOUGH_AHEAD:
+            prefetch_rows, cross_lead = 0, 0
+    elif tiling.column_major or (lookahead and in_flight >= 1 and tiling.cluster <= 2):
         prefetch_rows = 0
     else:  # Large clusters leave some SMs idle, so the others need more bytes in flight.
         prefetch_rows = 2 if in_flight <= 0.65 or tiling.cluster > 4 else 1
     shared_sums = _shared_sums(builder, formula, views, tiling)
     # A few short rows take so little time that the next kernel should find room to start.
     room_for = 2 if tiling.rows_per_block > 1 and fits(2, lookahead) else blocks_per_sm
+    # Over few rows, a second block's partial sums cost more than it gains. The kernel is the same.
+    turns = views["x"].size / (block_elements * builder.device.multiprocessors)
+    if cross_lead and blocks_per_sm == 2 and not wants_two and turns < _FEW_TURNS:
+        blocks_per_sm, cross_lead = 1, 2 * cross_lead
     return Pipeline(blocks_per_sm, room_for, lookahead, prefetch_rows, shared_sums, cross_lead)

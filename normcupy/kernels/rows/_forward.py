@@ -1,5 +1,6 @@
 """Plans a formula's forward pass."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,9 +9,9 @@ from normcupy._base.layout import VECTOR_BYTES, Shape
 from normcupy._cuda.device import RESIDENT_THREADS
 from normcupy._formula.derivative import with_saved
 from normcupy._formula.formula import IDENTITY, Formula
-from normcupy._formula.graph import Varies
+from normcupy._formula.graph import Results, Varies
 from normcupy.kernels._builder import Builder
-from normcupy.kernels._view import BufferView
+from normcupy.kernels._view import BufferView, ceil_div
 from normcupy.kernels.rows._call import (
     Call,
     Views,
@@ -44,11 +45,12 @@ from normcupy.kernels.rows._tiling import (
     vector_length,
     wide_vector_length,
 )
-from normcupy.kernels.rows._traits import has_special_function, reductions_by_pass
+from normcupy.kernels.rows._traits import has_special_function, is_centered, reductions_by_pass
 from normcupy.kernels.rows._transposing import transposing
 
 _REDUCING_THREADS = 128  # In a small block, few threads idle while it waits at its barrier.
 _SOFTMAX_ELEMENTS = 32  # for each thread, in float32 arithmetic
+_NARROWEST_DOUBLED = (1 << 15) + 1
 # A narrower row fits one block. A wider one would keep a lone block for too long.
 _NARROWEST_SWEPT, _WIDEST_SWEPT = (1 << 14) + 1, 1 << 19
 
@@ -66,6 +68,9 @@ def plan_forward(call: Call, builder: Builder, views: Views) -> None:
     fitted = [fit_store(store, blocks.tiling) for store in call.stores]
     if _cuts_rows_into_blocks(call, is_fitted=all(fitted)):
         return _plan_blocks_as_rows(call, builder, views, blocks)
+
+    if _reduces_apart(call, x):
+        return _plan_reductions_apart(call, builder, views)
 
     later = []
     for store, is_fitted in zip(call.stores, fitted, strict=True):
@@ -125,14 +130,52 @@ def _cuts_rows_into_blocks(call: Call, *, is_fitted: bool) -> bool:
     return not (call.formula.reductions() and is_fitted)
 
 
+def _reduces_apart(call: Call, x: BufferView) -> bool:
+    """Whether a wide row needs so much arithmetic that it is quicker to read it twice, as it is for
+    a loss together with its gradient."""
+    formula, width = call.formula, math.prod(x.shape[call.leading :])
+    if call.stores or call.pairing or not _NARROWEST_DOUBLED <= width <= _WIDEST_SWEPT:
+        return False
+    passes = reductions_by_pass(formula)
+    is_long = len(passes) == 1 and len(passes[0]) > 1 and has_special_function(formula)
+    return is_long and len(formula.streamed()) == 1 and _stores_elements(formula)
+
+
+def _stores_elements(formula: Formula) -> bool:
+    return any(node.varies.is_by_element for node in formula.results.values())
+
+
+def _launch_alone(call: Call, builder: Builder, views: Views, results: Results) -> None:
+    """Launches a formula for these results, with only the arrays that they need."""
+    call = call._replace(formula=replace(call.formula, results=results), stores=())
+    rows = _rows(call, {name: views[name] for name in ["x", *results, *call.formula.operands()]})
+    _launch(call, builder, rows, _tile(call, builder, rows["x"]))
+
+
+def _row_values(call: Call, builder: Builder, x: BufferView) -> tuple[Results, Views]:
+    """Names the numbers that a formula's reductions give, and makes room for them in scratch."""
+    saved = {f"row{k}": node for k, node in enumerate(call.formula.row_values())}
+    shape = (*x.shape[: call.leading], *[1] * (x.ndim - call.leading - 1), len(saved))
+    found = builder.scratch("statistics", shape, builder.real)
+    return saved, {name: found[..., k : k + 1] for k, name in enumerate(saved)}
+
+
+def _plan_reductions_apart(call: Call, builder: Builder, views: Views) -> None:
+    """Plans a launch that only reduces, and an elementwise one."""
+    saved, scratch = _row_values(call, builder, views["x"])
+    results, views = call.formula.results, views | scratch
+    each = {name: node for name, node in results.items() if node.varies.is_by_element}
+    _launch_alone(call, builder, views, {n: results[n] for n in results if n not in each} | saved)
+    _launch_alone(call, builder, views, with_saved(each, saved))
+
+
 def _plan_blocks_as_rows(call: Call, builder: Builder, views: Views, blocks: _Blocks) -> None:
     """Plans a launch that takes each quantised block as a row. If the formula reduces, a launch
     before it leaves the true rows' values in scratch."""
     (store,), formula, x = call.stores, call.formula, views["x"]
-    if saved := {f"row{k}": node for k, node in enumerate(formula.row_values())}:
-        shape = (*x.shape[: call.leading], *[1] * (x.ndim - call.leading - 1), len(saved))
-        found = builder.scratch("statistics", shape, builder.real)
-        views = views | {name: found[..., k : k + 1] for k, name in enumerate(saved)}
+    if formula.reductions():
+        saved, scratch = _row_values(call, builder, x)
+        views = views | scratch
         first = call._replace(formula=replace(formula, results=saved), stores=())
         read = ["x", *saved, *first.formula.operands()]
         _launch(first, builder, _rows(first, {name: views[name] for name in read}), blocks)
@@ -178,7 +221,10 @@ def _tile(call: Call, builder: Builder, x: BufferView) -> _Blocks:
         costly = is_alone or bool(stores and reductions) or not call.trailing
         vec = (vector_length if stores or pairing else wide_vector_length)(width, x.itemsize)
         costly |= vec * x.itemsize < VECTOR_BYTES // 2 or width % vec > 0
-        tiling = tile_forward(builder, width, vec, costly=costly, fp8_block=block)
+        centered = not (stores or pairing) and is_centered(call.formula)
+        tiling = tile_forward(
+            builder, width, vec, costly=costly, centered=centered, fp8_block=block
+        )
     tiling = tile_pairs(builder, tiling, pairing) if pairing else tiling
     threads = _REDUCING_THREADS if reductions else THREADS
     tiling = tiling.filling(threads) if block else fill_block(tiling, x, threads)
@@ -197,16 +243,17 @@ def _tile_wide(formula: Formula, builder: Builder, x: BufferView) -> _Blocks | N
     computes for long between its loads, so an SM needs several blocks, and small ones serve best.
     """
     width, is_alone = x.shape[-1], len(by_element(formula)) == 1
-    stores_elements = any(node.varies.is_by_element for node in formula.results.values())
-    if not stores_elements and len(reductions_by_pass(formula)) == 1:
+    if not _stores_elements(formula) and len(reductions_by_pass(formula)) == 1:
         if not _NARROWEST_SWEPT <= width <= _WIDEST_SWEPT:
             return None
         tiling = tile_sweep(builder, x)
     elif is_alone and has_special_function(formula) and width > THREADS * _SOFTMAX_ELEMENTS:
-        tiling = tile_softmax(builder, width, wide_vector_length(width, x.itemsize))
+        doubled_from = _NARROWEST_DOUBLED if len(formula.reductions()) == 1 else math.inf
+        tiling = tile_softmax(builder, x, wide_vector_length(width, x.itemsize), doubled_from)
     else:
         return None
-    return _Blocks(tiling, tiling.block, RESIDENT_THREADS // tiling.block if is_alone else 1)
+    resident = RESIDENT_THREADS // ceil_div(tiling.vectors * tiling.vec, _SOFTMAX_ELEMENTS)
+    return _Blocks(tiling, tiling.block, resident // tiling.block if is_alone else 1)
 
 
 def _is_gated(call: Call, rows: Views, tiling: RowTiling) -> bool:

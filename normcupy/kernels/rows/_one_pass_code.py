@@ -66,6 +66,14 @@ class _Body:
         computed = self._arrays.get(targets[0]) if len(targets) == 1 else None
         return computed or self._loop(targets)
 
+    def stored(self, node: Node) -> str:
+        """Acts like `elements`. Later steps read the array, as the compiler may not see that they
+        would compute the same again."""
+        name = self.elements(node)
+        if node not in self._known:
+            self._keep(node, name)
+        return name
+
     def scalar(self, node: Node) -> str:
         self._prepare([node])
         return expression(node, self._known)
@@ -141,7 +149,7 @@ def one_pass_code(
         if node.varies == Varies.BY_ROW:
             store = f"if (stores && coord.thread == 0) {operand}.set(0, {body.scalar(node)});"
         elif name not in carriers:
-            store = f"if (stores) store_fragment(coord, {operand}, {body.elements(node)});"
+            store = f"if (stores) store_fragment(coord, {operand}, {body.stored(node)});"
         elif name == (both := pairs[carriers[name]])[0]:
             values = body.elements(*(formula.results[each] for each in both))
             store = f"if (stores) store_fragment<2 * VEC>(coord, {operand}, {values});"

@@ -11,7 +11,7 @@ from normcupy.kernels._view import BufferView, ceil_div, ceil_power_of_two, floo
 
 WARP = 32
 THREADS = 256  # in the usual block
-LARGEST_BLOCK = 512
+_SMALL_BLOCK, LARGEST_BLOCK = 128, 512
 _MOST_ELEMENTS = 32  # per thread, in float32 arithmetic; more would halve the blocks that fit
 _NARROWEST_ACCESS = 4  # bytes
 _SHORTEST_WITH_TAIL = 1024  # Such a row has a whole warp, which shifted stores need.
@@ -112,19 +112,25 @@ def tile_row(
 
 
 def tile_forward(
-    builder: Builder, width: int, vec: int, *, costly: bool, fp8_block: int = 0
+    builder: Builder, width: int, vec: int, *, costly: bool, centered: bool, fp8_block: int = 0
 ) -> RowTiling:
     """Tiles a row for the forward pass. Two vectors per thread suit any number of rows. Where a
     thread or a row has a `costly` overhead, four amortise it better. An FP8 block gets a thread for
-    each of its vectors."""
+    each of its vectors.
+
+    A `centered` norm's states are costly to merge, unless a few full warps hold them. So a lone
+    warp takes a fifth vector too.
+    """
     most = _MOST_ELEMENTS * 4 // ITEMSIZE[builder.real]
+    warps = width / (WARP * most // 2)
+    costly |= centered and warps > 2 and warps not in (3, 4)
     preferred = most if costly else most // 2
     tiling = tile_row(
         width,
         vec,
         builder.device,
         preferred=preferred,
-        in_warp=most,
+        in_warp=most * 5 // 4 if centered else most,
         most=most,
         block=LARGEST_BLOCK,
     )
@@ -137,10 +143,21 @@ def tile_forward(
     return tiling
 
 
-def tile_softmax(builder: Builder, width: int, vec: int) -> RowTiling:
+def tile_softmax(builder: Builder, x: BufferView, vec: int, doubled_from: float) -> RowTiling:
     """Tiles a formula such as softmax, in either pass. It computes for long between its loads, so
-    an SM needs several blocks. They are small, unless a cluster of those cannot hold the row."""
-    most = _MOST_ELEMENTS * 4 // ITEMSIZE[builder.real]
+    an SM needs several blocks. They are small, unless a cluster of those cannot hold the row.
+
+    From a width of `doubled_from`, a thread takes twice the usual elements of a 16-bit row, which
+    share its part in the reduction.
+    """
+    width, most = x.shape[-1], _MOST_ELEMENTS * 4 // ITEMSIZE[builder.real]
+    is_doubled = width >= doubled_from and vec == 8 and builder.real == "float32"
+    if width > THREADS * most and (is_doubled or width % vec):
+        each, cluster = most * (1 if width % vec else 2), builder.device.largest_cluster
+        parts = min(ceil_div(width, _SMALL_BLOCK * each), cluster)
+        threads = ceil_div(width, parts * each * WARP) * WARP
+        if threads <= THREADS:
+            return RowTiling(width, vec, each // vec, threads, parts)
     small, large = (
         tile_row(width, vec, builder.device, preferred=most, in_warp=most, most=most, block=block)
         for block in (THREADS, LARGEST_BLOCK)

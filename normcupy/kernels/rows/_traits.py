@@ -27,3 +27,7 @@ def has_special_function(formula: Formula) -> bool:
 def is_bound_by_memory(formula: Formula) -> bool:
     """Whether the pass has as little arithmetic as a plain norm's."""
     return not has_special_function(formula) and len(reductions_by_pass(formula)) <= 1
+
+
+def is_centered(formula: Formula) -> bool:
+    return any(node.op == "statistics" and node.detail for node in formula.reductions())

@@ -1,0 +1,83 @@
+"""Tilings and pipelines that only some widths, formulas or cards get."""
+
+import formulas
+import plans
+import pytest
+import torch
+from backends import TINY_HOPPER, Emulated, backend_named
+from checks import BF16, F32, as_double, assert_close, check, inputs, normal
+from nvrtc import compiled, figure
+
+import normcupy as nc
+
+H200 = plans.H100._replace(bandwidth=36.5, l2_bytes=60 << 20)
+
+
+@pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def hopper(request):
+    """The emulated card has an H200's clusters and memory."""
+    if request.param == "gpu":
+        return backend_named("gpu")
+    return Emulated("fast", TINY_HOPPER._replace(bandwidth=H200.bandwidth, largest_cluster=16))
+
+
+@pytest.mark.parametrize("width", [8193, 33_800, 50_257, 151_936])
+def test_softmax_in_clusters_of_small_blocks(hopper, width):
+    x, dy = normal((2, width), BF16, scale=2), normal((2, width), BF16, seed=1)
+    y, pullback = nc.vjp(nc.softmax, hopper.put(x))
+    wanted = (leaf := as_double(x).requires_grad_()).softmax(-1)
+    (gradient,) = torch.autograd.grad(wanted, leaf, as_double(dy))
+    assert_close(hopper.get(y), wanted, what="y")
+    assert_close(hopper.get(pullback(hopper.put(dy))[0]), gradient, what="dx")
+
+
+@pytest.mark.parametrize("width", [33_000, 33_001])
+def test_a_wide_row_that_is_read_twice_may_be_replaced(hopper, width):
+    @nc.fuse
+    def both(x, scale):
+        mean = x.mean(-1, keepdims=True)
+        return nc.softmax(x) * scale + mean, mean * scale
+
+    x, scale = normal((3, width), F32, mean=0.01), normal((3, 1), F32, seed=1)
+    given = hopper.put(x), hopper.put(scale)
+    found = both(*given, out=given)
+    x, scale = as_double(x), as_double(scale)
+    mean = x.mean(-1, keepdim=True)
+    for own, wanted in zip(found, (x.softmax(-1) * scale + mean, mean * scale), strict=True):
+        torch.testing.assert_close(as_double(hopper.get(own)), wanted, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("width", [1152, 1408, 2560])
+def test_a_centred_row_in_few_warps(hopper, width):
+    check(hopper, "layer_norm", inputs("layer_norm", (5, width), BF16, mean=3))
+
+
+@pytest.mark.parametrize("rows", [61, 160])
+def test_two_blocks_that_look_ahead(hopper, rows):
+    check(hopper, "rms_norm", inputs("rms_norm", (rows, 2048), BF16))
+
+
+def test_a_formula_with_too_many_arrays_for_a_lone_warp(hopper):
+    def mixed(m, x, residual, weight, bias):
+        y = m.layer_norm(total := x + residual, weight, bias)
+        return y, y * 2, total
+
+    shapes = [(37, 768)] * 2 + [(768,)] * 2
+    dtypes = BF16, F32, F32, F32
+    formulas.check(hopper, mixed, [*map(normal, shapes, dtypes)])
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("width", [1152, 2880, 4096])
+@pytest.mark.parametrize("centered", [False, True])
+def test_fast_memory_gets_two_blocks_with_no_spills(width, centered):
+    launch = plans.row_norm(H200, (16384, width), centered=centered)[1].launches[0]
+    assert launch.blocks == 2 * H200.multiprocessors
+    assert "LOOKAHEAD = true" in launch.kernel.constants
+    assert figure(r"(\d+) bytes stack frame", compiled(launch.kernel, 90)[1]) <= 16
+
+
+@pytest.mark.no_gpu
+def test_few_rows_take_fewer_blocks_of_the_same_kernel():
+    few, many = (plans.row_norm(H200, (rows, 4096))[1].launches[0] for rows in (2048, 16384))
+    assert (few.kernel, 2 * few.blocks) == (many.kernel, many.blocks)
