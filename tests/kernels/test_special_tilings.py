@@ -1,11 +1,12 @@
 """Tilings and pipelines that only some widths, formulas or cards get."""
 
 import formulas
+import numpy as np
 import plans
 import pytest
 import torch
 from backends import TINY_HOPPER, Emulated, backend_named
-from checks import BF16, F32, as_double, assert_close, check, inputs, normal
+from checks import BF16, F32, as_double, assert_close, check, inputs, normal, same_bits
 from nvrtc import compiled, figure
 
 import normcupy as nc
@@ -45,6 +46,37 @@ def test_a_wide_row_that_is_read_twice_may_be_replaced(hopper, width):
     mean = x.mean(-1, keepdim=True)
     for own, wanted in zip(found, (x.softmax(-1) * scale + mean, mean * scale), strict=True):
         torch.testing.assert_close(as_double(hopper.get(own)), wanted, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("with_loss", [False, True])
+def test_a_wide_row_with_a_parameter_has_the_same_bits_alone(hopper, with_loss):
+    @nc.fuse
+    def both(x, bias, labels):
+        z = x + bias
+        loss = [nc.cross_entropy(z, labels, reduction="none")] if with_loss else []
+        return nc.softmax(z), z.mean(-1, keepdims=True), *loss
+
+    def results(rows):
+        return map(hopper.get, both(*map(hopper.put, (x[rows], bias, labels[rows]))))
+
+    x, bias, labels = normal((4, 33_000)), normal((33_000,), seed=1), np.arange(4)
+    together = list(results(slice(None)))
+    for row in (slice(k, k + 1) for k in range(4)):
+        for alone, whole in zip(results(row), together, strict=True):
+            assert same_bits(alone, whole[row])
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("width", [1280, 3072])
+def test_a_centred_norm_among_many_arrays_does_not_spill(width):
+    def modulated(m, *arrays):
+        y = m.layer_norm(total := sum(arrays[1:5], arrays[0]))
+        for each in arrays[5:]:
+            y = y * each + each
+        return y, total
+
+    (launch,) = plans.fused(plans.H100, [(64, width)] * 8, modulated, "float32")[0].launches
+    assert figure(r"(\d+) bytes stack frame", compiled(launch.kernel, 90)[1]) == 0
 
 
 @pytest.mark.parametrize("width", [1152, 1408, 2560])

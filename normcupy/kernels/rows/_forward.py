@@ -50,6 +50,7 @@ from normcupy.kernels.rows._transposing import transposing
 
 _REDUCING_THREADS = 128  # In a small block, few threads idle while it waits at its barrier.
 _SOFTMAX_ELEMENTS = 32  # for each thread, in float32 arithmetic
+_MOST_LIGHT_ARRAYS = 6  # With more, a centred norm's longer fragments would spill.
 _NARROWEST_DOUBLED = (1 << 15) + 1
 # A narrower row fits one block. A wider one would keep a lone block for too long.
 _NARROWEST_SWEPT, _WIDEST_SWEPT = (1 << 14) + 1, 1 << 19
@@ -138,7 +139,11 @@ def _reduces_apart(call: Call, x: BufferView) -> bool:
         return False
     passes = reductions_by_pass(formula)
     is_long = len(passes) == 1 and len(passes[0]) > 1 and has_special_function(formula)
-    return is_long and len(formula.streamed()) == 1 and _stores_elements(formula)
+    # A lone row does not show which arrays are parameters, and its bits must be those of a batch.
+    # So all arrays count, but a loss may have a bias too.
+    arrays = sum(node.varies.is_by_element for node in formula.arrays())
+    is_loss = any(node.op == "pick" for node in formula.reductions())
+    return is_long and arrays <= 1 + is_loss and _stores_elements(formula)
 
 
 def _stores_elements(formula: Formula) -> bool:
@@ -165,7 +170,8 @@ def _plan_reductions_apart(call: Call, builder: Builder, views: Views) -> None:
     saved, scratch = _row_values(call, builder, views["x"])
     results, views = call.formula.results, views | scratch
     each = {name: node for name, node in results.items() if node.varies.is_by_element}
-    _launch_alone(call, builder, views, {n: results[n] for n in results if n not in each} | saved)
+    by_row = {name: node for name, node in results.items() if name not in each}
+    _launch_alone(call, builder, views, {**by_row, **saved})
     _launch_alone(call, builder, views, with_saved(each, saved))
 
 
@@ -221,7 +227,8 @@ def _tile(call: Call, builder: Builder, x: BufferView) -> _Blocks:
         costly = is_alone or bool(stores and reductions) or not call.trailing
         vec = (vector_length if stores or pairing else wide_vector_length)(width, x.itemsize)
         costly |= vec * x.itemsize < VECTOR_BYTES // 2 or width % vec > 0
-        centered = not (stores or pairing) and is_centered(call.formula)
+        is_light = not (stores or pairing) and len(by_element(call.formula)) <= _MOST_LIGHT_ARRAYS
+        centered = is_light and is_centered(call.formula)
         tiling = tile_forward(
             builder, width, vec, costly=costly, centered=centered, fp8_block=block
         )
