@@ -244,9 +244,10 @@ def _install_on_model(
     if loss.has_loss(module):
         stand_ins.append(loss.stand_in_for(module, reporter(loss.PROPERTY), forward))
     if store and _is_body(module) and all(each.method != "forward" for each in stand_ins):
-        from normcupy.torch._patch.padding import Padding
+        from normcupy.torch._patch import padding
 
-        stand_ins.append(Padding(subclass.unpatched(type(module), "forward")))
+        if getattr(module.config, "model_type", None) in padding.MODEL_TYPES:
+            stand_ins.append(padding.Padding(subclass.unpatched(type(module), "forward")))
     if stand_ins:
         _subclass(f"{prefix}.{stand_ins[0].method}".lstrip("."), module, report, *stand_ins)
 

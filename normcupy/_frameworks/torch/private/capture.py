@@ -98,6 +98,7 @@ _CHECKPOINT_HOOKS = {
 # These give a module's own dicts. That of its children also holds repeats and None.
 children_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 forward_hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hooks")
+pre_hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_pre_hooks")
 _hook_tables = attrgetter(*_HOOKS)
 _global_hook_tables = attrgetter(*(f"_global{name}" for name in _HOOKS))
 
