@@ -79,6 +79,8 @@ def _substitute(model: nn.Module, values: Sequence[Any]) -> Callable[..., Any] |
     """Gives the function to trace in place of a block's `forward`, if that is given the cache."""
     if not any(isinstance(each, Sizes) for each in values):
         return None
+    if not isinstance(subclass.stand_in_of(values[0], "forward"), Block):  # It is the model's body.
+        return None
     named = model.named_modules(remove_duplicate=False)
     paths = [name for name, each in named if each is values[0]]
     if len(paths) != 1:
