@@ -16,6 +16,11 @@ class Device(NamedTuple):
     largest_cluster: int  # 1 where there are no clusters
     bandwidth: float = 25.4  # of its memory, in GB/s for each multiprocessor; this is an H100's
 
+    @property
+    def has_fast_memory(self) -> bool:
+        """Whether memory outruns the arithmetic of kernels that keep up with an H100's."""
+        return self.bandwidth > 1.2 * H100.bandwidth
+
     def partition(self, multiprocessors: int) -> "Device":
         """Describes a green context's share of the device. It has no clusters, since its
         multiprocessors need not be close enough for one."""

@@ -182,10 +182,10 @@ def _in_cluster(
     most_parts = min(most_blocks, device.largest_cluster) // tiling.channel_parts
     batch_bytes = tiling.all_steps * tiling.step_bytes(image)
     tile_bytes = _LARGEST_CLUSTER_TILE if image.channels_last else _CLUSTER_TILE_BYTES
-    # Larger tiles spare a small batch an exchange. In a large one's backward pass, half of a tile
-    # is dy, which would leave a thread too few vectors.
-    is_small, is_large = batch_bytes <= 3 * tile_bytes, batch_bytes > 4 * tile_bytes
-    if not image.channels_last and (is_small or (is_large and image.channel_sums)):
+    # Half of a backward tile is dy, which leaves a thread too few vectors. Only a batch that just
+    # fills four tiles does as well with the usual size.
+    fills_four = 3 * tile_bytes < batch_bytes <= 4 * tile_bytes
+    if image.channel_sums and not (image.channels_last or fills_four):
         tile_bytes = tile_bytes * 3 // 2
     wanted = ceil_power_of_two(ceil_div(batch_bytes, tile_bytes))
     parts = min(

@@ -31,9 +31,7 @@ _TURN = 0.382
 _FEW_TURNS = 24  # iterations of a block that has its SM to itself
 _MOST_BLOCKS = 3  # on an SM
 _OTHER_REGISTERS = 30  # addresses, indices and sums
-# Memory that is this much faster than an H100's outruns a lone block's arithmetic. Two blocks that
-# both look ahead are then worth a few spilled registers.
-_FAST_MEMORY, _SPILLED_REGISTERS = 1.2, 6
+_SPILLED_REGISTERS = 6  # With fast memory, two blocks that both look ahead are worth this many.
 _ENOUGH_AHEAD = 36 << 10  # With these bytes of lookahead on an SM, such memory needs no prefetch.
 _USUAL_STREAMS = 4  # the arrays read or written per row that _OTHER_REGISTERS allows for
 
@@ -176,7 +174,7 @@ def choose_pipeline(
     blocks_per_sm = 2 if wants_two and fits(2, False) else 1
     # A second block hides the loads as well as lookahead does.
     lookahead = blocks_per_sm == 1 and not narrow and fits(1, True)
-    is_fast = builder.device.bandwidth > _FAST_MEMORY * H100.bandwidth
+    is_fast = builder.device.has_fast_memory
     is_fast &= tiling.cluster <= 2 and not (narrow or formula.pairing() or tiling.multi_launch)
     needed = _registers(builder, formula, views, tiling, True) - _SPILLED_REGISTERS
     if is_fast and needed <= _register_limit(2 * tiling.block):

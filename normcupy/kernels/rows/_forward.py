@@ -70,7 +70,7 @@ def plan_forward(call: Call, builder: Builder, views: Views) -> None:
     if _cuts_rows_into_blocks(call, is_fitted=all(fitted)):
         return _plan_blocks_as_rows(call, builder, views, blocks)
 
-    if _reduces_apart(call, x):
+    if builder.device.has_fast_memory and _reduces_apart(call, x):
         return _plan_reductions_apart(call, builder, views)
 
     later = []
@@ -132,8 +132,8 @@ def _cuts_rows_into_blocks(call: Call, *, is_fitted: bool) -> bool:
 
 
 def _reduces_apart(call: Call, x: BufferView) -> bool:
-    """Whether a wide row needs so much arithmetic that it is quicker to read it twice, as it is for
-    a loss together with its gradient."""
+    """Whether a wide row needs so much arithmetic that fast memory should read it twice, as for a
+    loss together with its gradient."""
     formula, width = call.formula, math.prod(x.shape[call.leading :])
     if call.stores or call.pairing or not _NARROWEST_DOUBLED <= width <= _WIDEST_SWEPT:
         return False
