@@ -80,8 +80,9 @@ def test_a_centred_norm_among_many_arrays_does_not_spill(width):
 
 
 @pytest.mark.parametrize("width", [1152, 1408, 2560])
-def test_a_centred_row_in_few_warps(hopper, width):
-    check(hopper, "layer_norm", inputs("layer_norm", (5, width), BF16, mean=3))
+@pytest.mark.parametrize("op", ["rms_norm", "layer_norm"])
+def test_a_row_in_few_warps(hopper, op, width):
+    check(hopper, op, inputs(op, (5, width), BF16, mean=3))
 
 
 @pytest.mark.parametrize("rows", [61, 160])

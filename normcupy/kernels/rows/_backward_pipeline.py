@@ -141,6 +141,9 @@ def _without_persisting(
     formula = formula.only(views)
     most = _MOST_BLOCKS if tiling.block <= THREADS else 2
     fitting = [n for n in (2, most) if _fits_in_registers(builder, formula, views, tiling, n)]
+    # Small blocks wait long for their cluster, and five of them are worth some recomputing.
+    is_small = tiling.cluster > 1 and tiling.block <= THREADS // 2
+    fitting += [5] if is_small and _fits_in_registers(builder, formula, views, tiling, 4) else []
     if formula.sums or tiling.column_major or tiling.multi_launch or not fitting:
         return None
     streamed = (views[name] for name in formula.streamed() if name not in formula.tables)

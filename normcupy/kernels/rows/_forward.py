@@ -45,13 +45,13 @@ from normcupy.kernels.rows._tiling import (
     vector_length,
     wide_vector_length,
 )
-from normcupy.kernels.rows._traits import has_special_function, is_centered, reductions_by_pass
+from normcupy.kernels.rows._traits import has_special_function, norms_in, reductions_by_pass
 from normcupy.kernels.rows._transposing import transposing
 
 _REDUCING_THREADS = 128  # In a small block, few threads idle while it waits at its barrier.
 _SOFTMAX_ELEMENTS = 32  # for each thread, in float32 arithmetic
-_MOST_LIGHT_ARRAYS = 6  # With more, a centred norm's longer fragments would spill.
-_NARROWEST_DOUBLED = (1 << 15) + 1
+_MOST_LIGHT_ARRAYS = 6  # With more, a norm's longer fragments would spill.
+_NARROWEST_DOUBLED = (1 << 15) + 1  # From here on, such a formula cannot keep up with fast memory.
 # A narrower row fits one block. A wider one would keep a lone block for too long.
 _NARROWEST_SWEPT, _WIDEST_SWEPT = (1 << 14) + 1, 1 << 19
 
@@ -228,10 +228,8 @@ def _tile(call: Call, builder: Builder, x: BufferView) -> _Blocks:
         vec = (vector_length if stores or pairing else wide_vector_length)(width, x.itemsize)
         costly |= vec * x.itemsize < VECTOR_BYTES // 2 or width % vec > 0
         is_light = not (stores or pairing) and len(by_element(call.formula)) <= _MOST_LIGHT_ARRAYS
-        centered = is_light and is_centered(call.formula)
-        tiling = tile_forward(
-            builder, width, vec, costly=costly, centered=centered, fp8_block=block
-        )
+        norms = norms_in(call.formula) if is_light else []
+        tiling = tile_forward(builder, width, vec, costly=costly, norms=norms, fp8_block=block)
     tiling = tile_pairs(builder, tiling, pairing) if pairing else tiling
     threads = _REDUCING_THREADS if reductions else THREADS
     tiling = tiling.filling(threads) if block else fill_block(tiling, x, threads)
@@ -259,6 +257,7 @@ def _tile_wide(formula: Formula, builder: Builder, x: BufferView) -> _Blocks | N
         tiling = tile_softmax(builder, x, wide_vector_length(width, x.itemsize), doubled_from)
     else:
         return None
+    # A doubled fragment takes twice the registers.
     resident = RESIDENT_THREADS // ceil_div(tiling.vectors * tiling.vec, _SOFTMAX_ELEMENTS)
     return _Blocks(tiling, tiling.block, resident // tiling.block if is_alone else 1)
 

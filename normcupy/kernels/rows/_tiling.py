@@ -112,25 +112,26 @@ def tile_row(
 
 
 def tile_forward(
-    builder: Builder, width: int, vec: int, *, costly: bool, centered: bool, fp8_block: int = 0
+    builder: Builder, width: int, vec: int, *, costly: bool, norms: list[bool], fp8_block: int = 0
 ) -> RowTiling:
     """Tiles a row for the forward pass. Two vectors per thread suit any number of rows. Where a
     thread or a row has a `costly` overhead, four amortise it better. An FP8 block gets a thread for
     each of its vectors.
 
-    A `centered` norm's states are costly to merge, unless a few full warps hold them. So a lone
-    warp takes a fifth vector too.
+    `norms` says of each of a light formula's norms whether it is centred. Those states are costly
+    to merge, unless a few full warps hold them. A lone warp takes a fifth vector of any norm.
     """
     most = _MOST_ELEMENTS * 4 // ITEMSIZE[builder.real]
     warps = width / (WARP * most // 2)
-    costly |= centered and warps > 2 and warps not in (3, 4)
+    # In a larger block, four vectors would take the registers that a second block needs.
+    costly |= any(norms) and 2 < warps <= LARGEST_BLOCK // WARP and warps not in (3, 4)
     preferred = most if costly else most // 2
     tiling = tile_row(
         width,
         vec,
         builder.device,
         preferred=preferred,
-        in_warp=most * 5 // 4 if centered else most,
+        in_warp=most * 5 // 4 if norms else most,
         most=most,
         block=LARGEST_BLOCK,
     )

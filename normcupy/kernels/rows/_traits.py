@@ -29,5 +29,6 @@ def is_bound_by_memory(formula: Formula) -> bool:
     return not has_special_function(formula) and len(reductions_by_pass(formula)) <= 1
 
 
-def is_centered(formula: Formula) -> bool:
-    return any(node.op == "statistics" and node.detail for node in formula.reductions())
+def norms_in(formula: Formula) -> list[bool]:
+    """Says of each norm whether it is centred."""
+    return [node.detail for node in formula.reductions() if node.op == "statistics"]
