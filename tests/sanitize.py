@@ -33,7 +33,7 @@ def every_tier():
         y, pullback = nc.vjp(function, *arrays)
         pullback(y)
 
-    for rows, width in ((400, 64), (30, 200), (600, 1032), (5, 4095), (150, 16392), (2, 270_000)):
+    for rows, width in ((400, 64), (30, 200), (600, 1288), (5, 4095), (150, 16392), (2, 270_000)):
         x, weight = random(rows, width), random(width)
         both_passes(nc.add_layer_norm, x, random(rows, width), weight, random(width))
         nc.rms_norm(x, weight, quantize=nc.FP8())

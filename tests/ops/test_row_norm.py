@@ -36,7 +36,7 @@ WIDTHS = {
     "one thread": (1, 8),
     "part of a warp, or a whole one": (128, 512),
     "one warp, or several, backward": (520,),
-    "one warp, or several, forward": (1024, 1032),
+    "one warp, or several, forward": (1280, 1288),
     "narrower packs": (111, 500, 4095),
     "one block, or a cluster, backward": (8192, 8200),
     "one block, or a cluster, forward": (16384, 16392),
@@ -51,7 +51,7 @@ def test_every_tiling(backend, name, width):
 
 
 @pytest.mark.no_gpu
-@pytest.mark.parametrize("width", [8, 320, 1032, 4095])
+@pytest.mark.parametrize("width", [8, 320, 1032, 1288, 4095])
 def test_few_rows_take_one_launch_backward_and_many_take_two(width):
     few, many = (plans.row_norm(plans.H100, (rows, width))[1] for rows in FEW_AND_MANY)
     assert (len(few.launches), few.scratch_bytes, len(many.launches)) == (1, 0, 2)

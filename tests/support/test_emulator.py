@@ -8,7 +8,7 @@ from checks import BF16, check, inputs
 pytestmark = pytest.mark.no_gpu
 
 ROWS, WIDE, IMAGE = (
-    ("layer_norm", (7, 1032)),
+    ("layer_norm", (7, 1288)),
     ("rms_norm", (7, 40_000)),
     ("group_norm", (2, 16, 64, 64)),
 )

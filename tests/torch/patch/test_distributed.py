@@ -48,25 +48,24 @@ def train(model, batches):
 def worker(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    try:
-        torch.manual_seed(0)
-        start = nn.Sequential(*(Block() for _ in range(4)))
-        batches = torch.randn(3, 2, 5, 8)
-        train(exact := copy.deepcopy(start).double(), batches.double())
-        for wrap, patched_first in itertools.product((replicated, sharded), (True, False)):
-            model = copy.deepcopy(start)
-            report = nct.patch(model, blocks=True) if patched_first else None
-            wrapped = wrap(model)
-            report = report or nct.patch(wrapped, blocks=True)
-            train(wrapped, batches[:, rank])
-            for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
-                whole = ours.full_tensor() if wrap is sharded else ours
-                torch.testing.assert_close(whole, theirs.float(), rtol=1e-5, atol=1e-6)
-            assert not [why for why in report.left.values() if "not captured" in why], report
-            assert min(report.fused.values()) >= 12
-            assert report.graphs <= 2  # the first block's input needs no gradient
-    finally:
-        dist.destroy_process_group()
+    torch.manual_seed(0)
+    start = nn.Sequential(*(Block() for _ in range(4)))
+    batches = torch.randn(3, 2, 5, 8)
+    train(exact := copy.deepcopy(start).double(), batches.double())
+    for wrap, patched_first in itertools.product((replicated, sharded), (True, False)):
+        model = copy.deepcopy(start)
+        report = nct.patch(model, blocks=True) if patched_first else None
+        wrapped = wrap(model)
+        report = report or nct.patch(wrapped, blocks=True)
+        train(wrapped, batches[:, rank])
+        for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
+            whole = ours.full_tensor() if wrap is sharded else ours
+            torch.testing.assert_close(whole, theirs.float(), rtol=1e-5, atol=1e-6)
+        assert not [why for why in report.left.values() if "not captured" in why], report
+        assert min(report.fused.values()) >= 12
+        assert report.graphs <= 2  # the first block's input needs no gradient
+    # If DDP were the group's last owner, freeing it could deadlock with gloo's threads.
+    dist.barrier()
 
 
 @pytest.mark.no_gpu

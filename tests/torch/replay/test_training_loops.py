@@ -59,7 +59,8 @@ def _worker(rank, store, device):
         _train(wrapped, batches[:, rank])
     torch.testing.assert_close([*model.parameters()], [each.float() for each in exact.parameters()])
     assert recorder.replays == 4 * 3 * 2
-    dist.destroy_process_group()
+    # If DDP were the group's last owner, freeing it could deadlock with gloo's threads.
+    dist.barrier()
 
 
 def test_ddp(device, tmp_path):
