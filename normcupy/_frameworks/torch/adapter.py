@@ -85,6 +85,7 @@ class TorchAdapter(Adapter):
             op.check_differentiable(None, has_outs=True)
         storage.check_devices(given := {"x": results[0], **outs})
         checks.check_memory(op, given)
+        # Addresses also show an output that overlaps itself, or two storages of the same memory.
         plain = {name: out for name, out in outs.items() if storage.is_plain(out)}
         specs = {name: storage.spec_of(name, out) for name, out in plain.items()}
         OverlapCheck(op, specs).check([out.data_ptr() for out in plain.values()])

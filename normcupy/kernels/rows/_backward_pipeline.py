@@ -12,7 +12,7 @@ from normcupy._formula.graph import Varies, in_order, leaves
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._view import BufferView, ceil_div
 from normcupy.kernels.rows._launch import rows_ahead
-from normcupy.kernels.rows._tiling import THREADS, RowTiling
+from normcupy.kernels.rows._tiling import SMALL_BLOCK, THREADS, RowTiling
 from normcupy.kernels.rows._traits import has_special_function, reductions_by_pass
 
 Views = Mapping[str, BufferView]
@@ -142,7 +142,7 @@ def _without_persisting(
     most = _MOST_BLOCKS if tiling.block <= THREADS else 2
     fitting = [n for n in (2, most) if _fits_in_registers(builder, formula, views, tiling, n)]
     # Small blocks wait long for their cluster, and five of them are worth some recomputing.
-    is_small = tiling.cluster > 1 and tiling.block <= THREADS // 2
+    is_small = tiling.cluster > 1 and tiling.block <= SMALL_BLOCK
     fitting += [5] if is_small and _fits_in_registers(builder, formula, views, tiling, 4) else []
     if formula.sums or tiling.column_major or tiling.multi_launch or not fitting:
         return None

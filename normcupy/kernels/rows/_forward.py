@@ -51,7 +51,8 @@ from normcupy.kernels.rows._transposing import transposing
 _REDUCING_THREADS = 128  # In a small block, few threads idle while it waits at its barrier.
 _SOFTMAX_ELEMENTS = 32  # for each thread, in float32 arithmetic
 _MOST_LIGHT_ARRAYS = 6  # With more, a norm's longer fragments would spill.
-_NARROWEST_DOUBLED = (1 << 15) + 1  # From here on, such a formula cannot keep up with fast memory.
+# From this width on, the usual tiling of a special function cannot keep up with fast memory.
+_NARROWEST_SLOW = (1 << 15) + 1
 # A narrower row fits one block. A wider one would keep a lone block for too long.
 _NARROWEST_SWEPT, _WIDEST_SWEPT = (1 << 14) + 1, 1 << 19
 
@@ -135,7 +136,7 @@ def _reduces_apart(call: Call, x: BufferView) -> bool:
     """Whether a wide row needs so much arithmetic that fast memory should read it twice, as for a
     loss together with its gradient."""
     formula, width = call.formula, math.prod(x.shape[call.leading :])
-    if call.stores or call.pairing or not _NARROWEST_DOUBLED <= width <= _WIDEST_SWEPT:
+    if call.stores or call.pairing or not _NARROWEST_SLOW <= width <= _WIDEST_SWEPT:
         return False
     passes = reductions_by_pass(formula)
     is_long = len(passes) == 1 and len(passes[0]) > 1 and has_special_function(formula)
@@ -150,11 +151,13 @@ def _stores_elements(formula: Formula) -> bool:
     return any(node.varies.is_by_element for node in formula.results.values())
 
 
-def _launch_alone(call: Call, builder: Builder, views: Views, results: Results) -> None:
+def _launch_alone(
+    call: Call, builder: Builder, views: Views, results: Results, blocks: _Blocks | None = None
+) -> None:
     """Launches a formula for these results, with only the arrays that they need."""
     call = call._replace(formula=replace(call.formula, results=results), stores=())
     rows = _rows(call, {name: views[name] for name in ["x", *results, *call.formula.operands()]})
-    _launch(call, builder, rows, _tile(call, builder, rows["x"]))
+    _launch(call, builder, rows, blocks or _tile(call, builder, rows["x"]))
 
 
 def _row_values(call: Call, builder: Builder, x: BufferView) -> tuple[Results, Views]:
@@ -182,9 +185,7 @@ def _plan_blocks_as_rows(call: Call, builder: Builder, views: Views, blocks: _Bl
     if formula.reductions():
         saved, scratch = _row_values(call, builder, x)
         views = views | scratch
-        first = call._replace(formula=replace(formula, results=saved), stores=())
-        read = ["x", *saved, *first.formula.operands()]
-        _launch(first, builder, _rows(first, {name: views[name] for name in read}), blocks)
+        _launch_alone(call, builder, views, saved, blocks)
         formula = replace(formula, results=with_saved(formula.results, saved))
     assert store.how.block
     views = blocks_as_rows(views, store.how.block)
@@ -253,7 +254,7 @@ def _tile_wide(formula: Formula, builder: Builder, x: BufferView) -> _Blocks | N
             return None
         tiling = tile_sweep(builder, x)
     elif is_alone and has_special_function(formula) and width > THREADS * _SOFTMAX_ELEMENTS:
-        doubled_from = _NARROWEST_DOUBLED if len(formula.reductions()) == 1 else math.inf
+        doubled_from = _NARROWEST_SLOW if len(formula.reductions()) == 1 else math.inf
         tiling = tile_softmax(builder, x, wide_vector_length(width, x.itemsize), doubled_from)
     else:
         return None

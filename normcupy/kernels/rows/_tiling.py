@@ -11,7 +11,7 @@ from normcupy.kernels._view import BufferView, ceil_div, ceil_power_of_two, floo
 
 WARP = 32
 THREADS = 256  # in the usual block
-_SMALL_BLOCK, LARGEST_BLOCK = 128, 512
+SMALL_BLOCK, LARGEST_BLOCK = 128, 512
 _MOST_ELEMENTS = 32  # per thread, in float32 arithmetic; more would halve the blocks that fit
 _NARROWEST_ACCESS = 4  # bytes
 _SHORTEST_WITH_TAIL = 1024  # Such a row has a whole warp, which shifted stores need.
@@ -155,7 +155,7 @@ def tile_softmax(builder: Builder, x: BufferView, vec: int, doubled_from: float)
     is_doubled = width >= doubled_from and vec == 8 and builder.real == "float32"
     if width > THREADS * most and (is_doubled or width % vec):
         each, cluster = most * (1 if width % vec else 2), builder.device.largest_cluster
-        parts = min(ceil_div(width, _SMALL_BLOCK * each), cluster)
+        parts = min(ceil_div(width, SMALL_BLOCK * each), cluster)
         threads = ceil_div(width, parts * each * WARP) * WARP
         if threads <= THREADS:
             return RowTiling(width, vec, each // vec, threads, parts)

@@ -211,12 +211,6 @@ def _install(
         _subclass(name, module, report, block)
 
 
-def _is_body(module: nn.Module) -> bool:
-    """Whether it is one of transformers' own models, with no head."""
-    is_librarys = type(module).__module__.startswith("transformers.models.")
-    return is_librarys and getattr(module, "base_model", None) is module
-
-
 def _install_on_model(
     prefix: str, module: nn.Module, report: PatchReport, notices: Notices, store: "Store | None"
 ) -> None:
@@ -243,10 +237,11 @@ def _install_on_model(
         stand_ins += [Generate(generates, runs, store, reporter("generate")), forward := Forward()]
     if loss.has_loss(module):
         stand_ins.append(loss.stand_in_for(module, reporter(loss.PROPERTY), forward))
-    if store and _is_body(module) and all(each.method != "forward" for each in stand_ins):
+    is_librarys = type(module).__module__.startswith("transformers.models.")
+    if store and is_librarys and all(each.method != "forward" for each in stand_ins):
         from normcupy.torch._patch import padding
 
-        if getattr(module.config, "model_type", None) in padding.MODEL_TYPES:
+        if padding.suits(module):
             stand_ins.append(padding.Padding(subclass.unpatched(type(module), "forward")))
     if stand_ins:
         _subclass(f"{prefix}.{stand_ins[0].method}".lstrip("."), module, report, *stand_ins)

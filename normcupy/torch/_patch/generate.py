@@ -107,6 +107,16 @@ def _why_not(model: Any, cache: Any, kwargs: dict[str, Any]) -> str | None:
     return None
 
 
+def _block_left_out(model: Any) -> str | None:
+    """Names a block that is not patched. Dynamo fails inside such a block, and blames its code."""
+    decoding = {*model.get_decoder().modules()}
+    for name, each in model.named_modules():
+        is_block = isinstance(each, transformers.GradientCheckpointingLayer) and each in decoding
+        if is_block and not subclass.stand_in_of(each, "forward"):
+            return f"its {name} is not patched"
+    return None
+
+
 class Generate:
     """This stand-in opens a session, in which the blocks record no graphs of their own. Prompts
     seldom repeat their lengths, and a dynamic cache never does."""
@@ -198,8 +208,10 @@ class Generate:
             result, status = self._decoder.step(
                 module, self._runs.forward, name, loan, kwargs, session.is_undisturbed
             )
-        except (NotReplayable, CaptureFailed) as error:
+        except NotReplayable as error:
             session.obstacle = str(error)
+        except CaptureFailed as error:
+            session.obstacle = _block_left_out(module) or str(error)
         except torch.OutOfMemoryError:
             session.obstacle = "the GPU has too little memory for a static cache"
             self._store.warn(f"{session.obstacle}.")

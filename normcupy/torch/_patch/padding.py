@@ -47,6 +47,12 @@ class _Current(threading.local):
 _current = _Current()
 
 
+def suits(module: Any) -> bool:
+    """Whether it is the body, with no head, of a model whose masks we know."""
+    is_body = getattr(module, "base_model", None) is module
+    return is_body and getattr(module.config, "model_type", None) in MODEL_TYPES
+
+
 @functools.lru_cache(256)
 def _may_take_mask(forward: Callable[..., Any]) -> bool:
     parameters = inspect.signature(forward).parameters.values()

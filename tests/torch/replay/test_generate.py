@@ -255,6 +255,14 @@ def test_a_model_that_reads_the_length_of_its_mask(device, recorder):
     assert "reads the mask" in report.not_replayed["generate"]
 
 
+def test_a_model_with_a_block_left_out(device, recorder):
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)).to(device)
+    plain, given = copy.deepcopy(model), prompt(device, 2, 4)
+    report = nct.patch(model, cuda_graphs=True, exclude="model.layers.1")
+    assert_same(reply(model, given), reply(plain, given))
+    assert "model.layers.1 is not patched" in report.not_replayed["generate"]
+
+
 @pytest.mark.parametrize("how", ["reorders", "calls", "looks ahead"])
 def test_a_processor_that_uses_the_model_or_its_cache(device, recorder, how):
     model, plain, report = replayed(device)
