@@ -33,10 +33,12 @@ def every_tier():
         y, pullback = nc.vjp(function, *arrays)
         pullback(y)
 
-    for rows, width in ((400, 64), (30, 200), (600, 1288), (5, 4095), (150, 16392), (2, 270_000)):
+    shapes = (1300, 64), (30, 200), (700, 760), (700, 1152), (700, 1288), (500, 2880)
+    for rows, width in [*shapes, (5, 4095), (150, 16392), (2, 270_000)]:
         x, weight = random(rows, width), random(width)
         both_passes(nc.add_layer_norm, x, random(rows, width), weight, random(width))
         nc.rms_norm(x, weight, quantize=nc.FP8())
+    both_passes(nc.rms_norm, random(150, 5124).astype("float32"), random(5124))
     both_passes(lambda x, w: nc.layer_norm(x, w, axis=1), random(3, 96, 49), random(96, 1))
     both_passes(lambda x, w: nc.rms_norm(x, w, gate=x), random(40, 3, 64), random(3, 64))
     both_passes(lambda x: nc.rms_norm(x.transpose(0, 2, 1), axis=(1, 2)), random(4, 6, 10))
@@ -57,7 +59,7 @@ def every_tier():
     formula = nc.fuse(
         lambda x, w, s: (nc.rms_norm(nc.layer_norm(x * s) * w), x.sum(-1, keepdims=True))
     )
-    for rows, width in ((400, 64), (30, 1001), (40, 16392), (2, 270_000)):
+    for rows, width in ((1300, 64), (30, 1001), (40, 16392), (2, 270_000)):
         both_passes(formula, random(rows, width), random(width), random(rows, 1))
     both_passes(formula, random(96, 49).T, random(96), random(1))
     both_passes(nc.math.maximum, random(5, 222), random(5, 222))

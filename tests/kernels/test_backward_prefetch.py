@@ -37,7 +37,7 @@ def test_cards_that_were_not_measured_do_without(capability):
     assert not prefetching(plans.DEVICES[capability], (16384, 4096))[0]
 
 
-@pytest.mark.parametrize("width", [1152, 5376])
+@pytest.mark.parametrize("width", [1280, 5376])
 def test_a_formula_with_no_room_for_lookahead_does_without(width):
     shapes = [(8192, width)] * 2 + [(width,)] * 2
     constants = plans.fused(plans.H100, shapes, formulas.sandwich)[1].launches[0].kernel.constants

@@ -85,9 +85,23 @@ def test_a_row_in_few_warps(hopper, op, width):
     check(hopper, op, inputs(op, (5, width), BF16, mean=3))
 
 
-@pytest.mark.parametrize("rows", [61, 160])
-def test_two_blocks_that_look_ahead(hopper, rows):
-    check(hopper, "rms_norm", inputs("rms_norm", (rows, 2048), BF16))
+@pytest.mark.parametrize(
+    ("shape", "dtype", "tiling"),
+    [
+        ((701, 768), BF16, "32 threads per row, 3 x 8 elements per thread, 4 rows"),
+        ((487, 1152), BF16, "96 threads per row, 3 x 4 elements per thread, 2 rows"),
+        ((643, 1272), BF16, "64 threads per row, 5 x 4 elements per thread, 4 rows"),
+        ((323, 2048), BF16, "128 threads per row, 2 x 8 elements per thread, 2 rows"),
+        ((483, 2880), BF16, "192 threads per row, 2 x 8 elements per thread, 2 rows"),
+        ((1283, 644), F32, "64 threads per row, 3 x 4 elements per thread, 4 rows"),
+        ((19, 5124), F32, "704 threads per row, 2 x 4 elements per thread, 2 blocks"),
+    ],
+)
+def test_partial_sums_of_blocks_that_look_ahead(hopper, shape, dtype, tiling):
+    plan = plans.row_norm(H200, shape, dtype=np.dtype(dtype).name, centered=True)[1]
+    rows, _ = plan.launches
+    assert rows.summary.startswith(tiling)
+    check(hopper, "layer_norm", inputs("layer_norm", shape, dtype))
 
 
 def test_a_formula_with_too_many_arrays_for_a_lone_warp(hopper):
@@ -101,16 +115,17 @@ def test_a_formula_with_too_many_arrays_for_a_lone_warp(hopper):
 
 
 @pytest.mark.no_gpu
-@pytest.mark.parametrize("width", [1152, 2880, 4096])
+@pytest.mark.parametrize("width", [768, 1152, 2880, 4096])
 @pytest.mark.parametrize("centered", [False, True])
-def test_fast_memory_gets_two_blocks_with_no_spills(width, centered):
+def test_fast_memory_gets_twelve_warps_that_look_ahead_with_no_spills(width, centered):
     launch = plans.row_norm(H200, (16384, width), centered=centered)[1].launches[0]
-    assert launch.blocks == 2 * H200.multiprocessors
+    assert launch.blocks * launch.threads >= 12 * 32 * H200.multiprocessors
     assert "LOOKAHEAD = true" in launch.kernel.constants
     assert figure(r"(\d+) bytes stack frame", compiled(launch.kernel, 90)[1]) <= 16
 
 
 @pytest.mark.no_gpu
-def test_few_rows_take_fewer_blocks_of_the_same_kernel():
-    few, many = (plans.row_norm(H200, (rows, 4096))[1].launches[0] for rows in (2048, 16384))
-    assert (few.kernel, 2 * few.blocks) == (many.kernel, many.blocks)
+@pytest.mark.parametrize("width", [768, 4096])
+def test_a_new_count_of_rows_compiles_nothing(width):
+    few, many = (plans.row_norm(H200, (rows, width))[1] for rows in (16, 16384))
+    assert few.kernels == many.kernels

@@ -141,7 +141,7 @@ def test_a_row_does_not_depend_on_its_batch(backend, name, width):
 
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [("layer_norm", (700, 64)), ("group_norm", (1, 16, 181, 183)), ("geglu", (5, 320))],
+    [("layer_norm", (2800, 64)), ("group_norm", (1, 16, 181, 183)), ("geglu", (5, 320))],
 )
 def test_the_same_call_gives_the_same_bits(backend, name, shape):
     first, second = (run(backend, name, inputs(name, shape, F16)) for _ in range(2))

@@ -18,9 +18,14 @@ from checks import (
 
 import normcupy as nc
 
-FEW_AND_MANY = (7, 331)  # rows; the parameters' gradients are summed one way for each
+FEW_AND_MANY = (7, 1291)  # rows; the parameters' gradients are summed one way for each
 
 NORMS = ("rms_norm", "layer_norm", "add_rms_norm", "add_layer_norm")
+
+
+def few_and_many(width):
+    """A wide row needs fewer of them to count as many."""
+    return FEW_AND_MANY if width <= 768 else (7, 651 if width <= 1536 else 331)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -46,14 +51,14 @@ WIDTHS = {
 @pytest.mark.parametrize("width", [width for widths in WIDTHS.values() for width in widths])
 @pytest.mark.parametrize("name", ["rms_norm", "add_layer_norm"])
 def test_every_tiling(backend, name, width):
-    for rows in FEW_AND_MANY if width < 6000 else (7,):
+    for rows in few_and_many(width) if width < 6000 else (7,):
         check(backend, name, inputs(name, (rows, width), BF16))
 
 
 @pytest.mark.no_gpu
-@pytest.mark.parametrize("width", [8, 320, 1032, 1288, 4095])
+@pytest.mark.parametrize("width", [8, 320, 768, 776, 1032, 1288, 1544, 4095])
 def test_few_rows_take_one_launch_backward_and_many_take_two(width):
-    few, many = (plans.row_norm(plans.H100, (rows, width))[1] for rows in FEW_AND_MANY)
+    few, many = (plans.row_norm(plans.H100, (rows, width))[1] for rows in few_and_many(width))
     assert (len(few.launches), few.scratch_bytes, len(many.launches)) == (1, 0, 2)
 
 
@@ -68,7 +73,7 @@ def test_a_million_columns(any_backend):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 64), (320, 64), (321, 64), (700, 64), (3, 333, 64), (37, 2048)]
+    "shape", [(1, 64), (1280, 64), (1281, 64), (2800, 64), (3, 1333, 64), (37, 2048)]
 )
 def test_many_rows_to_each_persistent_team(backend, shape):
     check(backend, "layer_norm", inputs("layer_norm", shape))

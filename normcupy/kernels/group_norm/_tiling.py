@@ -12,6 +12,9 @@ _MOST_TILE_CHANNELS = 512
 _FEWEST_STEPS = 4  # below this a thread spends more on its reductions than on its vectors
 _MOST_STAGES = 32
 _LINE_BYTES = 128
+# The backward pass keeps seven numbers for each of a thread's channels. It has the registers for
+# more than this many only in a block that has its SM to itself.
+_SHORT_VEC = 4
 _LONGEST_GRID_STRIDE = 2**31  # a tile's span is counted in 32 bits
 # Tiles in a cluster are best at about 32 KB, so that an SM holds some blocks that load and some
 # that store. Channels-last threads have more to reduce, and want twice that.
@@ -54,6 +57,7 @@ class _GridConfig(NamedTuple):
     in_flight: int  # copies in flight; with fewer than the stages, arithmetic starts sooner
     row_bytes: int = 2 * _LINE_BYTES
     grid_stride: bool = False
+    backward_vec: int = _SHORT_VEC
 
 
 # The keys are (channels last, backward).
@@ -61,7 +65,7 @@ _GRID_CONFIGS = {
     (False, False): _GridConfig(384, 2, 1.4, _MOST_STAGES),
     (False, True): _GridConfig(256, 2, 1.4, _MOST_STAGES),
     (True, False): _GridConfig(384, 2, 2.0, 5),
-    (True, True): _GridConfig(320, 2, 2.0, 3, row_bytes=4 * _LINE_BYTES, grid_stride=True),
+    (True, True): _GridConfig(384, 1, 2.0, 4, grid_stride=True, backward_vec=8),
 }
 # This is for a channels-last group batch too large for the whole grid's shared memory.
 _STREAMING = _GridConfig(512, 1, 2.0, 8, grid_stride=True)
@@ -114,12 +118,13 @@ class GroupTiling:
         return (numbers + records + 64) * image.real_bytes
 
 
-def _channels_last(image: Image, threads: int, row_bytes: int) -> GroupTiling:
+def _channels_last(
+    image: Image, threads: int, row_bytes: int, backward_vec: int = _SHORT_VEC
+) -> GroupTiling:
     """Tiles a channels-last image. A group batch is the fewest groups that make whole vectors and
     `row_bytes` of each position."""
     group_channels = image.group_channels
-    # The backward pass keeps seven numbers for each of a thread's channels.
-    vec = min(image.vec, 4 if image.channel_sums else 8)
+    vec = min(image.vec, backward_vec if image.channel_sums else 8)
     threads = min(threads, image.most_threads)
     # Only a batch of one group may be wider than a tile.
     while vec > 1 and math.lcm(vec, group_channels) > max(
@@ -241,7 +246,8 @@ def _clustered(image: Image, device: Device) -> GroupTiling | None:
 
 def _grid_wide(image: Image, device: Device, config: _GridConfig) -> GroupTiling:
     if image.channels_last:
-        tiling = _channels_last(image, config.threads, config.row_bytes)
+        vec = config.backward_vec if image.real_bytes == 4 else _SHORT_VEC
+        tiling = _channels_last(image, config.threads, config.row_bytes, vec)
     else:
         tiling = _channels_first(image, config.threads)
     tiling = replace(tiling, grid_wide=True)

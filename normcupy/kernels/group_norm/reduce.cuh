@@ -25,8 +25,9 @@ INLINE void reduce_lists(Get get, Put put) {
   }
 }
 
+// The alignment lets a thread write its entries with wide stores, which have fewer bank conflicts.
 template <class T, int N>
-struct ThreadTable {
+struct alignas(16) ThreadTable {
   T of[BLOCK * N];
 };
 

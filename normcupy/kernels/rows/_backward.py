@@ -1,6 +1,7 @@
 """Plans a formula's backward pass."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from normcupy._base.dtypes import ITEMSIZE
@@ -8,6 +9,7 @@ from normcupy._cuda.device import RESIDENT_THREADS
 from normcupy._formula.formula import Formula
 from normcupy._formula.graph import apply
 from normcupy.kernels._builder import Builder
+from normcupy.kernels._view import ceil_div
 from normcupy.kernels.rows._backward_launch import launch_backward
 from normcupy.kernels.rows._backward_pipeline import fits_in_any_batch
 from normcupy.kernels.rows._call import (
@@ -42,13 +44,24 @@ _MOST_LOADED = 14  # bytes for each element
 _SHORTEST_FULL_ROW = 128  # With fewer threads on a row, their accesses would not coalesce.
 
 
-def _without_idle_lanes(tiling: RowTiling) -> RowTiling:
-    """Halves the vectors if that fills a warp's lanes, as for rows of 96 and 384. Idle lanes
-    waste arithmetic."""
-    if not tiling.is_ragged or tiling.threads > WARP or tiling.vec < 8:
+def _without_idle_lanes(tiling: RowTiling, has_room: Callable[[RowTiling], bool]) -> RowTiling:
+    """Takes an odd number of half vectors if that leaves fewer lanes idle, as in rows of 384 and
+    1152. Idle lanes waste arithmetic."""
+    if not tiling.is_ragged or tiling.vec < 8:
         return tiling
-    vectors, rest = divmod(tiling.width, tiling.threads * tiling.vec // 2)
-    return tiling if rest else replace(tiling, vec=tiling.vec // 2, vectors=vectors)
+    half = tiling.vec // 2
+    if tiling.threads <= WARP:
+        vectors, rest = divmod(tiling.width, tiling.threads * half)
+        return tiling if rest else replace(tiling, vec=half, vectors=vectors)
+    if tiling.vectors != 2 or tiling.blocks_per_row > 1:
+        return tiling
+    halved = (
+        replace(tiling, vec=half, vectors=n, threads=ceil_div(tiling.width, n * half * WARP) * WARP)
+        for n in (3, 5)
+    )
+    # Shorter accesses cost instructions too, so they must save a tenth of the places.
+    gaining = (each for each in halved if 10 * each.places <= 9 * tiling.places)
+    return next((each for each in gaining if each.threads <= THREADS and has_room(each)), tiling)
 
 
 def _is_like_softmax(formula: Formula) -> bool:
@@ -70,14 +83,21 @@ def _tile(call: Call, builder: Builder, formula: Formula, rows: Views) -> RowTil
     """Chooses the tiling. The count of rows plays no part, so the batch never changes a row's
     gradient."""
     x, elements = rows["x"], _ELEMENTS * 4 // ITEMSIZE[builder.real]
+    is_single = x.dtype == builder.real == "float32"
 
     def tiled(block: int, most: int = elements) -> RowTiling:
         width, more = x.shape[-1], elements * 3 // 2
         vec = vector_length(width, x.itemsize)
         preferred = elements if call.trailing else more
+        # So many float32 elements would leave no room for prefetching for each other.
+        in_warp = elements if is_single and call.trailing else more
         return tile_row(
-            width, vec, builder.device, preferred=preferred, in_warp=more, most=most, block=block
+            width, vec, builder.device, preferred=preferred, in_warp=in_warp, most=most, block=block
         )
+
+    def has_room(other: RowTiling) -> bool:
+        is_light = is_bound_by_memory(formula) and fits_in_any_batch(builder, formula, rows, other)
+        return is_light or other.vec * other.vectors <= elements
 
     tiling = tiled(THREADS)
     if call.pairing:
@@ -93,10 +113,14 @@ def _tile(call: Call, builder: Builder, formula: Formula, rows: Views) -> RowTil
         spares_launches = large.multi_launch and not fuller.multi_launch
         is_fuller = spares_launches and fits_in_any_batch(builder, formula, rows, fuller)
         tiling = fuller if is_fuller else large
+        # A large block of float32 vectors has no registers to look ahead, but each of a pair has.
+        is_large = tiling.blocks_per_row == 1 and tiling.threads > THREADS and tiling.vectors == 4
+        if is_single and is_large and builder.device.largest_cluster > 1:
+            tiling = replace(tiling, vectors=2, blocks_per_row=2)
     elif _is_crowded(formula, rows, tiling):
         tiling = replace(tiling, vectors=1, threads=tiling.vectors * WARP)
         return within_shared_memory(builder, formula, fill_block(tiling, x, THREADS * 3 // 2))
-    tiling = tiling if call.pairing else _without_idle_lanes(tiling)
+    tiling = tiling if call.pairing else _without_idle_lanes(tiling, has_room)
     return within_shared_memory(builder, formula, fill_block(tiling, x, THREADS))
 
 

@@ -8,25 +8,19 @@ from normcupy._formula.graph import in_order
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._view import BufferView, ceil_div, floor_power_of_two
 from normcupy.kernels.rows._backward_code import backward_code
-from normcupy.kernels.rows._backward_pipeline import (
-    choose_pipeline,
-    shared_sum_bytes,
-)
+from normcupy.kernels.rows._backward_pipeline import choose_pipeline, shared_sum_bytes
 from normcupy.kernels.rows._launch import launch_rows
 from normcupy.kernels.rows._operands import row_operands
-from normcupy.kernels.rows._tiling import (
-    WARP,
-    RowTiling,
-)
+from normcupy.kernels.rows._tiling import WARP, RowTiling
 from normcupy.kernels.rows._traits import reductions_by_pass
 from normcupy.kernels.utility._sum import plan_sums
 
 _MOST_ROWS_PER_THREAD = 512  # added in one register, so this bounds the rounding error
 # These limits are for the blocks that sum columns.
-_FEW_ROWS = 10  # for each thread; with more, a second launch is quicker
-_COLUMN_BLOCKS = 128  # a target, which narrow rows approach with more lanes for each column
+_FEW_ROWS = 20  # for each thread; with more, a second launch is quicker
+_COLUMN_BLOCKS = 96  # a target, which narrow rows approach with more lanes for each column
 _MOST_COLUMN_SUMS = 3  # each takes shared memory
-_MOST_COLUMN_LANES = 4  # more would leave part of each 32-byte sector unused
+_MOST_COLUMN_LANES = 8  # more would leave most of each 32-byte sector unused
 
 
 def _segment_shape(formula: Formula, views: dict[str, BufferView]) -> Shape:
@@ -103,7 +97,7 @@ def _plan_pass(
     segment_shape = _segment_shape(formula, views)
     segment_axes = [axis for axis, length in enumerate(segment_shape) if length > 1]
     segments, rows = math.prod(segment_shape), math.prod(leading)
-    pipeline = choose_pipeline(builder, formula, views, tiling, segments)
+    tiling, pipeline = choose_pipeline(builder, formula, views, tiling, segments)
     if pipeline.rows_ahead:
         splits = ceil_div(rows, tiling.rows_per_block)
     else:

@@ -12,8 +12,12 @@ from normcupy._formula.graph import Varies, in_order, leaves
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._view import BufferView, ceil_div
 from normcupy.kernels.rows._launch import rows_ahead
-from normcupy.kernels.rows._tiling import SMALL_BLOCK, THREADS, RowTiling
-from normcupy.kernels.rows._traits import has_special_function, reductions_by_pass
+from normcupy.kernels.rows._tiling import SMALL_BLOCK, THREADS, WARP, RowTiling
+from normcupy.kernels.rows._traits import (
+    has_special_function,
+    is_bound_by_memory,
+    reductions_by_pass,
+)
 
 Views = Mapping[str, BufferView]
 # Memory runs fastest with about this many bytes in flight on each SM. With twice as many, some SMs
@@ -28,11 +32,10 @@ _LEAST_LEAD = 1.1  # in iterations; lookahead loads the next one's rows anyway
 # Each iteration, the block that a block prefetches for moves on by this share of the splits. The
 # golden ratio soon brings every block near every other.
 _TURN = 0.382
-_FEW_TURNS = 24  # iterations of a block that has its SM to itself
 _MOST_BLOCKS = 3  # on an SM
 _OTHER_REGISTERS = 30  # addresses, indices and sums
-_SPILLED_REGISTERS = 6  # With fast memory, two blocks that both look ahead are worth this many.
-_ENOUGH_AHEAD = 36 << 10  # With these bytes of lookahead on an SM, such memory needs no prefetch.
+_SPILLED_REGISTERS = 6  # With fast memory, more blocks that all look ahead are worth this many.
+_ENOUGH_AHEAD = 36 << 10  # With more bytes of lookahead on an SM, such memory needs no prefetch.
 _USUAL_STREAMS = 4  # the arrays read or written per row that _OTHER_REGISTERS allows for
 
 
@@ -151,51 +154,76 @@ def _without_persisting(
     return Pipeline(fitting[-1], fitting[-1], lookahead=False, prefetch_rows=1, rows_ahead=ahead)
 
 
-def choose_pipeline(
-    builder: Builder, formula: Formula, views: Views, tiling: RowTiling, segments: int
-) -> Pipeline:
-    if segments == 1 and (pipeline := _without_persisting(builder, formula, views, tiling)):
-        return pipeline
-    awaited = [node.detail for node in leaves(formula.reductions(), "array")]
-    first_pass = [name for name in formula.streamed() if name in awaited and name in views]
-    first_pass = [name for name in first_pass if name not in formula.tables]
-    element_bytes = sum(views[name].itemsize for name in first_pass)
-    block_elements = tiling.rows_per_block * tiling.width // tiling.blocks_per_row
-    block_bytes = block_elements * element_bytes
+def _is_narrow(views: Views, tiling: RowTiling) -> bool:
+    """Whether accesses are so narrow that instructions limit them, and not memory."""
+    return tiling.column_major or tiling.vec * views["x"].itemsize < 8
 
-    def fits(blocks: int, lookahead: bool) -> bool:
-        return _fits_in_registers(builder, formula, views, tiling, blocks, lookahead)
 
-    # Narrow accesses are bound by instructions, not by memory, and want more warps.
-    narrow = tiling.column_major or tiling.vec * views["x"].itemsize < 8
+def _has_fast_rows(builder: Builder, formula: Formula, views: Views, tiling: RowTiling) -> bool:
+    """Whether memory can bring rows faster than one usual block on an SM issues instructions."""
+    is_slow = _is_narrow(views, tiling) or formula.pairing() or tiling.multi_launch
+    return builder.device.has_fast_memory and tiling.cluster <= 2 and not is_slow
+
+
+def _all_look_ahead(
+    builder: Builder, formula: Formula, views: Views, tiling: RowTiling, blocks: int
+) -> bool:
+    needed = _registers(builder, formula, views, tiling, True) - _SPILLED_REGISTERS
+    return needed <= _register_limit(blocks * tiling.block)
+
+
+def _awaited_bytes(formula: Formula, views: Views, tiling: RowTiling) -> int:
+    """Counts the bytes that a block loads before it can reduce its rows."""
+    awaited = {node.detail for node in leaves(formula.reductions(), "array")} - {*formula.tables}
+    names = [name for name in formula.streamed() if name in awaited and name in views]
+    return tiling.block_elements * sum(views[name].itemsize for name in names)
+
+
+def _occupancy(
+    builder: Builder, formula: Formula, views: Views, tiling: RowTiling
+) -> tuple[RowTiling, int, bool]:
+    """Gives the blocks' tiling, how many of them an SM runs, and whether they look ahead."""
+    if _has_fast_rows(builder, formula, views, tiling):
+        if _all_look_ahead(builder, formula, views, tiling, 2):
+            return tiling, 2, True
+        small = tiling.filling(SMALL_BLOCK)
+        if tiling.threads == WARP and _all_look_ahead(builder, formula, views, small, _MOST_BLOCKS):
+            return small, _MOST_BLOCKS, True
+    # Narrow accesses want more warps.
+    narrow = _is_narrow(views, tiling)
     # A long formula in a small block wants more warps too, if it stalls on masks or on its cluster.
     stalls = tiling.cluster > 1 or tiling.is_ragged
     long = len(formula.streamed()) > 3 and tiling.block < THREADS and stalls
     # So does RoPE on the short rows of heads, where lookahead took 1.4 times as long.
     rotates_heads = bool(formula.pairing()) and tiling.rows_per_block > 1
-    wants_two = narrow or long or rotates_heads or 2 * block_bytes < _BYTES_IN_FLIGHT * 0.9
-    blocks_per_sm = 2 if wants_two and fits(2, False) else 1
+    loads_little = 2 * _awaited_bytes(formula, views, tiling) < _BYTES_IN_FLIGHT * 0.9
+    wants_two = narrow or long or rotates_heads or loads_little
     # A second block hides the loads as well as lookahead does.
-    lookahead = blocks_per_sm == 1 and not narrow and fits(1, True)
-    is_fast = builder.device.has_fast_memory
-    is_fast &= tiling.cluster <= 2 and not (narrow or formula.pairing() or tiling.multi_launch)
-    needed = _registers(builder, formula, views, tiling, True) - _SPILLED_REGISTERS
-    if is_fast and needed <= _register_limit(2 * tiling.block):
-        blocks_per_sm, lookahead = 2, True
+    if wants_two and _fits_in_registers(builder, formula, views, tiling, 2):
+        return tiling, 2, False
+    return tiling, 1, not narrow and _fits_in_registers(builder, formula, views, tiling, 1, True)
+
+
+def _persisting(
+    builder: Builder, formula: Formula, views: Views, tiling: RowTiling, segments: int
+) -> tuple[RowTiling, Pipeline]:
+    tiling, blocks_per_sm, lookahead = _occupancy(builder, formula, views, tiling)
+    elements = blocks_per_sm * tiling.block_elements
     # Prefetching for each other helps where memory is the limit and all SMs share one run of rows.
-    is_costly = narrow or has_special_function(formula) or formula.pairing()
+    is_costly = _is_narrow(views, tiling) or has_special_function(formula) or formula.pairing()
     is_one_run = segments == 1 and tiling.cluster <= 2 and not tiling.multi_launch
     suits_cross = builder.device.capability == _CROSS_CAPABILITY and is_one_run and not is_costly
     cross_lead = 0.0
     # Without lookahead it took a tenth longer, and with another block up to a quarter.
-    if suits_cross and fits(blocks_per_sm, True):
-        cross_lead = _cross_lead(builder, formula, views, blocks_per_sm * block_elements)
+    if suits_cross and _fits_in_registers(builder, formula, views, tiling, blocks_per_sm, True):
+        cross_lead = _cross_lead(builder, formula, views, elements)
         lookahead |= bool(cross_lead)
-    in_flight = blocks_per_sm * block_bytes / _BYTES_IN_FLIGHT  # with one row for each slot
-    if is_fast and lookahead:
+    # This is with one row for each slot.
+    in_flight = blocks_per_sm * _awaited_bytes(formula, views, tiling) / _BYTES_IN_FLIGHT
+    if lookahead and _has_fast_rows(builder, formula, views, tiling):
         streamed = sum(views[name].itemsize for name in formula.only(views).streamed())
         prefetch_rows = 1 if formula.counters() else 2
-        if blocks_per_sm * block_elements * streamed >= _ENOUGH_AHEAD:
+        if elements * streamed > _ENOUGH_AHEAD:
             prefetch_rows, cross_lead = 0, 0
     elif tiling.column_major or (lookahead and in_flight >= 1 and tiling.cluster <= 2):
         prefetch_rows = 0
@@ -203,9 +231,23 @@ def choose_pipeline(
         prefetch_rows = 2 if in_flight <= 0.65 or tiling.cluster > 4 else 1
     shared_sums = _shared_sums(builder, formula, views, tiling)
     # A few short rows take so little time that the next kernel should find room to start.
-    room_for = 2 if tiling.rows_per_block > 1 and fits(2, lookahead) else blocks_per_sm
-    # Over few rows, a second block's partial sums cost more than it gains. The kernel is the same.
-    turns = views["x"].size / (block_elements * builder.device.multiprocessors)
-    if cross_lead and blocks_per_sm == 2 and not wants_two and turns < _FEW_TURNS:
-        blocks_per_sm, cross_lead = 1, 2 * cross_lead
-    return Pipeline(blocks_per_sm, room_for, lookahead, prefetch_rows, shared_sums, cross_lead)
+    has_room = _fits_in_registers(builder, formula, views, tiling, 2, lookahead)
+    room_for = max(2 if tiling.rows_per_block > 1 and has_room else 1, blocks_per_sm)
+    pipeline = Pipeline(blocks_per_sm, room_for, lookahead, prefetch_rows, shared_sums, cross_lead)
+    return tiling, pipeline
+
+
+def choose_pipeline(
+    builder: Builder, formula: Formula, views: Views, tiling: RowTiling, segments: int
+) -> tuple[RowTiling, Pipeline]:
+    """Gives the pipeline, and the tiling with as many rows to a block as suit it."""
+    if segments == 1 and (pipeline := _without_persisting(builder, formula, views, tiling)):
+        return tiling, pipeline
+    tiling, pipeline = _persisting(builder, formula, views, tiling, segments)
+    # One block with two rows leaves half the partial sums of two with one. It has fewer barriers to
+    # hide behind each other, which a light formula can afford if it looks ahead.
+    is_light = pipeline.lookahead and is_bound_by_memory(formula) and formula.only(views).sums
+    is_lone_row = tiling.rows_per_block == tiling.blocks_per_row == 1
+    if is_light and is_lone_row and pipeline.blocks_per_sm == 2:
+        return tiling.filling(2 * tiling.block), pipeline._replace(blocks_per_sm=1, room_for=1)
+    return tiling, pipeline

@@ -38,6 +38,10 @@ class RowTiling:
         return self.threads * self.rows_per_block
 
     @property
+    def block_elements(self) -> int:
+        return self.rows_per_block * self.width // self.blocks_per_row
+
+    @property
     def has_tail(self) -> bool:
         """Whether the row ends in a partial vector."""
         return self.width % self.vec > 0
@@ -47,9 +51,14 @@ class RowTiling:
         return 1 if self.multi_launch or self.sweeps else self.blocks_per_row
 
     @property
+    def places(self) -> int:
+        """How many elements the row's threads have room for."""
+        return self.vec * self.vectors * self.threads * self.blocks_per_row
+
+    @property
     def is_ragged(self) -> bool:
         """Whether some threads' last vector lies past the row's end."""
-        return self.width < self.vec * self.vectors * self.threads * self.blocks_per_row
+        return self.width < self.places
 
     def filling(self, block: int) -> "RowTiling":
         """Gives this tiling with as many rows to a block as fit in `block` threads."""

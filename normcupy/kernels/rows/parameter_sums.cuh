@@ -14,6 +14,10 @@ struct BackwardArguments : Layout {
 // compiler computes what they share only once.
 INLINE real either(bool condition, real first, real second) { return condition ? first : second; }
 
+// In shared memory, threads take turns with a run of up to 16 bytes, which avoids bank conflicts.
+constexpr int RUN = math::min(VEC, int(16 / sizeof(real))), RUNS = ELEMENTS_PER_THREAD / RUN;
+struct alignas(RUN * sizeof(real)) Run : Sums<RUN> {};
+
 // A thread's running sums of parameter gradient number ID. The first SHARED_SUMS gradients, for
 // which there are no registers, are in shared memory.
 template <int ID, bool IS_SHARED = (ID < SHARED_SUMS)>
@@ -26,13 +30,7 @@ struct ParameterSum {
 
 template <int ID>
 struct ParameterSum<ID, true> {
-  // Threads take turns every 16 bytes, which avoids bank conflicts.
-  static constexpr int RUN = math::min(VEC, int(16 / sizeof(real)));
-  struct alignas(RUN * sizeof(real)) Run {
-    real of[RUN];
-  };
-  static constexpr int FIRST = ID * ELEMENTS_PER_THREAD / RUN * BLOCK;
-  Run* const mine = reinterpret_cast<Run*>(dynamic_shared()) + FIRST + threadIdx.x;
+  Run* const mine = reinterpret_cast<Run*>(dynamic_shared()) + ID * RUNS * BLOCK + threadIdx.x;
 
   INLINE ParameterSum() {
 #pragma unroll
@@ -44,13 +42,12 @@ struct ParameterSum<ID, true> {
 // A thread's sums in sum_columns: COLUMN_VEC columns of each of the SUMS gradients.
 using ColumnSums = Sums<math::max(SUMS, 1) * COLUMN_VEC>;
 
-// How many vectors of each fragment go through shared memory at once, to fit in 24 KB.
-constexpr int CHUNK_VECTORS =
-    math::min(VECTORS, math::max(int((24 << 10) / (BLOCK * VEC * sizeof(real))), 1));
+// How many runs of each thread go through shared memory at once, to fit in 24 KB.
+constexpr int CHUNK_RUNS = math::min(RUNS, int((24 << 10) / (BLOCK * sizeof(Run))));
 
 union BlockSums {
   ColumnSums threads[BLOCK];
-  real slots[ROWS_PER_BLOCK][ROWS_PER_BLOCK > 1 ? CHUNK_VECTORS * THREADS * VEC + 1 : 1];
+  Run runs[CHUNK_RUNS][ROWS_PER_BLOCK > 1 ? BLOCK : 1];
 };
 
 // The few-rows path: the block sums its columns over all rows. Each warp takes COLUMN_LANES rows at
@@ -86,25 +83,26 @@ INLINE void store_partial(const ThreadCoord& coord, Target target, i64 split, co
   if constexpr (ROWS_PER_BLOCK == 1) {
     store_fragment(coord, target, sums);
   } else {
-    auto& slots = block_shared<BlockSums>().slots;
-    real* mine = slots[coord.row % ROWS_PER_BLOCK] + coord.thread * VEC;
+    auto& table = block_shared<BlockSums>().runs;
+    const u32 own = coord.row % ROWS_PER_BLOCK * THREADS + coord.thread;
 #pragma unroll
-    for (int vector = 0; vector < VECTORS; vector += CHUNK_VECTORS) {
-      const int count = math::min(CHUNK_VECTORS, VECTORS - vector);
+    for (int first = 0; first < RUNS; first += CHUNK_RUNS) {
+      const int count = math::min(CHUNK_RUNS, RUNS - first);
       sync_block();
 #pragma unroll
-      for (int i = 0; i < CHUNK_VECTORS * VEC; ++i)
-        if (i < count * VEC) mine[i / VEC * THREADS * VEC + i % VEC] = sums[vector * VEC + i];
+      for (int run = 0; run < count; ++run)
+        memcpy(&table[run][own], sums + (first + run) * RUN, sizeof(Run));
       sync_block();
 #pragma unroll 1
-      for (int i = threadIdx.x; i < count * THREADS * VEC; i += BLOCK) {
-        const ThreadCoord owner(0, i / VEC % THREADS);
-        const int held = vector + i / (THREADS * VEC);
-        if (!owner.in_bounds(held)) continue;
-        real sum = 0;
-#pragma unroll 4
-        for (int slot = 0; slot < ROWS_PER_BLOCK; ++slot) sum += slots[slot][i];
-        target.set(owner.column(held) + i % VEC, sum);
+      for (int i = threadIdx.x; i < count * THREADS; i += BLOCK) {
+        const ThreadCoord owner(0, i % THREADS);
+        const int element = (first + i / THREADS) * RUN;
+        if (!owner.in_bounds(element / VEC)) continue;
+        Run total{};
+#pragma unroll 8
+        for (int slot = 0; slot < ROWS_PER_BLOCK; ++slot)
+          total.merge(table[i / THREADS][slot * THREADS + i % THREADS]);
+        target.template store<RUN>(owner.column(element / VEC) + element % VEC, total.of);
       }
     }
   }
