@@ -109,7 +109,8 @@ def _why_not(model: Any, cache: Any, kwargs: dict[str, Any]) -> str | None:
 
 def _block_left_out(model: Any) -> str | None:
     """Names a block that is not patched. Dynamo fails inside such a block, and blames its code."""
-    decoding = {*model.get_decoder().modules()}
+    decoder = model.get_decoder()  # It only guesses from attributes' names, and may give anything.
+    decoding = {*(decoder if isinstance(decoder, nn.Module) else model).modules()}
     for name, each in model.named_modules():
         is_block = isinstance(each, transformers.GradientCheckpointingLayer) and each in decoding
         if is_block and not subclass.stand_in_of(each, "forward"):

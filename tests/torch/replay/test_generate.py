@@ -255,8 +255,10 @@ def test_a_model_that_reads_the_length_of_its_mask(device, recorder):
     assert "reads the mask" in report.not_replayed["generate"]
 
 
-def test_a_model_with_a_block_left_out(device, recorder):
+@pytest.mark.parametrize("attributes", [{}, {"decoder": None}, {"text_decoder": "bytes"}])
+def test_a_model_with_a_block_left_out(device, recorder, attributes):
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)).to(device)
+    vars(model).update(attributes)
     plain, given = copy.deepcopy(model), prompt(device, 2, 4)
     report = nct.patch(model, cuda_graphs=True, exclude="model.layers.1")
     assert_same(reply(model, given), reply(plain, given))
