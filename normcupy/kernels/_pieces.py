@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
+from normcupy._base.dtypes import ITEMSIZE
 from normcupy._base.layout import VECTOR_BYTES, Shape
 from normcupy._cuda.plan import Plan
 from normcupy.kernels._builder import Builder
@@ -20,11 +21,10 @@ _WORTHWHILE = 0.75
 _Planner = Callable[[Builder, dict[str, BufferView]], None]
 
 
-def _smaller_pieces(x: BufferView, independent: int) -> Iterator[Shape]:
-    """Yields ever smaller piece lengths along the independent axes. It halves the axis that is
-    slowest in memory first."""
-    lengths = list(x.shape[:independent])
-    for axis in slowest_first(x, range(independent)):
+def _smaller_pieces(x: BufferView, axes: Sequence[int]) -> Iterator[Shape]:
+    """Yields ever smaller piece lengths along x's leading axes, halving them in the given order."""
+    lengths = list(x.shape[: len(axes)])
+    for axis in axes:
         while lengths[axis] > 1:
             half = ceil_div(lengths[axis], 2)
             # Pieces that are aligned alike share their kernels.
@@ -93,7 +93,14 @@ def plan_within_scratch(
     builder, chosen = new_builder(), None
     whole = _plan_pieces(builder, planner, views, sums, lengths=())
     scratch, limit = whole.scratch_bytes, builder.scratch_limit
-    for lengths in _smaller_pieces(views["x"], independent):
+
+    def shares_too_much(axis: int) -> bool:
+        """Whether the sums that pieces along this axis share would break the limit alone."""
+        shared = (views[name] for name in sums if name in views and views[name].shape[axis] == 1)
+        return 2 * sum(view.size for view in shared) * ITEMSIZE[builder.real] > limit
+
+    axes = sorted(slowest_first(views["x"], range(independent)), key=shares_too_much)
+    for lengths in _smaller_pieces(views["x"], axes):
         if scratch < limit:
             break
         trial = _plan_pieces(new_builder(), planner, views, sums, lengths, ends_only=True)

@@ -85,6 +85,16 @@ def test_scratch_on_any_backend_at_any_width(device, width, group_channels):
         assert_under_a_tenth(plans.group_norm(device, images, "bfloat16", last, True, 8), images)
 
 
+@pytest.mark.no_gpu
+def test_pieces_do_not_share_a_large_gradient():
+    def shifted(m, shift, x, weight):
+        return m.rms_norm(x * weight + shift)
+
+    shape = (2, 8192, 6460)
+    planned = plans.fused(plans.H100, [(1, *shape[1:]), shape, shape[2:]], shifted)
+    assert_under_a_tenth(planned, shape)
+
+
 @st.composite
 def large_shapes(draw, most_channels=2**30):
     """Four axes, of which any may be the long one."""
