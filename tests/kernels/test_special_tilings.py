@@ -1,5 +1,7 @@
 """Tilings and pipelines that only some widths, formulas or cards get."""
 
+import itertools
+
 import formulas
 import numpy as np
 import plans
@@ -115,8 +117,10 @@ def test_a_formula_with_too_many_arrays_for_a_lone_warp(hopper):
 
 
 @pytest.mark.no_gpu
-@pytest.mark.parametrize("width", [768, 1152, 2880, 4096])
-@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize(
+    ("width", "centered"),
+    [*itertools.product([768, 1152, 2880, 4096], [False, True]), (4608, False), (5120, False)],
+)
 def test_fast_memory_gets_twelve_warps_that_look_ahead_with_no_spills(width, centered):
     launch = plans.row_norm(H200, (16384, width), centered=centered)[1].launches[0]
     assert launch.blocks * launch.threads >= 12 * 32 * H200.multiprocessors

@@ -187,7 +187,7 @@ def test_several_axes(backend, view):
 @pytest.mark.parametrize(
     ("shape", "layout"),
     [
-        ((331, 3, 5, 8), lambda a: padded(a, 8)),  # in whole packs
+        ((1291, 3, 5, 8), lambda a: padded(a, 8)),  # in whole packs
         ((3, 4, 5, 6), lambda a: padded(a, 2)),  # in parts of packs
         ((2, 24, 33, 50), channels_last),  # over a cluster
         ((1, 7, 201, 199), lambda a: padded(a, 1).swapaxes(1, 2)[:, ::-1]),  # and more than one

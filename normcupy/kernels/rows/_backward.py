@@ -83,20 +83,21 @@ def _tile(call: Call, builder: Builder, formula: Formula, rows: Views) -> RowTil
     """Chooses the tiling. The count of rows plays no part, so the batch never changes a row's
     gradient."""
     x, elements = rows["x"], _ELEMENTS * 4 // ITEMSIZE[builder.real]
-    is_single = x.dtype == builder.real == "float32"
+    is_float32 = x.dtype == builder.real == "float32"
 
     def tiled(block: int, most: int = elements) -> RowTiling:
         width, more = x.shape[-1], elements * 3 // 2
         vec = vector_length(width, x.itemsize)
         preferred = elements if call.trailing else more
-        # So many float32 elements would leave no room for prefetching for each other.
-        in_warp = elements if is_single and call.trailing else more
+        # With more float32 elements, an iteration would be too long for cross prefetching.
+        in_warp = elements if is_float32 and call.trailing else more
         return tile_row(
             width, vec, builder.device, preferred=preferred, in_warp=in_warp, most=most, block=block
         )
 
     def has_room(other: RowTiling) -> bool:
-        is_light = is_bound_by_memory(formula) and fits_in_any_batch(builder, formula, rows, other)
+        full = other.filling(LARGEST_BLOCK)
+        is_light = is_bound_by_memory(formula) and fits_in_any_batch(builder, formula, rows, full)
         return is_light or other.vec * other.vectors <= elements
 
     tiling = tiled(THREADS)
@@ -115,7 +116,7 @@ def _tile(call: Call, builder: Builder, formula: Formula, rows: Views) -> RowTil
         tiling = fuller if is_fuller else large
         # A large block of float32 vectors has no registers to look ahead, but each of a pair has.
         is_large = tiling.blocks_per_row == 1 and tiling.threads > THREADS and tiling.vectors == 4
-        if is_single and is_large and builder.device.largest_cluster > 1:
+        if is_float32 and is_large and builder.device.largest_cluster > 1:
             tiling = replace(tiling, vectors=2, blocks_per_row=2)
     elif _is_crowded(formula, rows, tiling):
         tiling = replace(tiling, vectors=1, threads=tiling.vectors * WARP)

@@ -12,7 +12,7 @@ from normcupy._formula.graph import Varies, in_order, leaves
 from normcupy.kernels._builder import Builder
 from normcupy.kernels._view import BufferView, ceil_div
 from normcupy.kernels.rows._launch import rows_ahead
-from normcupy.kernels.rows._tiling import SMALL_BLOCK, THREADS, WARP, RowTiling
+from normcupy.kernels.rows._tiling import LARGEST_BLOCK, SMALL_BLOCK, THREADS, WARP, RowTiling
 from normcupy.kernels.rows._traits import (
     has_special_function,
     is_bound_by_memory,
@@ -244,10 +244,12 @@ def choose_pipeline(
     if segments == 1 and (pipeline := _without_persisting(builder, formula, views, tiling)):
         return tiling, pipeline
     tiling, pipeline = _persisting(builder, formula, views, tiling, segments)
-    # One block with two rows leaves half the partial sums of two with one. It has fewer barriers to
-    # hide behind each other, which a light formula can afford if it looks ahead.
+    # One block with two rows leaves half the partial sums of two with one. But its SM idles at each
+    # barrier, which only a light formula that looks ahead can afford.
     is_light = pipeline.lookahead and is_bound_by_memory(formula) and formula.only(views).sums
-    is_lone_row = tiling.rows_per_block == tiling.blocks_per_row == 1
-    if is_light and is_lone_row and pipeline.blocks_per_sm == 2:
+    has_one_row = tiling.rows_per_block == tiling.blocks_per_row == 1
+    would_spill = 2 * tiling.block > LARGEST_BLOCK and pipeline.cross_lead
+    are_two = pipeline.blocks_per_sm == 2 and segments == 1
+    if is_light and has_one_row and are_two and not would_spill:
         return tiling.filling(2 * tiling.block), pipeline._replace(blocks_per_sm=1, room_for=1)
     return tiling, pipeline
