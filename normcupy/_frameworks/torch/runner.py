@@ -20,7 +20,7 @@ def _layout(tensor: torch.Tensor) -> Any:
 
 
 class Runner(GpuRunner):
-    """A runner that can do without torch's private names, and trusts its caller to pass plain
+    """A runner that needs only torch's public names, and trusts its caller to pass plain
     tensors."""
 
     address = staticmethod(torch.Tensor.data_ptr)
@@ -77,7 +77,8 @@ class Runner(GpuRunner):
 
     def allocator(self, result: Result, ordinal: int) -> Callable[[], Any]:
         dtype, device = getattr(torch, result.dtype), torch.device("cuda", ordinal)
-        return private.allocator(result.shape, result.spec().strides, dtype, device)
+        strides = result.spec().strides
+        return partial(torch.empty_strided, result.shape, strides, dtype=dtype, device=device)
 
 
 class QuickRunner(Runner):
@@ -90,3 +91,7 @@ class QuickRunner(Runner):
     def write_layout_guards(self, code: CodeBuilder, arrays: Arrays) -> None:
         matches = code.bind("matches", private.tensor_guards(*arrays.values()))
         code.require(f"{matches}{listed(arrays)}")
+
+    def allocator(self, result: Result, ordinal: int) -> Callable[[], Any]:
+        dtype, device = getattr(torch, result.dtype), torch.device("cuda", ordinal)
+        return private.allocator(result.shape, result.spec().strides, dtype, device)

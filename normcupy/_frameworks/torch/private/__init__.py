@@ -1,8 +1,8 @@
 """Every private name of torch's that normcupy uses is in this package.
 
 This module has those that a call of an op uses, which only save time. If one is missing, `PRESENT`
-is false, and every call goes by its registered operator. Only `allocator`, `dynamo_state`,
-`is_inductor_loaded` and `is_called_by_inductor` may be used then.
+is false, and every call goes by its registered operator. Only `dynamo_state`, `is_inductor_loaded`
+and `is_called_by_inductor` may be used then.
 
 The other modules are imported when they are needed, since Dynamo and Inductor take seconds to load.
 Importing one checks its names. `graphs` serves the rewriter, `capture` serves `patch`, `replay`
@@ -152,7 +152,7 @@ def allocator(
 ) -> Callable[[], torch.Tensor]:
     """Gives a maker of empty tensors. torch's private one costs half as much as its public one, but
     knows only the current GPU."""
-    if PRESENT and device.type == "cuda" and torch.cuda.device_count() == 1:
+    if device.type == "cuda" and torch.cuda.device_count() == 1:
         return partial(_C._dynamo.guards._empty_strided_cuda, (*shape,), (*strides,), dtype)
     return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
