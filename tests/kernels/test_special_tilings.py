@@ -129,6 +129,16 @@ def test_fast_memory_gets_twelve_warps_that_look_ahead_with_no_spills(width, cen
 
 
 @pytest.mark.no_gpu
+def test_only_slower_memory_throttles_a_gated_activation():
+    shapes = [(4096, 8192)] * 2
+    slow, fast = (
+        plans.fused(card, shapes, lambda m, gate, up: m.silu(gate) * up)[0].launches[0]
+        for card in (plans.H100, H200)
+    )
+    assert slow.shared_bytes > fast.shared_bytes == 0
+
+
+@pytest.mark.no_gpu
 @pytest.mark.parametrize("width", [768, 4096])
 def test_a_new_count_of_rows_compiles_nothing(width):
     few, many = (plans.row_norm(H200, (rows, width))[1] for rows in (16, 16384))

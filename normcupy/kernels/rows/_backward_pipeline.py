@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from normcupy._base.dtypes import ITEMSIZE
+from normcupy._base.layout import VECTOR_BYTES
 from normcupy._cuda.device import H100, STATIC_SHARED_BYTES
 from normcupy._formula.formula import Formula
 from normcupy._formula.graph import Varies, in_order, leaves
@@ -133,7 +134,8 @@ def _cross_lead(builder: Builder, formula: Formula, views: Views, elements: int)
     scale = builder.device.bandwidth / H100.bandwidth
     lead = scale * _CROSS_LEAD_BYTES / (elements * max(written, read / 3, 1))
     is_one_pass = len(reductions_by_pass(formula)) <= 1
-    return max(lead, _LEAST_LEAD) if is_one_pass and 0.95 < lead < 3 * scale else 0
+    shortest = 0.92 if builder.device.has_fast_memory else 0.95
+    return max(lead, _LEAST_LEAD) if is_one_pass and shortest < lead < 3 * scale else 0
 
 
 def _without_persisting(
@@ -221,9 +223,10 @@ def _persisting(
     # This is with one row for each slot.
     in_flight = blocks_per_sm * _awaited_bytes(formula, views, tiling) / _BYTES_IN_FLIGHT
     if lookahead and _has_fast_rows(builder, formula, views, tiling):
-        streamed = sum(views[name].itemsize for name in formula.only(views).streamed())
+        sizes = [views[name].itemsize for name in formula.only(views).streamed()]
         prefetch_rows = 1 if formula.counters() else 2
-        if elements * streamed > _ENOUGH_AHEAD:
+        # A plain float32 norm still gains a twentieth from cross prefetching.
+        if elements * sum(sizes) > _ENOUGH_AHEAD and not (cross_lead and sizes == [4, 4]):
             prefetch_rows, cross_lead = 0, 0
     elif tiling.column_major or (lookahead and in_flight >= 1 and tiling.cluster <= 2):
         prefetch_rows = 0
@@ -245,11 +248,11 @@ def choose_pipeline(
         return tiling, pipeline
     tiling, pipeline = _persisting(builder, formula, views, tiling, segments)
     # One block with two rows leaves half the partial sums of two with one. But its SM idles at each
-    # barrier, which only a light formula that looks ahead can afford.
-    is_light = pipeline.lookahead and is_bound_by_memory(formula) and formula.only(views).sums
+    # barrier, which only a light formula with whole vectors and lookahead can afford.
+    is_light = is_bound_by_memory(formula) and tiling.vec * views["x"].itemsize == VECTOR_BYTES
     has_one_row = tiling.rows_per_block == tiling.blocks_per_row == 1
     would_spill = 2 * tiling.block > LARGEST_BLOCK and pipeline.cross_lead
-    are_two = pipeline.blocks_per_sm == 2 and segments == 1
-    if is_light and has_one_row and are_two and not would_spill:
+    are_two = pipeline.blocks_per_sm == 2 and pipeline.lookahead and segments == 1
+    if is_light and has_one_row and are_two and formula.only(views).sums and not would_spill:
         return tiling.filling(2 * tiling.block), pipeline._replace(blocks_per_sm=1, room_for=1)
     return tiling, pipeline

@@ -64,7 +64,7 @@ def launch_one_pass(
     the order of the axes. `line` is as for `Store.format_type`.
 
     A long launch that `is_throttled` asks for shared memory that it does not use, since it runs
-    fastest below full occupancy.
+    fastest below full occupancy. Fast memory needs every block, and gets them.
     """
     formats = {}
     for store in stores:
@@ -85,6 +85,7 @@ def launch_one_pass(
     parts = 1 if tiling.sweeps else tiling.blocks_per_row
     blocks = ceil_div(rows * tiling.threads * parts, threads)
     is_throttled &= blocks > _LONG_WAVES * _THROTTLED_BLOCKS * builder.device.multiprocessors
+    is_throttled &= not builder.device.has_fast_memory
     scalings, scales = [s.scaling for s in stores], [s.how.factor for s in stores]
     reductions = len(formula.reductions()) + scalings.count("row")
     # A long fragment of parameters takes too many registers to hold through a reduction. Loading
