@@ -230,7 +230,8 @@ def test_a_dependent_chain_is_as_when_serialised(rows):
             2, rows, 4096, device="cuda", generator=torch.Generator("cuda").manual_seed(0)
         )
         weight, graph = torch.ones(4096, device="cuda"), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        # In the default mode, a call from one of JAX's threads would end the capture.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             for _ in range(50):
                 flashinfer.fused_add_rmsnorm(x, residual, weight, enable_pdl=enable_pdl)
                 flashinfer.gemma_rmsnorm(x[-1], residual[0] * 0, out=weight, enable_pdl=enable_pdl)
@@ -250,7 +251,7 @@ def test_dependent_launch_is_real_and_follows_the_variable(monkeypatch):
     ]:
         monkeypatch.setenv("NORMCUPY_PDL", variable)
         graph = torch.cuda.CUDAGraph(keep_graph=True)
-        with torch.cuda.graph(graph):
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             for _ in range(2):
                 flashinfer.rmsnorm(x, None, out=x, enable_pdl=asked)
         edges_of = getattr(api, "cuGraphGetEdges_v2", api.cuGraphGetEdges)

@@ -216,7 +216,7 @@ def test_a_mixed_call_can_be_captured(frameworks, worker, lender):
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(worker.stream):
-        graph.capture_begin()
+        graph.capture_begin(capture_error_mode="thread_local")
     try:
         plain(x, weight, out)
     finally:

@@ -179,7 +179,7 @@ def test_each_replay_of_a_cuda_graph_draws_a_new_mask():
     function = torch.compile(lambda x: F.dropout(x, 0.5) + 1, backend=Backend())
     x, graph = torch.ones(64, 64, device="cuda"), torch.cuda.CUDAGraph()
     function(x)
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         y = function(x)
     graph.replay()
     first = y.clone()
